@@ -1,0 +1,36 @@
+"""Package metadata and dependencies. Tool settings are in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="bigbird-ckpt",
+    version="0.1.0",
+    description="Gradient checkpointing for TensorFlow and Keras 3, and BigBird models",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["bigbird_ckpt", "bigbird_ckpt.*"]),
+    package_data={"bigbird_ckpt": ["py.typed"]},
+    python_requires=">=3.11",
+    install_requires=[
+        "absl-py>=2.1",
+        "keras>=3.11,<4",
+        "numpy>=1.26",
+        "psutil>=5.9",
+        "rouge-score>=0.1.2",
+        "sentencepiece>=0.2",
+        "tensorboard>=2.20",
+        "tensorflow>=2.20,<2.23",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "test": [
+            *("pytest>=8", "pytest-xdist", "hypothesis>=6.100", "ruff", "mypy"),
+            *("matplotlib", "nbclient", "ipykernel"),
+        ],
+        "plot": ["matplotlib"],
+        "benchmark": ["torch", "transformers", "matplotlib", "keras-hub"],
+    },
+    entry_points={"console_scripts": ["bigbird-ckpt = bigbird_ckpt.cli:main"]},
+)
