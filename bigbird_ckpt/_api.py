@@ -1,0 +1,43 @@
+"""The public names. Importing them also registers our layers for Keras' loaders."""
+
+from bigbird_ckpt.core.modeling import BertModel, TransformerModel
+from bigbird_ckpt.plan import MemoryPlan, plan_memory
+from bigbird_ckpt.pretrained.loading import load_weights
+from bigbird_ckpt.recompute.check import RecomputeReport, check_recomputation
+from bigbird_ckpt.recompute.context import RecomputeContext, get_recompute_context
+from bigbird_ckpt.recompute.dropout import RecomputingDropout, stateless_dropout
+from bigbird_ckpt.recompute.existing import disable_recomputation, enable_recomputation
+from bigbird_ckpt.recompute.gradients import RecomputeError
+from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
+from bigbird_ckpt.recompute.own_stacks import RecomputedLayers
+from bigbird_ckpt.recompute.planner import BudgetError
+from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.recompute.tiled_layer import Tiled
+from bigbird_ckpt.recompute.transform import recompute_grad
+from bigbird_ckpt.recompute.vocabulary_loss import vocabulary_loss
+from bigbird_ckpt.recompute.wrapper import Recompute
+
+__all__ = [
+    "BertModel",
+    "BudgetError",
+    "MemoryPlan",
+    "Recompute",
+    "RecomputeContext",
+    "RecomputeError",
+    "RecomputePolicy",
+    "RecomputeReport",
+    "RecomputedLayers",
+    "RecomputingDropout",
+    "Tiled",
+    "TransformerModel",
+    "add_gradient_recomputation",
+    "check_recomputation",
+    "disable_recomputation",
+    "enable_recomputation",
+    "get_recompute_context",
+    "load_weights",
+    "plan_memory",
+    "recompute_grad",
+    "stateless_dropout",
+    "vocabulary_loss",
+]

@@ -1,0 +1,1 @@
+"""Recomputation for any TensorFlow function or Keras layer. Nothing here knows a model."""

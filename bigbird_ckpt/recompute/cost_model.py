@@ -1,0 +1,87 @@
+"""Predicting a step's memory and time from the costs of its parts."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+from bigbird_ckpt.recompute.calibration import Cost
+from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.recompute.schedule import LayerPlan, Node, Step, indices, schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerCosts:
+    """One layer of a stack: the size of its input, and its cost under any plan."""
+
+    input_bytes: float
+    under: Callable[[LayerPlan], Cost]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A model at one input size.
+
+    Attributes:
+        parts: In the order of the forward pass, stacks of layers and the fixed costs around them.
+        granularities: Those that the layers can run under.
+    """
+
+    parts: Sequence[Cost | Sequence[LayerCosts]]
+    granularities: Sequence[str] = ("tiled", "full", "selective")
+
+    @property
+    def stacks(self) -> list[Sequence[LayerCosts]]:
+        return [part for part in self.parts if not isinstance(part, Cost)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """A policy with the step memory, in bytes, and the step time that it should take."""
+
+    policy: RecomputePolicy
+    memory: int
+    seconds: float
+
+
+def _in_sequence(costs: Sequence[Cost]) -> Cost:
+    """During a part's backward pass, earlier parts hold activations and later ones gradients."""
+    total = sum(cost.gradients for cost in costs)
+    kept, later, peak = 0.0, total, 0.0
+    for cost in costs:
+        later -= cost.gradients
+        peak = max(peak, kept + later + cost.peak)
+        kept += cost.kept
+    return Cost(kept, peak, total, sum(cost.seconds for cost in costs))
+
+
+def _steps(node: Node) -> Iterator[Step]:
+    for inner in [node] if isinstance(node, Step) else node.nodes:
+        yield from [inner] if isinstance(inner, Step) else _steps(inner)
+
+
+def _cost(node: Node, layers: Sequence[LayerCosts]) -> Cost:
+    if isinstance(node, Step):
+        return layers[node.index].under(dataclasses.replace(node.plan, offload=False))
+    inside = _in_sequence([_cost(inner, layers) for inner in node.nodes])
+    # A backward pass is worth two forward passes, and a recomputed layer runs a third.
+    again = sum(
+        _cost(step, layers).seconds / (4 if step.plan.granularity in ("full", "tiled") else 3)
+        for step in _steps(node)
+    )
+    size = layers[indices(node)[0]].input_bytes
+    return Cost(size, inside.peak + size, inside.gradients, inside.seconds + again)
+
+
+def predict(workload: Workload, policy: RecomputePolicy) -> Prediction:
+    """Step memory is the peak, less what was held before and less the gradients.
+
+    Offloading gets no credit.
+    """
+    policies = iter(policy.for_stacks([len(stack) for stack in workload.stacks]))
+    costs = []
+    for part in workload.parts:
+        if isinstance(part, Cost):
+            costs.append(part)
+        else:
+            costs += [_cost(node, part) for node in schedule(next(policies), len(part))]
+    whole = _in_sequence(costs)
+    return Prediction(policy, max(round(whole.peak - whole.gradients), 0), whole.seconds)

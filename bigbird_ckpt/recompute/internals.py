@@ -1,0 +1,347 @@
+"""Every private TensorFlow and Keras name that the package relies on.
+
+A new release of either library can break only this module. Each name has a test.
+"""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state, masking
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.name_scope import current_path
+from keras.src.models.functional import Functional
+from keras.src.random import seed_generator
+from keras.src.saving import serialization_lib
+from keras.src.utils.naming import auto_name
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context, core, record, tape
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.framework import op_def_registry, ops, random_seed
+from tensorflow.python.ops import control_flow_util, handle_data_util
+from tensorflow.python.saved_model import save_context
+
+__all__ = ["Functional", "auto_name", "current_path", "get_keras_mask", "set_keras_mask"]
+
+# The functions through which all ops and gradient records pass, as (owner, attribute).
+EAGER_FAST_PATH = (pywrap_tfe, "TFE_Py_FastPathExecute")
+EAGER_EXECUTE = (pywrap_tfe, "TFE_Py_Execute")
+RECORD_OPERATION = (pywrap_tfe, "TFE_Py_TapeSetRecordOperation")
+NEW_TAPE = (pywrap_tfe, "TFE_Py_TapeSetNew")
+NEW_ACCUMULATOR = (pywrap_tfe, "TFE_Py_ForwardAccumulatorSetAdd")
+EAGER_OP_SEED = (context, "internal_operation_seed")
+CREATE_OP = "_create_op_internal"  # an attribute of each graph
+MERGE_CALL = "_merge_call"  # an attribute of each replica context
+RUN_GRAPH = "_run_through_graph"  # a method of functional models
+CALL_FUNCTION = (concrete_function.ConcreteFunction, "_call_flat")
+READ_MASK = (masking, "get_tensor_attr")
+CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
+
+# Raised in the fast path, this sends an op to EAGER_EXECUTE with its inputs made tensors.
+TakeSlowPath = core._FallbackException
+EagerTensor = ops.EagerTensor
+VariableWatcher = record.VariableWatcher
+pause_recording = pywrap_tfe.TFE_Py_TapeSetStopOnThread
+resume_recording = pywrap_tfe.TFE_Py_TapeSetRestartOnThread
+is_paused = pywrap_tfe.TFE_Py_TapeSetIsStopped
+record_operation = record.record_operation_backprop_only
+is_recording = record.could_possibly_record
+is_watched = record.should_record_backprop
+watch_variable = tape.variable_accessed
+next_tensor_id = ops.uid
+op_definition = op_def_registry.get
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def unconverted(function: _F) -> _F:
+    """Marks a function, in place, so that AutoGraph rewrites neither it nor what it calls."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+@contextlib.contextmanager
+def recording(on: bool = True) -> Iterator[None]:
+    """Lets this thread's tapes record the block, or keeps all of them from it."""
+    was_paused = is_paused()
+    (resume_recording if on else pause_recording)()
+    try:
+        yield
+    finally:
+        (pause_recording if was_paused else resume_recording)()
+
+
+stop_recording = functools.partial(recording, False)
+
+
+def get_keras_logits(tensor: tf.Tensor) -> tf.Tensor | None:
+    """Returns what Keras' softmax or sigmoid notes on its result, for its losses to use instead."""
+    logits = getattr(tensor, "_keras_logits", None)
+    return logits if isinstance(logits, tf.Tensor) else None
+
+
+def set_keras_logits(tensor: tf.Tensor, logits: tf.Tensor) -> None:
+    """Makes such a note."""
+    tensor._keras_logits = logits
+
+
+def tensor_id(tensor: tf.Tensor) -> int:
+    """Returns a number that no other tensor of this process has or will have."""
+    return int(tensor._id)
+
+
+def in_forward_mode() -> bool:
+    """Tells whether a `tf.autodiff.ForwardAccumulator` is recording."""
+    return bool(pywrap_tfe.TFE_Py_PackJVPs([])[0])
+
+
+def current_device() -> str:
+    """Returns the device that the enclosing `tf.device` blocks ask for, or ''."""
+    return str(context.context().device_name if tf.executing_eagerly() else tf.no_op().device)
+
+
+def autograph_like_caller(function: _F) -> _F:
+    """Returns `function`, converted by AutoGraph if the calling code is."""
+    status = tf.__internal__.autograph.control_status_ctx()
+    if tf.executing_eagerly() or status.status.name != "ENABLED":
+        return function
+    return tf.__internal__.autograph.tf_convert(function, status)
+
+
+def in_xla_context() -> bool:
+    """Tells whether the graph being built will be compiled whole, by `jit_compile` or for a TPU."""
+    graph = tf.compat.v1.get_default_graph()
+    return not tf.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(graph)
+
+
+def optimization_barrier(x: tf.Tensor) -> tf.Tensor:
+    """An identity, without a gradient, that XLA does not rewrite across. It needs XLA."""
+    return tf.stop_gradient(gen_xla_ops.xla_optimization_barrier([tf.stop_gradient(x)])[0])
+
+
+def function_definition(name: str) -> Any:
+    """Returns the `FunctionDef` that an op of the current graph or eager context names."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None:
+        function = graph._get_function(name)
+        if function is not None:
+            return function.cached_definition
+        graph = getattr(graph, "outer_graph", None)
+    return context.context().get_function_def(name)
+
+
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """Returns the dtype of the variable behind a resource handle; None for other resources."""
+    if isinstance(handle, EagerTensor):
+        data = getattr(handle, "_handle_data", None)
+    else:
+        data = handle_data_util.get_resource_handle_data(handle)
+    if data is None or not data.is_set or len(data.shape_and_type) != 1:
+        return None
+    return tf.as_dtype(data.shape_and_type[0].dtype)
+
+
+@contextlib.contextmanager
+def unchanged_op_seeds(graph: tf.Graph) -> Iterator[None]:
+    """Keeps random ops that are traced inside from shifting the seeds of later ones."""
+    counters = random_seed._graph_to_seed_dict
+    before = counters.get(graph, 0)
+    try:
+        yield
+    finally:
+        counters[graph] = before
+
+
+def in_control_flow() -> bool:
+    """Tells whether a branch or loop body is being traced, or the gradient of one."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    return bool(getattr(graph, "is_control_flow_graph", False))
+
+
+def hand_gradient_to_graph(op: tf.Operation) -> None:
+    """Makes the graphs around a `tf.custom_gradient` op the owners of its gradient function.
+
+    TensorFlow's registry would keep the function, and so the graph, for ever. What stays there
+    instead also answers SavedModel export, with the plain gradient of the forward ops.
+    """
+    entry = ops._gradient_registry._registry[op.get_attr("_gradient_op_type").decode()]
+    graph = op.graph
+    if not graph.building_function:
+        return
+    while graph.building_function:
+        if not hasattr(graph, "_bigbird_ckpt_gradients"):
+            graph._bigbird_ckpt_gradients = []
+        graph._bigbird_ckpt_gradients.append(entry["type"])
+        graph = graph.outer_graph
+    entry["type"] = _weak_gradient(weakref.ref(entry["type"]))
+
+
+def _weak_gradient(reference: Callable[[], Any]) -> Callable[..., Any]:
+    def gradient(op: tf.Operation, *grads: Any) -> Any:
+        function = reference()
+        if function is None or save_context.in_save_context():
+            return list(grads)
+        return function(op, *grads)
+
+    return gradient
+
+
+_KERAS_SCOPES = ("autocast_scope", "current_call_ctx", "stateless_scope")
+
+
+def copy_keras_scopes(scopes: Sequence[Any] | None = None) -> list[Any]:
+    """Copies this thread's autocast scope, call context and stateless scope, or a former copy."""
+    if scopes is None:
+        scopes = [global_state.get_global_attribute(name) for name in _KERAS_SCOPES]
+    autocast, call, stateless = scopes
+    if stateless is not None:
+        stateless = copy.copy(stateless)
+        stateless.state_mapping = dict(stateless.state_mapping)
+        stateless.losses = list(stateless.losses)
+    return [autocast, copy.copy(call), stateless]
+
+
+@contextlib.contextmanager
+def keras_scopes(scopes: Sequence[Any]) -> Iterator[None]:
+    """Runs the block under a fresh copy of what `copy_keras_scopes` returned."""
+    before = [global_state.get_global_attribute(name) for name in _KERAS_SCOPES]
+    for name, scope in zip(_KERAS_SCOPES, copy_keras_scopes(scopes), strict=True):
+        global_state.set_global_attribute(name, scope)
+    try:
+        yield
+    finally:
+        for name, scope in zip(_KERAS_SCOPES, before, strict=True):
+            global_state.set_global_attribute(name, scope)
+
+
+def stored_value(variable: keras.Variable) -> tf.Tensor:
+    """Reads a Keras variable in its own dtype, whatever the autocast scope."""
+    _, call, stateless = copy_keras_scopes()
+    with keras_scopes([None, call, stateless]):
+        return tf.convert_to_tensor(variable.value)
+
+
+def save_losses(layer: keras.layers.Layer) -> Callable[[], None]:
+    """Returns a function that puts a layer's added losses back as they are now."""
+    losses, ids = list(layer._losses), set(layer._loss_ids)
+
+    def restore() -> None:
+        layer._losses[:] = losses
+        layer._loss_ids.clear()
+        layer._loss_ids.update(ids)
+
+    return restore
+
+
+def graph_steps(model: Functional) -> list[Any]:
+    """Lists the nodes of a functional model in the order in which Keras runs them."""
+    by_depth = model._nodes_by_depth
+    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
+    return [node for node in nodes if node.operation is not None and not node.is_input]
+
+
+def joined_with(layer: keras.layers.Layer) -> list[Any]:
+    """Lists the other operations behind the symbolic tensors that a layer's outputs flow into."""
+    nodes, seen = list(layer._inbound_nodes), set(layer._inbound_nodes)
+
+    def children(node: Any) -> list[Any]:
+        return [n for n in node.operation._outbound_nodes if node in n.parent_nodes]
+
+    for neighbours in (children, lambda node: node.parent_nodes):
+        for node in nodes:
+            fresh = set(neighbours(node)) - seen
+            seen |= fresh
+            nodes += fresh
+    return [node.operation for node in nodes if node.operation is not layer]
+
+
+def sublayers(layer: keras.layers.Layer, recursive: bool = True) -> list[keras.layers.Layer]:
+    """Lists the layers inside a layer, each once."""
+    return layer._flatten_layers(include_self=False, recursive=recursive)
+
+
+def graph_of(model: keras.Sequential) -> Functional | None:
+    """Returns the functional model that runs a sequential one, once that is built."""
+    return model._functional
+
+
+def pack_outputs(model: Functional, outputs: list[Any]) -> Any:
+    """Puts a flat list into the structure of a functional model's outputs."""
+    return keras.tree.pack_sequence_as(model._outputs_struct, outputs)
+
+
+def class_config(layer_class: type) -> dict[str, Any]:
+    """Returns the keys by which a saved config names a class."""
+    config = serialization_lib.serialize_with_public_class(layer_class)
+    return {key: config[key] for key in ("module", "class_name", "registered_name")}
+
+
+def unrecorded_symbolic_call(layer: keras.layers.Layer, args: Any, kwargs: Any) -> Any:
+    """Builds a layer and gives its symbolic outputs and masks, but adds it to no model's graph."""
+    outputs = layer(*args, **kwargs)
+    node = layer._inbound_nodes.pop()
+    for tensor in node.input_tensors:
+        if (parent := tensor._keras_history.operation) is not None:
+            parent._outbound_nodes[:] = [n for n in parent._outbound_nodes if n is not node]
+    for output in node.outputs:
+        del output._keras_history
+    return outputs
+
+
+class UnscopedLayer(keras.layers.Layer):
+    """A base for wrappers: it adds nothing to weight paths and passes arguments on untouched.
+
+    It is built and trainable exactly if its layer `wrapped` is.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._convert_input_args = False
+        self._allow_non_tensor_positional_args = True
+
+    @property
+    def built(self) -> bool:
+        return "wrapped" not in vars(self) or bool(self.wrapped.built)
+
+    @built.setter
+    def built(self, _: bool) -> None:
+        pass
+
+    @property
+    def trainable(self) -> bool:
+        return bool(self.wrapped.trainable)
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self.wrapped.trainable = value
+
+    def _maybe_build(self, call_spec: Any) -> None:
+        pass  # the wrapped layer builds itself when it is called
+
+    def _open_name_scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _obj_type(self) -> str:
+        return str(self.wrapped._obj_type())
+
+
+@contextlib.contextmanager
+def fixed_randomness() -> Iterator[None]:
+    """Seeds the global streams of TensorFlow and Keras for the block, then puts them back."""
+    eager, name = context.context(), "global_seed_generator"
+    seed, rng = eager._seed, getattr(eager, "_rng", None)
+    generator = global_state.get_global_attribute(name)
+    tf.random.set_seed(0)
+    global_state.set_global_attribute(name, seed_generator.SeedGenerator(0))
+    try:
+        yield
+    finally:
+        tf.random.set_seed(seed)
+        eager._rng = rng or eager._rng
+        global_state.set_global_attribute(name, generator)

@@ -1,0 +1,59 @@
+"""Hints that make XLA's code for a tile faster. None changes a value."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.recompute import hooks, internals
+
+_TRANSPOSED_LEFT = {"MatMul": "transpose_a", "BatchMatMulV2": "adj_x"}
+
+
+def has_accelerator() -> bool:
+    """Tells whether TensorFlow sees a GPU or TPU."""
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+
+
+def materialized(x: tf.Tensor) -> tf.Tensor:
+    """Under XLA, has `x` computed once and stored, rather than again in each op that reads it.
+
+    No gradient passes through.
+    """
+    return internals.optimization_barrier(x) if internals.in_xla_context() else x
+
+
+def _stored_by_rows(x: tf.Tensor) -> tf.Tensor:
+    """Around a transposition, keeps XLA from undoing it or fusing strided arithmetic into it."""
+    return tf.reshape(materialized(tf.reshape(x, [-1])), keras.ops.shape(x))
+
+
+@contextlib.contextmanager
+def untransposed_products() -> Iterator[None]:
+    """Gives the matrix products traced in the block a left operand that is already transposed.
+
+    Every weight gradient has a transposed left operand, and for those XLA leaves its fast CPU
+    kernels for ones that take up to three times as long.
+    """
+
+    def create(proceed: Any, op_type: str, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        flag = (
+            kwargs.get("attrs", {}).get(_TRANSPOSED_LEFT[op_type])
+            if op_type in _TRANSPOSED_LEFT
+            else None
+        )
+        if flag is not None and flag.b and inputs[0].dtype.is_floating:
+            flag.b = False
+            inputs = [
+                _stored_by_rows(tf.linalg.matrix_transpose(_stored_by_rows(inputs[0]))),
+                inputs[1],
+            ]
+        return proceed(op_type, inputs, *args, **kwargs)
+
+    if has_accelerator() or not internals.in_xla_context():
+        yield
+    else:
+        with hooks.hooked(tf.compat.v1.get_default_graph(), internals.CREATE_OP, create):
+            yield

@@ -1,0 +1,89 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # an allocator that counts its bytes
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0"
+)  # tiny models: compile fast
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import HealthCheck, Phase, settings
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+# The allocator counts a free block whole if it is under twice the request. One large pool, of which
+# no page is touched, and running the tests of memory first, keep such blocks rare.
+tf.raw_ops.Empty(shape=[2**29], dtype=tf.float32)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking would compile for minutes
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+COMPILERS = {
+    "eager": lambda f, **_: f,
+    "function": tf.function,
+    "jit": lambda f, **options: tf.function(f, jit_compile=True, **options),
+}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(
+        key=lambda item: ("memory",) not in [m.args for m in item.iter_markers("xdist_group")]
+    )
+
+
+@pytest.fixture(autouse=True)
+def _fresh_keras():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_calibrations(tmp_path_factory):
+    os.environ["BIGBIRD_CKPT_CACHE"] = str(tmp_path_factory.mktemp("calibrations"))
+
+
+@pytest.fixture(params=COMPILERS)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def compiled(mode):
+    """Wraps a function for the mode under test."""
+    return COMPILERS[mode]
+
+
+@pytest.fixture(scope="session")
+def strategy():
+    """One for all tests: two strategies in a process would reuse each other's collective keys."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def _dense(value):
+    return None if value is None else np.asarray(tf.convert_to_tensor(value)).astype("float64")
+
+
+def _assert_same(ours, plain, tolerance=1e-5):
+    ours, plain = (tf.nest.flatten(x, expand_composites=False) for x in (ours, plain))
+    assert len(ours) == len(plain) > 0
+    for a, b in zip(map(_dense, ours), map(_dense, plain), strict=True):
+        assert (a is None) == (b is None)
+        if a is not None:
+            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+@pytest.fixture(scope="session")
+def assert_same():
+    """Compares two structures of tensors, sparse gradients and Nones."""
+    return _assert_same

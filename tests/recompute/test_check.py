@@ -1,0 +1,59 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import bigbird_ckpt as bb
+
+X = np.random.default_rng(0).normal(size=(512, 8)).astype("float32")
+
+
+def deep_model():
+    blocks = [keras.Sequential([layers.Dense(512, "tanh"), layers.Dense(8)]) for _ in range(10)]
+    first = keras.Sequential([layers.Dropout(0.1), layers.BatchNormalization()])
+    return keras.Sequential([keras.Input([8]), first, *blocks])
+
+
+@pytest.mark.parametrize("how", ["eager", "function", "jit_compile"])
+@pytest.mark.xdist_group("memory")
+def test_reports_agreement_and_the_saving_and_changes_nothing(how, assert_same):
+    model = deep_model()
+    before = [v.numpy() for v in model.variables]
+    report = bb.check_recomputation(model, X, select=keras.Sequential, mode=how)
+    assert report.ok and report.gradient_difference < 1e-5, report
+    assert report.plain_bytes > 2.5 * report.recomputed_bytes > 0, report
+    assert_same([v.numpy() for v in model.variables], before, 0)
+    assert type(model.layers[0]) is keras.Sequential
+
+
+class Moody(layers.Layer):
+    """Behaves differently once it has been replayed, in a way that no replay can notice."""
+
+    def build(self, _):
+        self.w = self.add_weight(shape=(), initializer="ones", name="w")
+        self.replays = self.add_weight(
+            shape=(), initializer="zeros", name="replays", trainable=False
+        )
+
+    def call(self, x):
+        context = bb.get_recompute_context()
+        if context and context.is_recomputing:
+            self.replays.assign_add(1.0)
+            return x * (2 * self.w - tf.stop_gradient(self.w))
+        return x * self.w
+
+
+def test_reports_a_difference():
+    model = keras.Sequential([keras.Input([8]), bb.Recompute(Moody(name="moody"))])
+    model.compile(loss="mse")
+    report = bb.check_recomputation(model, X[:4], X[4:8], mode="eager")
+    assert not report.ok and "DIFFERENT" in str(report)
+    assert report.gradient_difference == pytest.approx(1.0)
+    assert report.worst_weight.endswith("moody/w")
+    assert list(report.state_differences.values()) == [1.0]
+
+
+def test_refuses_a_check_that_could_not_fail():
+    with pytest.raises(ValueError, match="Nothing .* is recomputed"):
+        bb.check_recomputation(deep_model(), X[:4], mode="eager")

@@ -1,0 +1,438 @@
+"""What each private TensorFlow and Keras name must do. After an upgrade, look here first."""
+
+import ast
+import gc
+import pathlib
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import bigbird_ckpt
+from bigbird_ckpt.recompute import hooks, internals
+
+PACKAGE = pathlib.Path(bigbird_ckpt.__file__).parent
+INTERNALS = pathlib.Path(internals.__file__)
+
+
+def parse(path):
+    return ast.parse(pathlib.Path(path).read_text(encoding="utf-8"))
+
+
+def test_every_name_has_a_test():
+    names = set(internals.__all__)
+    for node in parse(INTERNALS).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Assign):
+            names.update(target.id for target in node.targets)
+    tested = {
+        node.attr
+        for node in ast.walk(parse(__file__))
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "internals"
+    }
+    assert {name for name in names if not name.startswith("_")} - tested == set()
+
+
+def private_imports(path):
+    found = []
+    for node in ast.walk(parse(path)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            found += [prefix + alias.name for alias in node.names]
+    private = ("keras.src", "tensorflow.python", "tensorflow.compiler")
+    return [name for name in found if name.startswith(private)]
+
+
+def test_no_other_module_imports_a_private_one():
+    assert [path for path in PACKAGE.rglob("*.py") if private_imports(path)] == [INTERNALS]
+
+
+def calls(place, action):
+    """Lists the arguments with which `action` calls the function at (owner, attribute)."""
+    seen = []
+
+    def note(proceed, *args, **kwargs):
+        seen.append(args)
+        return proceed(*args, **kwargs)
+
+    with hooks.hooked(*place, note):
+        action()
+    return seen
+
+
+def traced(function, **options):
+    """Returns the Python value that a function gives while it is traced."""
+    found = []
+    tf.function(lambda: found.append(function()), autograph=False, **options)()
+    return found[0]
+
+
+def small_model():
+    inputs = keras.Input([4])
+    hidden = layers.Dense(2, name="first")(inputs)
+    return keras.Model(inputs, {"y": layers.Dense(1, name="second")(hidden)})
+
+
+def test_eager_ops_take_the_fast_path(x):
+    [args] = calls(internals.EAGER_FAST_PATH, lambda: tf.sin(x))
+    assert args[1] == "Sin" and args[3] is x
+
+
+def test_the_slow_path_gets_tensors(x):
+    def decline(*_):
+        raise internals.TakeSlowPath
+
+    with hooks.hooked(*internals.EAGER_FAST_PATH, decline):
+        [args] = calls(internals.EAGER_EXECUTE, lambda: tf.sin(x))
+    assert args[2] == b"Sin" and args[3][0] is x
+
+
+def test_a_custom_gradient_is_recorded_without_an_op(x):
+    constant = tf.custom_gradient(lambda x: (tf.zeros([6, 4]), lambda grad: grad))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        seen = calls(internals.RECORD_OPERATION, lambda: constant(x))
+    assert any(args[2][0] is x for args in seen)
+
+
+def test_new_tapes_and_accumulators_are_seen(x):
+    def open_both():
+        with tf.GradientTape(), tf.autodiff.ForwardAccumulator(x, x):
+            pass
+
+    assert len(calls(internals.NEW_TAPE, open_both)) == 1
+    assert len(calls(internals.NEW_ACCUMULATOR, open_both)) == 1
+
+
+def test_an_eager_random_op_draws_one_seed():
+    assert len(calls(internals.EAGER_OP_SEED, lambda: tf.random.normal([]))) == 1
+
+
+def test_graph_ops_are_created_in_one_place():
+    with tf.Graph().as_default() as graph:
+        seen = calls((graph, internals.CREATE_OP), lambda: tf.sin(tf.constant(1.0)))
+    assert [args[0] for args in seen] == ["Const", "Sin"]
+
+
+def test_merge_calls_are_seen(strategy):
+    def step():
+        replica = tf.distribute.get_replica_context()
+        [args] = calls((replica, internals.MERGE_CALL), lambda: replica.merge_call(lambda _: 1))
+        return len(args)
+
+    assert strategy.experimental_local_results(strategy.run(step))[0] == 3
+
+
+def test_functional_models_run_their_graph_in_one_method(x):
+    model = small_model()
+    assert isinstance(model, internals.Functional)
+    [args] = calls((model, internals.RUN_GRAPH), lambda: model(x))
+    np.testing.assert_array_equal(args[0][0], x)
+
+
+def test_an_outermost_call_clears_losses(x):
+    layer = layers.Identity()
+    assert calls(internals.CLEAR_LOSSES, lambda: layer(x))[0][0] is layer
+
+
+def test_traced_functions_are_called_in_one_place():
+    variable = tf.Variable(1.0)
+    function = tf.function(lambda: variable * 2)
+    function()
+    [args] = calls(internals.CALL_FUNCTION, function)
+    assert args[0].trainable_variables[0] is variable
+
+
+def test_eager_tensor(x):
+    assert isinstance(x, internals.EagerTensor)
+    assert not traced(lambda: isinstance(x + 1, internals.EagerTensor))
+
+
+def test_variable_watcher():
+    variable = tf.Variable(1.0)
+    with internals.VariableWatcher() as watcher:
+        variable.read_value()
+    assert [v.ref() for v in watcher.watched_variables()] == [variable.ref()]
+
+
+def test_watch_variable():
+    variable = tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        internals.watch_variable(variable)
+    assert tape.watched_variables()[0] is variable
+
+
+def test_pausing_and_resuming(x):
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        internals.pause_recording()
+        hidden, paused = x * 2, internals.is_paused()
+        internals.resume_recording()
+        shown = x * 2
+    assert paused and not internals.is_paused()
+    assert tape.gradient(hidden, x) is None and tape.gradient(shown, x) is not None
+
+
+def test_recording_blocks_nest():
+    assert not internals.is_recording()
+    with tf.GradientTape():
+        with internals.stop_recording():
+            with internals.recording():
+                assert internals.is_recording()
+            assert not internals.is_recording()
+        assert internals.is_recording()
+
+
+def test_is_watched(x):
+    with tf.GradientTape() as tape:
+        assert not internals.is_watched([x])
+        tape.watch(x)
+        assert internals.is_watched([x * 2])
+
+
+def test_record_operation(x):
+    y = tf.zeros_like(x)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        internals.record_operation("Tripled", [y], [x], lambda grad: [grad * 3])
+    np.testing.assert_array_equal(tape.gradient(y, x), 3)
+
+
+def test_tensor_ids_rise(x):
+    between = internals.next_tensor_id()
+    assert internals.tensor_id(x) < between < internals.tensor_id(x + 1)
+    assert between < traced(lambda: internals.tensor_id(x + 1))
+
+
+def test_keras_losses_read_the_noted_logits():
+    logits = tf.constant([[30.0, -30.0]])
+    assert internals.get_keras_logits(keras.ops.softmax(logits)) is logits
+    even = tf.constant([[0.5, 0.5]])
+    internals.set_keras_logits(even, logits)
+    assert keras.losses.sparse_categorical_crossentropy(tf.constant([1]), even) == 60
+
+
+def test_op_definition():
+    assert internals.op_definition("RandomUniform").is_stateful
+    assert internals.op_definition("not_an_op") is None
+
+
+def test_autograph_follows_the_caller_and_spares_marked_functions():
+    def sign(x):
+        if x > 0:
+            return 1.0
+        return -1.0
+
+    converted = internals.unconverted(lambda x: internals.autograph_like_caller(sign)(x))
+    unconverted = internals.unconverted(lambda x: sign(x))
+    assert internals.autograph_like_caller(sign) is sign
+    assert tf.function(lambda x: converted(x))(tf.constant(2.0)) == 1
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        tf.function(lambda x: unconverted(x))(tf.constant(2.0))
+
+
+def test_in_forward_mode(x):
+    with tf.autodiff.ForwardAccumulator(x, x):
+        assert internals.in_forward_mode()
+    assert not internals.in_forward_mode()
+
+
+def test_current_device():
+    def on_second_device():
+        with tf.device("CPU:1"):
+            return internals.current_device()
+
+    assert on_second_device().endswith("CPU:1") and traced(on_second_device).endswith("CPU:1")
+    assert internals.current_device() == ""
+
+
+def test_in_xla_context():
+    assert traced(internals.in_xla_context, jit_compile=True)
+    assert not traced(internals.in_xla_context) and not internals.in_xla_context()
+
+
+def test_optimization_barrier(x):
+    function = tf.function(internals.optimization_barrier, jit_compile=True)
+    np.testing.assert_array_equal(function(x), x)
+    assert "opt-barrier" in function.experimental_get_compiler_ir(x)("hlo")
+
+
+def test_function_definition(x):
+    inner = tf.function(lambda x: tf.sin(x)).get_concrete_function(x)
+
+    def ops():
+        inner(x)
+        return [node.op for node in internals.function_definition(inner.name.decode()).node_def]
+
+    assert "Sin" in ops() and "Sin" in traced(ops)
+
+
+def test_variable_dtype():
+    handle = tf.Variable(1, dtype=tf.int64).handle
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), 0)
+    assert internals.variable_dtype(handle) == tf.int64
+    assert traced(lambda: internals.variable_dtype(tf.identity(handle))) == tf.int64
+    assert internals.variable_dtype(table.resource_handle) is None
+
+
+def test_unchanged_op_seeds():
+    def seeds():
+        with internals.unchanged_op_seeds(tf.compat.v1.get_default_graph()):
+            inside = tf.compat.v1.get_seed(None)
+        return inside, tf.compat.v1.get_seed(None), tf.compat.v1.get_seed(None)
+
+    inside, first, second = traced(seeds)
+    assert inside == first != second
+
+
+def test_in_control_flow():
+    seen = []
+
+    def branch():
+        seen.append(internals.in_control_flow())
+        return 0.0
+
+    traced(lambda: tf.cond(tf.random.normal([]) > 0, branch, branch))
+    assert seen == [True, True] and not traced(internals.in_control_flow)
+
+
+def test_a_gradient_handed_to_its_graph_works_and_dies_with_it():
+    graphs = []
+
+    def slope():
+        x = tf.constant(1.0)
+        y = tf.custom_gradient(lambda x: (x + 1, lambda grad: 5 * grad * x))(x)
+        internals.hand_gradient_to_graph(y.op)
+        graphs.append(weakref.ref(y.graph))
+        return tf.gradients(y, x)[0]
+
+    assert tf.function(slope, autograph=False)() == 5
+    gc.collect()
+    assert graphs[0]() is None
+
+
+def test_keras_scopes_come_back_as_copies(x):
+    variable, saved = keras.Variable(1.0), []
+
+    class Probe(layers.Layer):
+        def call(self, x, training=None):
+            saved.append(internals.copy_keras_scopes())
+            return x
+
+    with keras.StatelessScope([(variable, 2.0)]):
+        Probe(dtype="mixed_float16")(x, training=True)
+    for _ in range(2):
+        with internals.keras_scopes(saved[-1]):
+            assert internals.copy_keras_scopes()[1].training is True
+            assert variable.value.dtype == tf.float16 and variable.value == 2
+            variable.assign(3.0)
+    assert variable.value.dtype == tf.float32 and variable.numpy() == 1
+
+
+def test_stored_value(x):
+    variable, dtypes = keras.Variable(1.0), []
+
+    def look(x):
+        dtypes[:] = variable.value.dtype, internals.stored_value(variable).dtype
+        return x
+
+    layers.Lambda(look, dtype="mixed_float16")(x)
+    assert dtypes == [tf.float16, tf.float32]
+
+
+def test_save_losses():
+    layer, first = layers.Identity(), tf.constant(1.0)
+    layer.add_loss(first)
+    restore = internals.save_losses(layer)
+    layer.add_loss(tf.constant(2.0))
+    restore()
+    assert layer.losses == [first]
+
+
+def test_graph_steps():
+    steps = internals.graph_steps(small_model())
+    assert [node.operation.name for node in steps] == ["first", "second"]
+
+
+def test_pack_outputs():
+    assert internals.pack_outputs(small_model(), [7]) == {"y": 7}
+
+
+def test_joined_with():
+    inputs, (left, right, apart) = keras.Input([4]), (layers.ReLU() for _ in range(3))
+    apart(inputs)
+    layers.Add()([left(inputs), right(inputs)])
+    found = internals.joined_with(left)
+    assert right in found and apart not in found and left not in found
+
+
+def test_sublayers():
+    inner = layers.Dense(1)
+    middle = layers.TimeDistributed(inner)
+    outer = layers.TimeDistributed(middle)
+    assert internals.sublayers(outer) == [middle, inner]
+    assert internals.sublayers(outer, recursive=False) == [middle]
+
+
+def test_graph_of():
+    model = keras.Sequential([layers.Dense(1)])
+    assert internals.graph_of(model) is None
+    model.build((None, 4))
+    assert internals.graph_of(model).layers[-1] is model.layers[-1]
+
+
+def test_class_config():
+    config = internals.class_config(layers.Dense) | {"config": {"units": 1}}
+    assert type(keras.saving.deserialize_keras_object(config)) is layers.Dense
+
+
+def test_unrecorded_symbolic_call():
+    layer = layers.Embedding(5, 2, mask_zero=True)
+    output = internals.unrecorded_symbolic_call(layer, [keras.Input([3], dtype="int32")], {})
+    assert layer.built and output.shape == (None, 3, 2)
+    assert internals.get_keras_mask(output).shape == (None, 3)
+    with pytest.raises((AttributeError, ValueError), match="never been called"):
+        _ = layer.output
+
+
+def test_masks(x):
+    mask = tf.ones([6], tf.bool)
+    internals.set_keras_mask(x, mask)
+    assert internals.get_keras_mask(layers.ReLU()(x)) is mask
+
+
+def test_masks_are_read_in_one_place(x):
+    assert any(args[0] is x for args in calls(internals.READ_MASK, lambda: layers.ReLU()(x)))
+
+
+def test_unscoped_layer():
+    class Wrapper(internals.UnscopedLayer):
+        def call(self, *args):
+            return args, internals.current_path()
+
+    given = (np.ones(1), "text")
+    with keras.name_scope("outer"):
+        args, path = Wrapper()(*given)
+    assert path == "outer" and args[0] is given[0] and args[1] == "text"
+
+
+def test_auto_name():
+    assert [internals.auto_name("OnlyHere") for _ in range(2)] == ["only_here", "only_here_1"]
+
+
+def test_fixed_randomness():
+    def draw():
+        return float(tf.random.normal([])), float(keras.random.normal([]))
+
+    def fixed_draw():
+        with internals.fixed_randomness():
+            return draw()
+
+    expected = float(tf.random.normal([]))
+    keras.utils.set_random_seed(0)
+    assert fixed_draw() == fixed_draw()
+    assert draw()[0] == expected

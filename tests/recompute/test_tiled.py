@@ -1,0 +1,154 @@
+"""The tiled wrapper and the vocabulary loss."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers
+
+import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.memory import step_memory
+
+
+def feed_forward(width=16):
+    parts = [layers.Dense(width, "gelu"), bb.RecomputingDropout(0.3), layers.Dense(4)]
+    return keras.Sequential([*parts, layers.LayerNormalization()], name="block")
+
+
+def stepper(layer):
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=True)
+            loss = tf.reduce_sum(tf.sin(y))
+        return y, tape.gradient(loss, [x, *layer.trainable_weights])
+
+    return step
+
+
+def test_two_steps_equal_the_plain_layers(compiled, assert_same):
+    def run(wrap):
+        keras.utils.set_random_seed(1)
+        step = compiled(
+            stepper(wrap(feed_forward())), input_signature=[tf.TensorSpec([None, None, 4])]
+        )
+        x = tf.random.stateless_normal([3, 21, 4], [0, 0])
+        return step(x), step(x)
+
+    assert_same(run(lambda layer: bb.Tiled(layer, 8)), run(lambda layer: layer), 1e-4)
+
+
+def test_masks_files_and_export(tmp_path, assert_same):
+    def make(wrap):
+        inputs = keras.Input([6], dtype="int32")
+        x = wrap(layers.Dense(3, name="dense"))(layers.Embedding(5, 4, mask_zero=True)(inputs))
+        return keras.Model(inputs, layers.GlobalAveragePooling1D()(x))
+
+    tiled, plain = make(lambda layer: bb.Tiled(layer, 4)), make(lambda layer: layer)
+    ids = tf.constant([[1, 2, 3, 0, 0, 0]])
+    tiled.save(tmp_path / "model.keras")
+    tiled.export(tmp_path / "export", verbose=False)
+    plain.load_weights(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.layers[2].tile_size == 4
+    exported = tf.saved_model.load(tmp_path / "export")
+    assert_same([loaded(ids), exported.serve(ids)], [plain(ids)] * 2)
+
+
+@pytest.mark.xdist_group("memory")
+def test_holds_one_tile_of_the_wide_activations():
+    x = tf.ones([1, 8192, 4])
+    plain, tiled = (
+        tf.function(stepper(layer)) for layer in (feed_forward(512), bb.Tiled(feed_forward(512)))
+    )
+    assert step_memory(lambda: plain(x)) > 10 * step_memory(lambda: tiled(x))
+
+
+OUTSIDE = tf.Variable(2.0, name="outside")
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: layers.Conv1D(4, 3, padding="causal"), "other positions"),
+        (lambda: layers.Dropout(0.5), "Use RecomputingDropout"),
+        (layers.BatchNormalization, "updates.*moving_mean"),
+        (lambda: layers.Dense(4, activity_regularizer="l2"), "adds a loss"),
+        (layers.GlobalMaxPooling1D, "one tensor of shape"),
+        (lambda: layers.Lambda(lambda x: x * OUTSIDE), "outside"),
+    ],
+)
+def test_refuses_what_tiles_would_change(make, message):
+    with pytest.raises(bb.RecomputeError, match=message):
+        bb.Tiled(make(), 4)(tf.ones([2, 12, 4]), training=True)
+
+
+def test_second_order_is_refused():
+    x = tf.ones([1, 8, 4])
+    with tf.GradientTape() as outer:
+        outer.watch(x)
+        slope = stepper(bb.Tiled(layers.Dense(4, "tanh"), 4))(x)[1][0]
+    with pytest.raises(bb.RecomputeError, match="first-order"):
+        outer.gradient(slope, x)
+
+
+def loss_stepper(loss, labels):
+    def step(*inputs):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            losses = loss(inputs[0], inputs[1], labels, inputs[2])
+            total = tf.reduce_sum(tf.sin(losses))
+        return losses, tape.gradient(total, inputs)
+
+    return step
+
+
+def whole_loss(hidden, table, labels, bias, smoothing=0.0):
+    size = table.shape[0]
+    wanted = tf.one_hot(labels, size, 1 - smoothing, smoothing / (size - 1))
+    return tf.nn.softmax_cross_entropy_with_logits(wanted, hidden @ tf.transpose(table) + bias)
+
+
+def loss_inputs(length, size):
+    rng = np.random.default_rng(0)
+    inputs = [
+        tf.constant(rng.normal(size=s), tf.float32) for s in ((2, length, 8), (size, 8), size)
+    ]
+    return inputs, rng.integers(0, size, (2, length))
+
+
+@settings(max_examples=6)
+@given(
+    st.integers(1, 9),
+    st.integers(2, 30),
+    st.integers(2, 12),
+    st.sampled_from([0.0, 0.1]),
+    st.booleans(),
+)
+def test_vocabulary_loss_equals_the_whole_softmax(assert_same, length, size, tile, smoothing, jit):
+    inputs, labels = loss_inputs(length, size)
+    ours = loss_stepper(lambda *a: bb.vocabulary_loss(*a, smoothing, tile), labels)
+    expected = loss_stepper(lambda *a: whole_loss(*a, smoothing), labels)(*inputs)
+    assert_same((tf.function(ours, jit_compile=True) if jit else ours)(*inputs), expected, 1e-4)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize(
+    "length, size, tile",
+    [(512, 4000, 128), pytest.param(2048, 16000, None, marks=pytest.mark.slow)],
+)
+@pytest.mark.xdist_group("memory")
+def test_vocabulary_loss_never_holds_the_logits(jit, length, size, tile):
+    inputs, labels = loss_inputs(length, size)
+    loss = loss_stepper(lambda *a: bb.vocabulary_loss(*a, tile_size=tile), labels)
+    step = tf.function(loss, jit_compile=jit)
+    assert step_memory(lambda: step(*inputs)) < 4 * labels.size * size / 10
+
+
+def test_vocabulary_loss_with_bad_labels():
+    (hidden, table, _), _ = loss_inputs(1, 5)
+    assert np.isnan(bb.vocabulary_loss(hidden, table, [[5], [4]])).tolist() == [[True], [False]]
+    with pytest.raises(ValueError, match="integer labels"):
+        bb.vocabulary_loss(hidden, table, [1, 2, 3])
