@@ -1,0 +1,112 @@
+"""The two passes of attention over a sequence: first all keys and values, then the queries."""
+
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.core import attention_math as math
+from bigbird_ckpt.core.attention_math import ABSENT, AttentionSpec
+from bigbird_ckpt.recompute.tiling import Tensors, Tile, fit_tile_size, map_tiles, pad_to_multiple
+
+# What attention reads besides queries, keys and values. The first two are always there.
+CONSTANTS = ("mask", "key_mask", "pair_mask", "table", "attention_seed")
+# project(weights, rows) gives `keys` and `values`, each (batch, length, heads, head size).
+Projection = Callable[[Tensors, Tensors], Tensors]
+
+
+def padded_masks(constants: Tensors, query_unit: int, key_unit: int) -> tuple[Tensors, Tensors]:
+    """Fills the masks up to whole tiles. Returns those with a row per query, and the rest."""
+    shared = dict(constants)
+    rows = {"mask": pad_to_multiple(shared.pop("mask"), query_unit, ABSENT)}
+    shared["key_mask"] = pad_to_multiple(shared["key_mask"], key_unit, ABSENT)
+    if "pair_mask" in shared:
+        pairs = pad_to_multiple(shared.pop("pair_mask"), query_unit)
+        pairs = pad_to_multiple(pairs, key_unit, axis=3)
+        batch = keras.ops.shape(rows["mask"])[0]
+        rows["pair_mask"] = tf.broadcast_to(pairs, [batch, *keras.ops.shape(pairs)[1:]])
+    return rows, shared
+
+
+def remember(
+    spec: AttentionSpec,
+    project: Projection,
+    weights: Tensors,
+    source: Tensors,
+    key_mask: tf.Tensor,
+    global_queries: tf.Tensor | None,
+    tile_size: int | None = None,
+    wanted: tf.Tensor | None = None,
+) -> Tensors:
+    """Returns what `attend` needs to know of the whole `source` sequence.
+
+    That includes the result of block-sparse attention's global rows, which see every key.
+    """
+    if tile_size:  # a token costs less in this pass, and each tile leaves a share of those rows
+        tiles = (key_mask.shape[1] or tile_size) // tile_size
+        tile_size *= next(factor for factor in (4, 3, 2, 1) if tiles % factor == 0)
+
+    def keys_values(_: Tile, rows: Tensors, shared: Tensors) -> Tensors:
+        pair = project(shared, rows)
+        if global_queries is None:
+            return pair
+        return {name: math.to_blocks(spec, x) for name, x in pair.items()}
+
+    memory = map_tiles(keys_values, source, weights, tile_size if weights else None, wanted)
+    if global_queries is None:
+        return {name: math.heads_first(x) for name, x in memory.items()}
+
+    def share(tile: Tile, rows: Tensors, shared: Tensors) -> Tensors:
+        return math.global_share(
+            tile.own(shared["queries"]), rows["keys"], rows["values"], rows["mask"]
+        )
+
+    blocked_mask = tf.reshape(key_mask, keras.ops.shape(memory["keys"])[:2] + (spec.block_size,))
+    shares = map_tiles(
+        share,
+        {**memory, "mask": blocked_mask},
+        {"queries": global_queries},
+        tile_size and tile_size // spec.block_size,
+        tf.reduce_any(blocked_mask == math.REAL, 2),
+    )
+    rows = {name: tf.reshape(x, [-1, *x.shape[-2:]]) for name, x in memory.items()}
+    return rows | {"global": math.join_shares(shares)}
+
+
+def attend(
+    spec: AttentionSpec, tile: Tile, queries: tf.Tensor, rows: Tensors, shared: Tensors
+) -> tf.Tensor:
+    """Attends from one tile. `rows` holds its `mask`, and perhaps its `pair_mask`."""
+    if spec.attention_type == "block_sparse":
+        return math.sparse_attention(spec, tile, queries, rows["mask"], shared)
+    return math.full_attention(spec, tile, queries, rows["mask"], shared, rows.get("pair_mask"))
+
+
+def core_attention(
+    settings: tuple[AttentionSpec, int | None], inputs: Tensors, _: Tensors, constants: Tensors
+) -> tf.Tensor:
+    """Runs both passes on projected `queries`, `keys` and `values`, in tiles if a size is set."""
+    spec, tile_size = settings
+    query_unit, key_unit = (
+        fit_tile_size(tile_size, inputs[name].shape[1], spec.block_size)
+        if tile_size
+        else spec.block_size
+        for name in ("queries", "keys")
+    )
+    rows, shared = padded_masks(constants, query_unit, key_unit)
+    queries = rows["queries"] = pad_to_multiple(inputs["queries"], query_unit)
+    source = {name: pad_to_multiple(inputs[name], key_unit) for name in ("keys", "values")}
+    ends = None
+    if spec.attention_type == "block_sparse":
+        ends = math.global_rows(spec, queries, shared["table"])
+    shared |= remember(
+        spec, lambda _, pair: pair, {}, source, shared["key_mask"], ends, tile_size and key_unit
+    )
+
+    def one_tile(tile: Tile, own: Tensors, whole: Tensors) -> Tensors:
+        return {"context": attend(spec, tile, own["queries"], own, whole)}
+
+    like = {"context": "queries"}
+    result = map_tiles(one_tile, rows, shared, tile_size and query_unit, None, like)["context"]
+    length = keras.ops.shape(inputs["queries"])[1]
+    return result if queries is inputs["queries"] else result[:, :length]

@@ -1,0 +1,255 @@
+"""BigBird's decoder: the two kinds of layer and their stack."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.core import decoding, planning, primitives
+from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.core.base import constructor_arguments
+from bigbird_ckpt.core.caches import TakesCache, opened
+from bigbird_ckpt.core.config import head_size
+from bigbird_ckpt.core.layer_math import CROSS, LayerSpec, prefixed
+from bigbird_ckpt.core.layers import TransformerLayer
+from bigbird_ckpt.core.stack import Stack
+from bigbird_ckpt.recompute.cost_model import Workload
+from bigbird_ckpt.recompute.dropout import RecomputingDropout
+from bigbird_ckpt.recompute.internals import unconverted
+from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
+from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.recompute.schedule import LayerPlan, schedule
+from bigbird_ckpt.recompute.stacks import linked, run_stack
+from bigbird_ckpt.recompute.tiling import Tensors
+from bigbird_ckpt.recompute.transform import is_training
+
+__all__ = [
+    "DecoderStack",
+    "PostnormDecoderLayer",
+    "PrenormDecoderLayer",
+    "add_gradient_recomputation",
+    "create_self_attention_mask",
+]
+
+
+def create_self_attention_mask(length: Any) -> tf.Tensor:
+    """Returns float32 (1, 1, length, length), with ones on and below the diagonal."""
+    places = tf.range(length)
+    return tf.cast(places[:, None] >= places, tf.float32)[None, None]
+
+
+class DecoderLayer(TakesCache, TransformerLayer):
+    """Self-attention, cross-attention and a feed-forward.
+
+    Beyond upstream's arguments:
+        tile_size: Compute and recompute this many tokens at a time. Results do not depend on it.
+        twin: An encoder layer whose self-attention and feed-forward weights this one shares.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int = 768,
+        intermediate_size: int = 3072,
+        intermediate_act_fn: Any = primitives.gelu,
+        attention_probs_dropout_prob: float = 0.0,
+        hidden_dropout_prob: float = 0.1,
+        initializer_range: float = 0.02,
+        num_attention_heads: int = 12,
+        use_bias: bool = True,
+        name: str | None = None,
+        *,
+        layer_norm_epsilon: float = 1e-12,
+        tile_size: int | None = None,
+        twin: TransformerLayer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(constructor_arguments(locals()), name, **kwargs)
+
+        def attention(path: str, twin: Any = None) -> MultiHeadedAttentionLayer:
+            return MultiHeadedAttentionLayer(
+                "original_full",
+                num_attention_heads,
+                head_size(hidden_size, num_attention_heads),
+                attention_probs_dropout_prob=attention_probs_dropout_prob,
+                initializer_range=initializer_range,
+                use_bias=use_bias,
+                seed=0,
+                name=path,
+                twin=twin,
+                dtype=self.dtype_policy,
+            )
+
+        with self.own_scope():
+            self._add_parts(attention("attention/self", twin and twin.attn_layer), twin)
+            self.cross_attn_layer = attention("attention/encdec")
+            self.cross_projection_layer = self._dense(
+                "attention/encdec_output", hidden_size, hidden_size, use_bias
+            )
+            self.cross_layer_norm = self._norm("attention/encdec", "attention/encdec_output")
+            self.cross_dropout = self._dropout("cross_dropout")
+
+    @property
+    def spec(self) -> LayerSpec:
+        return dataclasses.replace(super().spec, cross=self.cross_attn_layer.spec)
+
+    def tensors(self) -> Tensors:
+        cross = (
+            self.cross_attn_layer.tensors()
+            | self.cross_projection_layer.tensors("projection")
+            | self.cross_layer_norm.tensors("norm")
+        )
+        return super().tensors() | prefixed(CROSS, cross)
+
+    def _dropouts(self) -> dict[str, RecomputingDropout]:
+        return super()._dropouts() | {CROSS: self.cross_dropout}
+
+    @unconverted
+    def call(
+        self,
+        layer_input: tf.Tensor,
+        encoder_outputs: tf.Tensor,
+        self_attention_mask: Any = None,
+        attention_mask: Any = None,
+        cache: Any = None,
+        decode_i: Any = None,
+        training: bool | None = None,
+        recompute: LayerPlan | None = None,
+    ) -> tf.Tensor:
+        """Returns (batch, length, hidden size).
+
+        `attention_mask` is the encoder's, (batch, 1, 1, its length). With a `cache`, as
+        `DecoderStack` describes it, nothing is recomputed.
+        """
+        self._check_input("layer_input", layer_input)
+        self._check_input("encoder_outputs", encoder_outputs)
+        cache = opened(cache, decode_i)
+        keys = layer_input if cache is None else tf.transpose(cache["k"], [0, 2, 1, 3])
+        cross_masks = [attention_mask]
+        if attention_mask is not None and attention_mask.shape[1:3] == [1, 1]:
+            cross_masks = [None, None, None, attention_mask]
+        constants = (
+            self.attn_layer.constants(layer_input, keys, [self_attention_mask], training)
+            | prefixed(
+                CROSS,
+                self.cross_attn_layer.constants(
+                    layer_input, encoder_outputs, cross_masks, training
+                ),
+            )
+            | self._seeds(training)
+        )
+        if cache is None:
+            return self._run({"x": layer_input, "source": encoder_outputs}, constants, recompute)
+        weights = self.tensors()
+        memory = cache | decoding.cross_cache(self.spec, weights, encoder_outputs)
+        output, updated = decoding.cached_layer(
+            self.spec, layer_input, weights | constants, memory, decode_i
+        )
+        cache |= updated
+        return output
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class PrenormDecoderLayer(DecoderLayer):
+    """A decoder layer that normalizes the input of each part, as in Pegasus."""
+
+    prenorm = True
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class PostnormDecoderLayer(DecoderLayer):
+    """A decoder layer that normalizes the sum after each part, as in BERT."""
+
+    prenorm = False
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class DecoderStack(TakesCache, Stack):
+    """`num_decoder_layers` decoder layers, by default `num_hidden_layers`, and a LayerNorm.
+
+    With `couple_encoder_decoder` its weights are named as the encoder's, and those of the given
+    `encoder` are shared.
+    """
+
+    def __init__(
+        self,
+        params: Mapping[str, Any],
+        name: str = "decoder",
+        *,
+        encoder: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(params, name, **kwargs)
+        config = self.config
+        coupled = config.couple_encoder_decoder
+        twins = list(encoder.encoder_layers) if coupled and encoder is not None else []
+        layer_class = PrenormDecoderLayer if config.norm_type == "prenorm" else PostnormDecoderLayer
+        self.policy = RecomputePolicy.from_params(params, [config.decoder_layers])
+        with self.own_scope("encoder" if coupled and name == "decoder" else name):
+            self.decoder_layers = [
+                layer_class(
+                    config.hidden_size,
+                    config.intermediate_size,
+                    config.hidden_act,
+                    config.attention_probs_dropout_prob,
+                    config.hidden_dropout_prob,
+                    config.initializer_range,
+                    config.num_attention_heads,
+                    config.use_bias,
+                    name=f"layer_{index}",
+                    layer_norm_epsilon=config.layer_norm_epsilon,
+                    twin=twins[index] if index < len(twins) else None,
+                    dtype=self.dtype_policy,
+                )
+                for index in range(config.decoder_layers)
+            ]
+            self.layer_norm = encoder.layer_norm if twins else self._new_norm()
+
+    def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
+        """Describes a step for the planner."""
+        return Workload(self._parts(self.decoder_layers, size, measured_at))
+
+    @unconverted
+    def call(
+        self,
+        decoder_inputs: tf.Tensor,
+        self_attention_mask: Any,
+        encoder_outputs: tf.Tensor,
+        encoder_mask: Any = None,
+        cache: Any = None,
+        decode_i: Any = None,
+        training: bool | None = None,
+        policy: RecomputePolicy | None = None,
+    ) -> tf.Tensor:
+        """Decodes (batch, length, hidden size). `encoder_mask` is (batch, encoder's length).
+
+        `cache` maps `layer_<i>` to a dictionary whose `k` and `v` are (batch, heads, length, head
+        size), zero at first. The input is then the position `decode_i`, the mask is that row of
+        the causal mask, and the dictionaries are changed in place. As in upstream it holds no
+        cross-attention; `TransformerModel.generate` caches that too.
+        """
+        if encoder_mask is not None:
+            real = self._real_tokens("encoder_mask", encoder_mask, encoder_outputs)
+            encoder_mask = real[:, None, None, :]
+        caches = opened(cache, decode_i)
+        if caches is not None:
+            policy = RecomputePolicy()
+        shapes = [encoder_outputs.shape, decoder_inputs.shape]
+        policy = policy or planning.definite_policy(self, shapes, training)
+        layers, trains = self.decoder_layers, is_training({"training": training})
+
+        def call(index: int, plan: LayerPlan, x: tf.Tensor, context: Any) -> tf.Tensor:
+            own = None if caches is None else caches[f"layer_{index}"]
+            return layers[index](
+                x, *context, cache=own, decode_i=decode_i, training=training, recompute=plan
+            )
+
+        def relay(context: Any) -> Any:
+            return linked(context[0]), *context[1:]
+
+        prenorm = self.config.norm_type == "prenorm"
+        x = decoder_inputs if prenorm else self._own_norm(decoder_inputs, policy, trains)
+        context = (encoder_outputs, self_attention_mask, encoder_mask)
+        x = run_stack(schedule(policy, len(layers)), call, x, context, trains, relay)
+        return self._own_norm(x, policy, trains) if prenorm else x

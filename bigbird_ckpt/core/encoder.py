@@ -1,0 +1,178 @@
+"""BigBird's encoder: the two kinds of layer and their stack."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.core import planning, primitives
+from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.core.base import constructor_arguments
+from bigbird_ckpt.core.config import head_size
+from bigbird_ckpt.core.layers import TransformerLayer
+from bigbird_ckpt.core.stack import Stack
+from bigbird_ckpt.recompute.cost_model import Workload
+from bigbird_ckpt.recompute.internals import unconverted
+from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
+from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.recompute.schedule import LayerPlan, schedule
+from bigbird_ckpt.recompute.stacks import run_stack
+from bigbird_ckpt.recompute.transform import is_training
+
+__all__ = [
+    "EncoderStack",
+    "PostnormEncoderLayer",
+    "PrenormEncoderLayer",
+    "add_gradient_recomputation",
+]
+
+
+class EncoderLayer(TransformerLayer):
+    """Self-attention and a feed-forward, each with dropout, a residual and a LayerNorm.
+
+    Beyond upstream's arguments:
+        tile_size: Compute and recompute this many tokens at a time. Results do not depend on it.
+        skip_padding: Give zeros at padded positions. Tiles of padding then cost nothing.
+    """
+
+    def __init__(
+        self,
+        attention_type: str,
+        hidden_size: int = 768,
+        intermediate_size: int = 3072,
+        intermediate_act_fn: Any = primitives.gelu,
+        attention_probs_dropout_prob: float = 0.0,
+        hidden_dropout_prob: float = 0.1,
+        initializer_range: float = 0.02,
+        num_attention_heads: int = 12,
+        num_rand_blocks: int = 3,
+        seq_length: int = 1024,
+        block_size: int = 64,
+        use_bias: bool = True,
+        seed: int | None = None,
+        name: str | None = None,
+        *,
+        layer_norm_epsilon: float = 1e-12,
+        skip_padding: bool = False,
+        tile_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(constructor_arguments(locals()), name, **kwargs)
+        with self.own_scope():
+            attention = MultiHeadedAttentionLayer(
+                attention_type,
+                num_attention_heads,
+                head_size(hidden_size, num_attention_heads),
+                num_rand_blocks,
+                *(seq_length, seq_length, block_size, block_size),
+                attention_probs_dropout_prob,
+                initializer_range,
+                use_bias,
+                seed,
+                name="attention/self",
+                dtype=self.dtype_policy,
+            )
+            self._add_parts(attention)
+
+    @unconverted
+    def call(
+        self,
+        layer_input: tf.Tensor,
+        attention_mask: Any = None,
+        band_mask: Any = None,
+        from_mask: Any = None,
+        to_mask: Any = None,
+        input_blocked_mask: Any = None,
+        training: bool | None = None,
+        recompute: LayerPlan | None = None,
+    ) -> tf.Tensor:
+        """Returns (batch, length, hidden size). `band_mask` adds nothing and is unused."""
+        self._check_input("The input", layer_input)
+        masks = [attention_mask, band_mask, from_mask, to_mask, *[input_blocked_mask] * 2]
+        constants = self.attn_layer.constants(layer_input, layer_input, masks, training)
+        return self._run({"x": layer_input}, constants | self._seeds(training), recompute)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"seed": self.attn_layer.get_config()["seed"]}
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class PrenormEncoderLayer(EncoderLayer):
+    """An encoder layer that normalizes the input of each part, as in Pegasus."""
+
+    prenorm = True
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class PostnormEncoderLayer(EncoderLayer):
+    """An encoder layer that normalizes the sum after each part, as in BERT."""
+
+    prenorm = False
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class EncoderStack(Stack):
+    """`num_hidden_layers` encoder layers and one more LayerNorm, recomputed as `params` says."""
+
+    def __init__(self, params: Mapping[str, Any], name: str = "encoder", **kwargs: Any) -> None:
+        super().__init__(params, name, **kwargs)
+        config = self.config
+        self.policy = RecomputePolicy.from_params(params, [config.num_hidden_layers])
+        layer_class = PrenormEncoderLayer if config.norm_type == "prenorm" else PostnormEncoderLayer
+        with self.own_scope():
+            self.encoder_layers = [
+                layer_class(
+                    config.attention_type,
+                    config.hidden_size,
+                    config.intermediate_size,
+                    config.hidden_act,
+                    config.attention_probs_dropout_prob,
+                    config.hidden_dropout_prob,
+                    config.initializer_range,
+                    config.num_attention_heads,
+                    config.num_rand_blocks,
+                    config.max_encoder_length,
+                    config.block_size,
+                    config.use_bias,
+                    seed=index,
+                    name=f"layer_{index}",
+                    layer_norm_epsilon=config.layer_norm_epsilon,
+                    skip_padding=config.skip_padding,
+                    dtype=self.dtype_policy,
+                )
+                for index in range(config.num_hidden_layers)
+            ]
+            self.layer_norm = self._new_norm()
+
+    def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
+        """Describes a step for the planner."""
+        return Workload(self._parts(self.encoder_layers, size, measured_at))
+
+    @unconverted
+    def call(
+        self,
+        encoder_inputs: tf.Tensor,
+        encoder_inputs_mask: Any = None,
+        training: bool | None = None,
+        policy: RecomputePolicy | None = None,
+    ) -> tf.Tensor:
+        """Encodes (batch, length, hidden size). The mask is (batch, length), 1 for a real token."""
+        masks = {}
+        if encoder_inputs_mask is not None:
+            real = self._real_tokens("encoder_inputs_mask", encoder_inputs_mask, encoder_inputs)
+            masks = {"from_mask": real[:, None, :, None], "to_mask": real[:, None, None, :]}
+        policy = policy or planning.definite_policy(self, [encoder_inputs.shape], training)
+        layers, trains = self.encoder_layers, is_training({"training": training})
+
+        def call(index: int, plan: LayerPlan, x: tf.Tensor, masks: Any) -> tf.Tensor:
+            return layers[index](x, **masks, training=training, recompute=plan)
+
+        prenorm = self.config.norm_type == "prenorm"
+        x = encoder_inputs if prenorm else self._own_norm(encoder_inputs, policy, trains)
+        x = run_stack(schedule(policy, len(layers)), call, x, masks, trains)
+        if prenorm:
+            x = self._own_norm(x, policy, trains)
+            if self.config.skip_padding and masks:
+                x = tf.where(real[..., None], x, tf.zeros([], x.dtype))
+        return x

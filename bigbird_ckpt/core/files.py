@@ -1,0 +1,55 @@
+"""Local paths, and writing a file so that it is either whole or as it was."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+PathLike = str | os.PathLike[str]
+
+
+def local_path(path: PathLike, name: str) -> Path:
+    """Returns `path` with `~` expanded. A URL is refused, in a message that calls it `name`."""
+    text = os.fspath(path)
+    if "://" in text:
+        raise ValueError(
+            f"{name} is {text!r}, but {text.partition('://')[0]}:// locations are not supported; "
+            "save the files locally and give their path."
+        )
+    return Path(os.path.expanduser(text))
+
+
+@contextlib.contextmanager
+def write_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that takes the place of `path` once it is complete and on disk.
+
+    A killed process leaves `<name>.partial` behind, which the next write of `path` replaces.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Writes `content` atomically, with sorted keys and an indent of 4."""
+    with write_atomically(path) as file:
+        file.write(json.dumps(content, sort_keys=True, indent=4).encode() + b"\n")
+
+
+def json_line(content: Mapping[str, Any]) -> bytes:
+    """Returns one line of UTF-8 JSON. Only what some readers take for a line's end is escaped."""
+    text = json.dumps(content, ensure_ascii=False)
+    for character in "\x85\u2028\u2029":
+        text = text.replace(character, f"\\u{ord(character):04x}")
+    return text.encode(errors="backslashreplace") + b"\n"

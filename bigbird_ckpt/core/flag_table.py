@@ -1,0 +1,207 @@
+"""Every flag as data: its default, its limits, its help and the tasks that take it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """One flag. `kind` is needed only where the default is None and the values are not strings."""
+
+    name: str
+    default: Any
+    help: str
+    kind: type | None = None
+    choices: tuple[str, ...] = ()
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def value_type(self) -> type:
+        return self.kind or (str if self.default is None else type(self.default))
+
+
+# fmt: off
+GROUPS: dict[str, tuple[Flag, ...]] = {
+    "Run": (
+        Flag("output_dir", None, "Folder of the run. Using it again resumes the run."),
+        Flag("init_checkpoint", None,
+             "Starting weights: a run's folder or checkpoint, or a name-based TF checkpoint."),
+        Flag("do_train", True, "Train."),
+        Flag("do_eval", False, "Score the evaluation examples and write eval_results.json."),
+        Flag("do_export", False, "Write a SavedModel into the run's folder export."),
+        Flag("max_eval_steps", None, "Most batches to score. Unset or 0, all.", int, low=0),
+        Flag("seed", 0, "Seed of the weights, dropout and data order.", low=0, high=2**31 - 1),
+        Flag("save_checkpoints_steps", 1000, "Updates between checkpoints.", low=1),
+        Flag("keep_checkpoint_max", 5, "How many of the newest checkpoints to keep.", low=1),
+    ),
+    "Data": (
+        Flag("data_dir", None, "Folder of JSON Lines or TFRecord files."),
+        Flag("vocab_model_file", None, "SentencePiece model. Unset, one is trained on the data."),
+        Flag("vocab_size", 50358, "Most pieces in a vocabulary that is trained.", low=1),
+        Flag("max_encoder_length", 512, "Tokens kept of each document.", low=3),
+        Flag("substitute_newline", None, "Text that replaces each newline."),
+    ),
+    "Classifier": (
+        Flag("num_labels", 2, "Number of classes.", low=2),
+    ),
+    "Summarization": (
+        Flag("max_decoder_length", 128, "Tokens kept of each summary, and most written.", low=1),
+        Flag("couple_encoder_decoder", False, "Let the decoder share the encoder's weights."),
+        Flag("beam_size", 5, "Sequences that the search keeps. 1 is greedy search.", low=1),
+        Flag("alpha", 0.8, "Length penalty of beam search; more favours longer summaries.", low=0),
+        Flag("label_smoothing", 0.1, "Weight moved from the right id to the rest.", low=0, high=1),
+    ),
+    "Pre-training": (
+        Flag("masked_lm_prob", 0.15, "Share of the tokens to predict.", low=0, high=1),
+        Flag("max_predictions_per_seq", 75, "Most tokens to predict in one example.", low=1),
+        Flag("preprocessed_data", False, "Read examples that are already tokenized and masked."),
+        Flag("use_nsp", False, "Also predict whether the second segment follows the first."),
+    ),
+    "Memory and speed": (
+        Flag("use_gradient_checkpointing", False,
+             "Recompute activations in the backward pass instead of keeping them."),
+        Flag("recompute_granularity", None,
+             "tiled (what use_gradient_checkpointing picks), full, selective, or one for each "
+             "layer, as in selective*4,full*8."),
+        Flag("recompute_modules", None,
+             "What selective recomputes: any of core_attn (the default), mlp and layernorm."),
+        Flag("recompute_activations", False, "Short for recompute_granularity=selective."),
+        Flag("recompute_method", None,
+             "Groups of recompute_num_layers layers (uniform), or only that many (block).",
+             choices=("uniform", "block")),
+        Flag("recompute_num_layers", None, "The number that recompute_method needs.", int),
+        Flag("recompute_nested_groups", None,
+             "Layers in groups that are recomputed around all that, outermost first, as in 16,4."),
+        Flag("recompute_tile_size", None, "Tokens recomputed at a time when tiled.", int, low=1),
+        Flag("offload_saved_activations", False, "Keep the saved inputs in host memory."),
+        Flag("recompute_memory_budget", None,
+             "Pick the fastest policy whose step fits in this, as in 700MiB, 6GB or auto."),
+        Flag("precision", "float32", "Keras dtype policy. Weights stay in float32.",
+             choices=("float32", "mixed_bfloat16", "mixed_float16")),
+        Flag("jit_compile", None,
+             "Compile whole steps with XLA. Unset, on without tiling, offloading or a budget.",
+             bool),
+    ),
+    "Optimization": (
+        Flag("train_batch_size", 8, "Examples in one forward and backward pass.", low=1),
+        Flag("gradient_accumulation_steps", 1, "Batches averaged into one update.", low=1),
+        Flag("eval_batch_size", 8, "Examples scored at a time.", low=1),
+        Flag("num_train_steps", 16000, "Updates in the whole run.", low=1),
+        Flag("num_warmup_steps", 1000, "Updates over which the rate rises from 0.", low=0),
+        Flag("optimizer", "AdamWeightDecay", "AdamWeightDecay, Adafactor, Adam or SGD."),
+        Flag("learning_rate", 1e-5, "Learning rate before warm-up and decay.", low=0),
+        Flag("weight_decay_rate", 0.01, "Weight decay of AdamWeightDecay.", low=0),
+        Flag("optimizer_beta1", 0.9, "Decay of Adam's mean gradient.", low=0, high=1),
+        Flag("optimizer_beta2", 0.999, "Decay of Adam's mean squared gradient.", low=0, high=1),
+        Flag("optimizer_epsilon", 1e-6, "Added to Adam's denominator.", low=0),
+    ),
+    "Attention": (
+        Flag("attention_type", "block_sparse", "Lengths up to 512 always use original_full.",
+             choices=("original_full", "simulated_sparse", "block_sparse")),
+        Flag("block_size", 16, "Tokens in a block of sparse attention.", low=1),
+        Flag("num_rand_blocks", 3, "Random blocks that each query block sees.", low=0),
+    ),
+    "Dropout and initialization": (
+        Flag("hidden_dropout_prob", 0.1, "Dropout of hidden states.", low=0, high=1),
+        Flag("attention_probs_dropout_prob", 0.1, "Dropout of full attention.", low=0, high=1),
+        Flag("initializer_range", 0.02, "Standard deviation of new weights.", low=0),
+    ),
+    "Architecture": (
+        Flag("hidden_size", 768, "Width of the hidden states.", low=1),
+        Flag("num_hidden_layers", 12, "Number of layers.", low=1),
+        Flag("num_attention_heads", 12, "Number of heads; must divide hidden_size.", low=1),
+        Flag("intermediate_size", 3072, "Width of the feed-forward layers.", low=1),
+        Flag("hidden_act", "gelu", "Feed-forward activation: gelu, relu, tanh or linear."),
+        Flag("norm_type", "postnorm", "Place of the layer norms.", choices=("prenorm", "postnorm")),
+        Flag("max_position_embeddings", 4096, "Rows of the position table.", low=1),
+        Flag("type_vocab_size", 2, "Number of token types.", low=1),
+        Flag("use_bias", True, "Give the attention projections biases."),
+        Flag("rescale_embedding", False, "Multiply word embeddings by sqrt(hidden_size)."),
+        Flag("scope", "bert", "First part of every weight's name."),
+    ),
+    # Upstream's saved configs and notebooks set these. A run refuses any value but the default.
+    "Unsupported": (
+        Flag("use_tpu", False, "TPU training"),
+        Flag("tpu_name", None, "TPU training"),
+        Flag("tpu_zone", None, "TPU training"),
+        Flag("tpu_job_name", None, "TPU training"),
+        Flag("gcp_project", None, "TPU training"),
+        Flag("master", None, "TPU training"),
+        Flag("num_tpu_cores", 8, "TPU training"),
+        Flag("iterations_per_loop", "1000", "TPU training"),
+    ),
+}
+# fmt: on
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskFlags:
+    """What sets a task's flags apart.
+
+    Attributes:
+        group: The group that only this task takes.
+        defaults: Its own defaults for the shared flags.
+        architecture: The flags of its group that decide which weights there are.
+    """
+
+    group: str
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    architecture: tuple[str, ...] = ()
+
+
+TASKS = {
+    "classifier": TaskFlags("Classifier", architecture=("num_labels",)),
+    "summarization": TaskFlags(
+        "Summarization",
+        {
+            "max_encoder_length": 128,
+            "optimizer": "Adafactor",
+            "learning_rate": 0.32,
+            "num_train_steps": 1000,
+            "num_warmup_steps": 100,
+            "save_checkpoints_steps": 2000,
+            "max_eval_steps": 100,
+        },
+        ("couple_encoder_decoder",),
+    ),
+    "pretraining": TaskFlags(
+        "Pre-training",
+        {
+            "substitute_newline": " ",
+            "train_batch_size": 4,
+            "eval_batch_size": 4,
+            "learning_rate": 1e-4,
+            "num_train_steps": 100000,
+            "num_warmup_steps": 10000,
+            "max_eval_steps": 100,
+        },
+        ("use_nsp",),
+    ),
+}
+
+
+def groups_of(task: str | None) -> dict[str, tuple[Flag, ...]]:
+    """Returns the flags that `task` takes, by group, with its defaults. None means all flags."""
+    if task is None:
+        return dict(GROUPS)
+    if task not in TASKS:
+        raise ValueError(f"There is no task {task!r}; choose one of {', '.join(TASKS)}.")
+    own = TASKS[task]
+    foreign = {other.group for other in TASKS.values()} - {own.group}
+    return {
+        title: tuple(
+            dataclasses.replace(
+                flag, kind=flag.value_type, default=own.defaults.get(flag.name, flag.default)
+            )
+            for flag in group
+        )
+        for title, group in GROUPS.items()
+        if title not in foreign
+    }
+
+
+def flags_of(task: str | None) -> list[Flag]:
+    """Returns the flags of `groups_of(task)` in one list."""
+    return [flag for group in groups_of(task).values() for flag in group]

@@ -1,0 +1,129 @@
+"""The flags of `flag_table` as absl flags, usable with or without a command line.
+
+    from bigbird_ckpt.core import flags
+
+    flags.FLAGS.use_gradient_checkpointing = True
+    params = flags.as_dictionary()
+
+Importing this module defines the flags on absl's global `FLAGS` and marks it as parsed. A script's
+own flag of the same name, defined before or after, takes the place of ours.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from absl import flags as absl_flags
+from absl.flags import FLAGS, DEFINE_bool, DEFINE_enum, DEFINE_float, DEFINE_integer, DEFINE_string
+
+from bigbird_ckpt.core import flag_table
+from bigbird_ckpt.core.files import PathLike, local_path, write_json
+from bigbird_ckpt.core.vocabulary import Vocabulary
+
+__all__ = [
+    "FLAGS",
+    "DEFINE_bool",
+    "DEFINE_enum",
+    "DEFINE_float",
+    "DEFINE_integer",
+    "DEFINE_string",
+    "as_dictionary",
+    "defaults",
+    "define",
+    "load",
+    "save",
+]
+
+CONFIG_VERSION = 1
+
+
+def define(table: Iterable[flag_table.Flag], values: absl_flags.FlagValues) -> None:
+    """Defines on `values` each flag of `table` that it does not have yet."""
+    for flag in table:
+        if flag.name in values:
+            continue
+        options: dict[str, Any] = {"flag_values": values, "allow_override": True}
+        if flag.choices:
+            DEFINE_enum(flag.name, flag.default, flag.choices, flag.help, **options)
+        elif flag.value_type is bool:
+            DEFINE_bool(flag.name, flag.default, flag.help, **options)
+        elif flag.value_type is str:
+            DEFINE_string(flag.name, flag.default, flag.help, **options)
+        else:
+            define_number: Any = DEFINE_integer if flag.value_type is int else DEFINE_float
+            define_number(flag.name, flag.default, flag.help, flag.low, flag.high, **options)
+
+
+def defaults(task: str | None = None) -> dict[str, Any]:
+    """Returns the default of every flag that `task` takes, whatever `FLAGS` holds."""
+    table = {flag.name: flag.default for flag in flag_table.flags_of(task)}
+    return {**table, "config_version": CONFIG_VERSION}
+
+
+def as_dictionary(task: str | None = None, values: absl_flags.FlagValues = FLAGS) -> dict[str, Any]:
+    """Returns the flags that `task` takes: the `params` of the models and of the trainer.
+
+    A flag that was never set has that task's default. Without a task, the flags of all tasks are
+    returned, and shared ones have the classifier's defaults. With a `vocab_model_file`,
+    `vocab_size` is read from the file.
+    """
+    params = defaults(task)
+    shared = {flag.name: flag.default for flag in flag_table.flags_of(None)}
+    for name in params.keys() & shared.keys():
+        flag = values[name]
+        # A script that redefines a flag sets it through its default.
+        if not flag.using_default_value or flag.default != shared[name]:
+            params[name] = flag.value
+    if params["vocab_model_file"]:
+        size = len(Vocabulary.from_file(params["vocab_model_file"]))
+        if values["vocab_size"].present and params["vocab_size"] != size:
+            raise ValueError(
+                f"--vocab_size is {params['vocab_size']}, but {params['vocab_model_file']} has "
+                f"{size} pieces; leave --vocab_size out."
+            )
+        params["vocab_size"] = size
+    return params
+
+
+def save(path: PathLike, task: str | None = None) -> dict[str, Any]:
+    """Writes `as_dictionary(task)` to `path` as JSON and returns it."""
+    params = as_dictionary(task)
+    write_json(local_path(path, "The config's path"), params)
+    return params
+
+
+def load(path: PathLike) -> dict[str, Any]:
+    """Sets every flag that a saved config names, and returns all of the file's entries.
+
+    Upstream's configs load too. If any value is invalid, no flag changes.
+    """
+    try:
+        config = json.loads(local_path(path, "The config's path").read_bytes())
+        if not isinstance(config, dict):
+            raise ValueError("it holds no JSON object")
+        parsed = _parse_config(config)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"Cannot load the config {path}: {error}") from error
+    for name, value in parsed.items():
+        setattr(FLAGS, name, value)
+    return config
+
+
+def _parse_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    version = config.get("config_version", CONFIG_VERSION)
+    if version not in range(1, CONFIG_VERSION + 1):
+        raise ValueError(f"its config_version is {version!r}; upgrade bigbird-ckpt.")
+    parsed = {}
+    for name, value in config.items():
+        if name not in FLAGS:
+            continue
+        try:
+            unset = value is None and FLAGS[name].default is None
+            parsed[name] = None if unset else FLAGS[name].parser.parse(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is {value!r}: {error}") from error
+    return parsed
+
+
+define(flag_table.flags_of(None), FLAGS)
+FLAGS.mark_as_parsed()

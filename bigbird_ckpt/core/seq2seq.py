@@ -1,0 +1,217 @@
+"""The encoder-decoder model."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.core import decoding, planning
+from bigbird_ckpt.core.base import within_length
+from bigbird_ckpt.core.decoder import DecoderStack, create_self_attention_mask
+from bigbird_ckpt.core.embeddings import EmbeddingLayer, TiedTable
+from bigbird_ckpt.core.encoder import EncoderStack
+from bigbird_ckpt.core.model_base import BigBirdModel, checked_ids
+from bigbird_ckpt.core.stack import Stack
+from bigbird_ckpt.core.vocabulary import END_ID, PAD_ID, START_ID
+from bigbird_ckpt.recompute import internals
+from bigbird_ckpt.recompute.calibration import Cost
+from bigbird_ckpt.recompute.cost_model import Workload
+from bigbird_ckpt.recompute.tiling import default_tile_size
+from bigbird_ckpt.recompute.vocabulary_loss import vocabulary_loss
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class TransformerModel(BigBirdModel):
+    """An encoder and a decoder that share their embeddings, which also score the output.
+
+    Targets have up to `max_decoder_length` ids. To train with little memory use `token_losses`.
+
+    Example:
+        >>> params = {"vocab_size": 50, "hidden_size": 24, "num_hidden_layers": 1}
+        >>> model = TransformerModel(params | {"max_encoder_length": 32})
+        >>> ids = tf.ones([2, 32], tf.int32)
+        >>> (log_probs, logits, pred_ids), encoded = model(ids, ids[:, :7], training=True)
+        >>> tuple(logits.shape)
+        (2, 7, 50)
+    """
+
+    def __init__(self, params: Mapping[str, Any], name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(params, name, **kwargs)
+        config, dtype = self.config, self.dtype_policy
+        if config.max_decoder_length > config.max_position_embeddings:
+            raise ValueError(
+                f"max_decoder_length ({config.max_decoder_length}) is more than "
+                f"max_position_embeddings ({config.max_position_embeddings}). Raise the latter."
+            )
+        self._search_settings()
+        for_encoder, for_decoder = self._stack_params()
+        with self.own_scope(config.scope):
+            self.embeder = EmbeddingLayer(config, token_types=False, dtype=dtype)
+            self.encoder = EncoderStack(for_encoder, dtype=dtype)
+            self.decoder = DecoderStack(for_decoder, encoder=self.encoder, dtype=dtype)
+
+    @property
+    def layer_counts(self) -> list[int]:
+        return [self.config.num_hidden_layers, self.config.decoder_layers]
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [self.encoder, self.decoder]
+
+    def _search_settings(self) -> tuple[int, float]:
+        beams, alpha = self.params["beam_size"], self.params["alpha"]
+        if not isinstance(beams, numbers.Integral) or int(beams) < 1:
+            raise ValueError(f"beam_size must be a whole number from 1, not {beams!r}.")
+        if not isinstance(alpha, numbers.Real) or not math.isfinite(alpha):
+            raise ValueError(f"alpha must be a finite number, not {alpha!r}.")
+        return int(beams), float(alpha)
+
+    def get_inputs_from_targets(self, targets: Any, start_token_ids: Any = START_ID) -> tf.Tensor:
+        """Shifts each row right behind its start id, and keeps as many ids as the row had."""
+        targets = checked_ids("target_ids", targets)
+        starts = tf.zeros_like(targets[:, :1]) + tf.reshape(
+            tf.cast(start_token_ids, tf.int32), [-1, 1]
+        )
+        counts = tf.reduce_sum(tf.cast(targets != PAD_ID, tf.int32), 1, keepdims=True)
+        kept = tf.range(keras.ops.shape(targets)[1]) < counts
+        return tf.where(kept, tf.concat([starts, targets[:, :-1]], 1), PAD_ID)
+
+    @internals.unconverted
+    def call(
+        self, input_ids: tf.Tensor, target_ids: Any = None, training: bool | None = None
+    ) -> tuple[tuple[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]:
+        """Returns `((log_probs, logits, pred_ids), encoder output)`.
+
+        The first two are teacher-forced, on `target_ids` or else on `pred_ids`. Those are the
+        likeliest ids in training, and otherwise what `generate` gives.
+        """
+        if training and target_ids is None:
+            raise ValueError("Training needs target_ids. To predict, call with training=False.")
+        words = TiedTable(self.embeder.word_embeddings)
+        encoded, real, policy = self._encode(input_ids, target_ids, words, training)
+        predicted = None if training else self._search(encoded, real)
+        targets = checked_ids("target_ids", predicted if target_ids is None else target_ids)
+        hidden = self._decode(targets, encoded, real, words, training, policy)
+        logits = decoding.logits(words.for_scores, hidden)
+        chosen = tf.gather(logits, targets, batch_dims=2) - tf.reduce_logsumexp(logits, -1)
+        log_probs = tf.where(targets == PAD_ID, tf.zeros([], chosen.dtype), chosen)
+        if predicted is None:
+            predicted = tf.argmax(logits, -1, tf.int32)
+        return (log_probs, logits, predicted), encoded
+
+    @internals.unconverted
+    def hidden_states(
+        self, input_ids: Any, target_ids: Any, training: bool | None = None, words: Any = None
+    ) -> tf.Tensor:
+        """Returns the decoder's teacher-forced output, (batch, target length, hidden size)."""
+        encoded, real, policy = self._encode(input_ids, target_ids, words, training)
+        return self._decode(target_ids, encoded, real, words, training, policy)
+
+    @internals.unconverted
+    def token_losses(
+        self,
+        input_ids: Any,
+        target_ids: Any,
+        label_smoothing: float = 0.0,
+        training: bool | None = None,
+    ) -> tf.Tensor:
+        """Returns each target's cross-entropy, 0 at padding. It never holds all the logits."""
+        words, targets = (
+            TiedTable(self.embeder.word_embeddings),
+            checked_ids("target_ids", target_ids),
+        )
+        hidden = self.hidden_states(input_ids, targets, training, words)
+        losses = vocabulary_loss(hidden, words.for_scores, targets, label_smoothing=label_smoothing)
+        return tf.where(targets == PAD_ID, tf.zeros([], losses.dtype), losses)
+
+    @internals.unconverted
+    def generate(self, input_ids: Any) -> tf.Tensor:
+        """Returns int32 (batch, `max_decoder_length`), with only padding after the end id.
+
+        The search is greedy if `params["beam_size"]` is 1, and otherwise a beam search whose length
+        penalty is `params["alpha"]`.
+        """
+        with internals.stop_recording():
+            return self._search(*self._encode(input_ids, None, None, False)[:2])
+
+    def _encode(self, input_ids: Any, targets: Any, words: Any, training: bool | None) -> Any:
+        ids = self._filled(input_ids)
+        shapes = [
+            ids.shape,
+            (None, None) if targets is None else checked_ids("target_ids", targets).shape,
+        ]
+        policies = self._stack_policies(shapes, training)
+        embedded, real = self.embeder(ids, training=training, words=words), ids != PAD_ID
+        return (
+            self.encoder(embedded, real, training=training, policy=policies[0]),
+            real,
+            policies[1],
+        )
+
+    def _decode(
+        self, targets: Any, encoded: Any, real: Any, words: Any, training: bool | None, policy: Any
+    ) -> tf.Tensor:
+        ids = self.get_inputs_from_targets(targets)
+        if not ids.shape[:1].is_compatible_with(encoded.shape[:1]):
+            raise ValueError(
+                f"target_ids has {ids.shape[0]} rows, but input_ids {encoded.shape[0]}."
+            )
+        ids = within_length(ids, self.config.max_decoder_length, "max_decoder_length")
+        causal = create_self_attention_mask(keras.ops.shape(ids)[1]) > 0
+        embedded = self.embeder(ids, training=training, words=words)
+        return self.decoder(embedded, causal, encoded, real, training=training, policy=policy)
+
+    def _search(self, encoded: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+        layers, embeder = self.decoder.decoder_layers, self.embeder
+        beams, alpha = self._search_settings()
+        spec = decoding.SearchSpec(
+            layers[0].spec,
+            embeder.scale,
+            self.config.max_decoder_length,
+            beams,
+            *(START_ID, END_ID, PAD_ID),
+        )
+        with internals.stop_recording():
+            outer = {"words": internals.stored_value(embeder.word_embeddings)}
+            outer |= {"positions": internals.stored_value(embeder.position_embeddings)}
+            outer |= self.decoder.layer_norm.tensors("norm") | {"alpha": tf.constant(alpha)}
+            weights = [
+                {
+                    name: w if "norm/" in name else tf.cast(w, encoded.dtype)
+                    for name, w in own.items()
+                }
+                for own in (layer.tensors() for layer in layers)
+            ]
+            arguments = tf.nest.map_structure(tf.stop_gradient, (outer, weights, encoded, real))
+            return decoding.compiled_search(spec)(*arguments)
+
+    def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
+        encoded = planning.activation_bytes(self.encoder.encoder_layers[0], size.batch, size.length)
+        table = planning.weight_bytes([self.embeder.word_embeddings])
+        words = self._embedding_cost(size, 0)
+        scored = (size.batch * size.target_length, self.config.vocab_size)
+        tile = 4 * math.prod(min(count, 4 * default_tile_size()) for count in scored)
+        return Workload(
+            [
+                dataclasses.replace(words, peak=words.peak + table),  # `TiedTable` copies once
+                *self.encoder.workload(size, measured_at).parts,
+                Cost(2 * encoded, 2 * encoded),  # the encoder's output, and its gradient so far
+                *self.decoder.workload(size, measured_at).parts,
+                Cost(0, table + 4 * tile, table),
+            ]
+        )
+
+    def compute_output_spec(
+        self, input_ids: Any, target_ids: Any = None, *_: Any, **__: Any
+    ) -> Any:
+        batch, most = input_ids.shape[0], self.config.max_decoder_length
+        length = most if target_ids is None else target_ids.shape[1]
+        dtype = "float64" if self.compute_dtype == "float64" else "float32"
+        log_probs = keras.KerasTensor((batch, length), dtype)
+        logits = keras.KerasTensor((batch, length, self.config.vocab_size), dtype)
+        predicted = keras.KerasTensor((batch, most if length == most else None), "int32")
+        return (log_probs, logits, predicted), self._sequence_spec(input_ids)

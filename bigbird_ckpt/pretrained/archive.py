@@ -1,0 +1,87 @@
+"""Our checkpoint file, `ckpt-<step>.npz`: a zip of NumPy arrays, a manifest and the vocabulary.
+
+Zip gives each member a checksum, and arrays are written one at a time. Nothing is pickled.
+"""
+
+import contextlib
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bigbird_ckpt.core.files import write_atomically
+
+FORMAT_VERSION = 1
+WEIGHTS = "weights/"  # An array named `weights/<path>` is the model's weight with that path.
+
+_MANIFEST, _VOCABULARY = "manifest.json", "vocab.model"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
+
+
+def archive_path(folder: Path, step: int) -> Path:
+    return folder / f"ckpt-{step}.npz"
+
+
+def list_archives(folder: Path) -> list[Path]:
+    """Returns the checkpoints in `folder`, oldest first."""
+    steps = {
+        path: int(match[1])
+        for path in folder.glob("ckpt-*.npz")
+        if (match := re.fullmatch(r"ckpt-(\d+)\.npz", path.name))
+    }
+    return sorted(steps, key=steps.__getitem__)
+
+
+def write_archive(
+    path: Path,
+    arrays: Iterable[tuple[str, np.ndarray]],
+    manifest: Mapping[str, Any],
+    vocabulary: bytes,
+) -> None:
+    """Writes a checkpoint atomically. If `arrays` raises an error, nothing is left behind."""
+    with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_MANIFEST, json.dumps({**manifest, "format_version": FORMAT_VERSION}))
+        archive.writestr(_VOCABULARY, vocabulary)
+        for name, value in arrays:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, value, allow_pickle=False)
+
+
+class Archive:
+    """A checkpoint to read from. Damage raises `ValueError` when the damaged part is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as archive:
+            self.manifest: dict[str, Any] = json.loads(archive.read(_MANIFEST))
+            if not isinstance(self.manifest, dict):
+                raise ValueError("its manifest is not an object")
+            version = self.manifest["format_version"]
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(f"{path} has format version {version!r}; upgrade bigbird-ckpt.")
+        with self._open() as archive:
+            self.vocabulary = archive.read(_VOCABULARY)
+            self.names = [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
+
+    def read(self, name: str) -> np.ndarray:
+        with self._open() as archive, archive.open(f"{name}.npy") as member:
+            value = np.lib.format.read_array(member, allow_pickle=False)
+            if member.read(1):  # The checksum is verified only at the member's end.
+                raise ValueError(f"{name} is longer than its shape")
+            return value
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{self.path} is damaged or not a bigbird-ckpt checkpoint ({error}); "
+                "move it away or choose another."
+            ) from error

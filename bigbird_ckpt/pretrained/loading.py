@@ -1,0 +1,97 @@
+"""Loads weights into a model by name, all or nothing."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import keras
+import numpy as np
+
+from bigbird_ckpt.core.files import PathLike
+from bigbird_ckpt.pretrained.sources import open_source
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    """Names that were loaded, that only the model has (`new`) and that only the file has."""
+
+    loaded: tuple[str, ...]
+    new: tuple[str, ...]
+    ignored: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.loaded)} weights loaded, {len(self.new)} left new{_preview(self.new)}, "
+            f"{len(self.ignored)} in the file ignored{_preview(self.ignored)}"
+        )
+
+
+def load_weights(model: keras.layers.Layer, path: PathLike) -> LoadReport:
+    """Gives each weight of `model` the value that a checkpoint holds under its `variable.path`.
+
+    Args:
+        model: Any Keras layer or model whose weights exist.
+        path: One of our `ckpt-<step>.npz` files, the prefix of a name-based TensorFlow checkpoint,
+            or a folder or run, whose newest checkpoint is taken.
+
+    Raises:
+        ValueError: If no name matches, a shape conflicts or the file is damaged. The model is then
+            unchanged.
+    """
+    weights = weights_by_path(model)
+    source = open_source(path)
+    stored = set(source.names)
+    found = {name: key for name in weights for key in _spellings(name) if key in stored}
+    matched = {key: weights[name] for name, key in found.items()}
+    if not matched:
+        raise ValueError(
+            f"{source.path} has none of the model's weights{_preview(tuple(weights))}, only "
+            f"others{_preview(tuple(source.names))}; check the model's scope, and that the "
+            "checkpoint is name-based."
+        )
+    assign_all(matched, source.read, source.path)
+    return LoadReport(
+        loaded=tuple(found),
+        new=tuple(name for name in weights if name not in found),
+        ignored=tuple(name for name in source.names if name not in matched),
+    )
+
+
+def _spellings(path: str) -> list[str]:
+    """Returns the names under which a checkpoint may hold a weight, the preferred one last."""
+    if path.startswith("cls/predictions/transform/"):
+        return [path.removeprefix("cls/predictions/"), path]
+    return [path]
+
+
+def weights_by_path(model: keras.layers.Layer) -> dict[str, keras.Variable]:
+    """Returns the model's weights by path, or raises `ValueError` if paths do not identify them."""
+    if not model.weights:
+        raise ValueError(f"{model.name} has no weights yet; build it or call it once.")
+    [(path, count)] = collections.Counter(w.path for w in model.weights).most_common(1)
+    if count > 1:
+        raise ValueError(f"{count} weights have the path {path!r}; name their layers differently.")
+    return {weight.path: weight for weight in model.weights}
+
+
+def assign_all(
+    variables: Mapping[str, keras.Variable], read: Callable[[str], np.ndarray], origin: PathLike
+) -> None:
+    """Assigns `read(name)` to each variable, but only once every value is read and fits."""
+    values = {}
+    for name, variable in variables.items():
+        value = read(name)
+        if value.shape != tuple(variable.shape):
+            raise ValueError(
+                f"{name} has shape {value.shape} in {origin} but {tuple(variable.shape)} in the "
+                "model; build the model with the checkpoint's sizes."
+            )
+        if value.dtype.kind in "OSU":
+            raise ValueError(f"{name} in {origin} does not hold numbers; use another checkpoint.")
+        values[name] = value
+    for name, variable in variables.items():
+        variable.assign(values.pop(name))
+
+
+def _preview(names: tuple[str, ...]) -> str:
+    return f" ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})" if names else ""
