@@ -1,0 +1,83 @@
+"""Labelled documents as `[CLS] text [SEP]` ids."""
+
+import logging
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from bigbird_ckpt.core.files import PathLike
+from bigbird_ckpt.core.vocabulary import CLS_ID, SEP_ID, Vocabulary
+from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
+from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.store import TokenStore
+
+_log = logging.getLogger(__name__)
+
+
+def prepare(text: str, substitute_newline: str | None) -> str:
+    return text.replace("\n", substitute_newline) if substitute_newline else text
+
+
+def encode(text: str, vocabulary: Vocabulary, length: int) -> tuple[list[int], bool]:
+    """Returns at most `length` ids from the start of a prepared text, and whether it was cut."""
+    ids = vocabulary.encode(text)
+    return [CLS_ID, *ids[: length - 2], SEP_ID], len(ids) > length - 2
+
+
+def labelled_texts(
+    split: Split, substitute_newline: str | None, num_labels: int
+) -> Iterator[tuple[str, int]]:
+    """Yields the checked `text` and `label` of each record."""
+    for record in split:
+        yield prepare(record.text("text"), substitute_newline), record.label("label", num_labels)
+
+
+def tokenize(
+    split: Split,
+    vocabulary: Vocabulary,
+    length: int,
+    substitute_newline: str | None,
+    num_labels: int,
+    tmp_dir: PathLike | None = None,
+) -> TokenStore:
+    """Encodes a split, keeping the start of long documents, and logs how many were cut."""
+    if length < 3:
+        raise ValueError(f"max_encoder_length is {length}; [CLS], text and [SEP] need at least 3.")
+    truncated = 0
+
+    def examples() -> Iterator[tuple[list[int], list[int]]]:
+        nonlocal truncated
+        for text, label in labelled_texts(split, substitute_newline, num_labels):
+            ids, cut = encode(text, vocabulary, length)
+            truncated += cut
+            yield ids, [label]
+
+    store = TokenStore(examples(), [(length,), ()], tmp_dir)
+    _log.info("%s: %d documents, %d cut to %d tokens.", split, len(store), truncated, length)
+    return store
+
+
+def input_fn_builder(
+    data_dir: PathLike,
+    vocab_model_file: PathLike,
+    max_encoder_length: int,
+    substitute_newline: str | None,
+    is_training: bool,
+    tmp_dir: PathLike | None = None,
+) -> InputFn:
+    """Reads `train.*` or `test.*` at once, and returns a function that batches it.
+
+    The function takes `{"batch_size": B}`, and optionally a `seed`. Its dataset holds int32
+    `(ids, labels)`, shaped `(B, max_encoder_length)` and `(B,)`. Training data is shuffled and
+    endless. Test data comes once, in order, and its last batch may be smaller.
+
+    The ids are kept in a temporary file, in `tmp_dir` if one is given.
+    """
+    split = Split(data_dir, "train" if is_training else "test")
+    settings = max_encoder_length, substitute_newline, tf.int32.max
+    return build_input_fn(
+        lambda vocabulary, folder: tokenize(split, vocabulary, *settings, folder),
+        vocab_model_file,
+        is_training,
+        tmp_dir,
+    )

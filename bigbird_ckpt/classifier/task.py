@@ -1,0 +1,64 @@
+"""Classification as a task for the trainer."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from bigbird_ckpt.classifier import inputs
+from bigbird_ckpt.classifier.model import Classifier, cross_entropy
+from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.training.task import Batch, Params, PredictingTask, Rows
+
+
+class ClassifierTask(PredictingTask):
+    """Learns `label` from `text`, and reports `loss` and `accuracy`."""
+
+    name = "classifier"
+    config_file = "classifier.config"
+    eval_split = "test"
+
+    def texts(self, split: Split, params: Params) -> Iterator[str]:
+        examples = inputs.labelled_texts(split, params["substitute_newline"], params["num_labels"])
+        return (text for text, _ in examples)
+
+    def tokenize(self, split: Split, vocabulary: Vocabulary, params: Params) -> TokenStore:
+        return inputs.tokenize(
+            split,
+            vocabulary,
+            params["max_encoder_length"],
+            params["substitute_newline"],
+            params["num_labels"],
+        )
+
+    def build_model(self, params: Params) -> Classifier:
+        return Classifier(params)
+
+    def loss(self, model: Classifier, batch: Batch) -> tf.Tensor:
+        ids, labels = batch
+        return model(ids, labels, training=True)[0]
+
+    def score(self, model: Classifier, batch: Batch) -> dict[str, tf.Tensor]:
+        ids, labels = batch
+        _, log_probs = model(ids, training=False)
+        return {
+            "loss": cross_entropy(log_probs, labels),
+            "accuracy": tf.equal(tf.argmax(log_probs, -1, tf.int32), labels),
+        }
+
+    def serve(self, model: Classifier, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        _, log_probs = model(*inputs, training=False)
+        return {"label": tf.argmax(log_probs, -1, tf.int32), "log_probs": log_probs}
+
+    def encode(
+        self, texts: Iterable[str], vocabulary: Vocabulary, params: Params
+    ) -> Iterator[tuple[list[int], bool]]:
+        newline, length = params["substitute_newline"], params["max_encoder_length"]
+        return (inputs.encode(inputs.prepare(text, newline), vocabulary, length) for text in texts)
+
+    def answer(self, row: Rows, vocabulary: Vocabulary, params: Params) -> dict[str, Any]:
+        probabilities = [float(f"{math.exp(x):.6g}") for x in row["log_probs"]]
+        return {"label": int(row["label"]), "probabilities": probabilities}

@@ -1,0 +1,90 @@
+"""The `bigbird-ckpt` command. TensorFlow is imported only once the flags are accepted."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+from bigbird_ckpt.commands import COMMANDS, Command
+from bigbird_ckpt.core import flag_parsing
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns the exit status.
+
+    Bad flags, data or files give one line on standard error, or a traceback if the environment
+    variable `BIGBIRD_CKPT_DEBUG` is set.
+    """
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if name in ("-h", "--help", "help"):
+            print("Usage: bigbird-ckpt COMMAND [--help] [flags]\n\nCommands:")
+            for name, command in COMMANDS.items():
+                print(f"  {name:<11}{command.summary}")
+        elif name not in COMMANDS:
+            raise ValueError(f"There is no command {name!r}; use one of {', '.join(COMMANDS)}.")
+        elif {"-h", "--help"} & set(rest):
+            print(f"Usage: bigbird-ckpt {name} [flags]\n\n{COMMANDS[name].summary}")
+            print(flag_parsing.describe(COMMANDS[name].groups))
+        else:
+            _run(COMMANDS[name], rest)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        return 130
+    except (ValueError, OSError, MemoryError) as error:
+        if os.environ.get("BIGBIRD_CKPT_DEBUG"):
+            raise
+        print("error:", *(str(error) or type(error).__name__).splitlines(), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _run(command: Command, arguments: Sequence[str]) -> None:
+    params = command.params(arguments)
+    tf = _import_tensorflow()
+    try:
+        with _messages_on_stderr():
+            results = importlib.import_module(command.module).run(params)
+    except tf.errors.ResourceExhaustedError as error:
+        raise MemoryError(
+            "Out of memory; give --use_gradient_checkpointing, or lower the batch sizes and raise "
+            "--gradient_accumulation_steps."
+        ) from error
+    for name, value in (results or {}).items():
+        if name != "format_version":
+            print(f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}")
+
+
+@contextlib.contextmanager
+def _messages_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("bigbird_ckpt"), logging.StreamHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def _import_tensorflow() -> ModuleType:
+    """Imports TensorFlow without its start-up messages, unless `TF_CPP_MIN_LOG_LEVEL` is set."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or "tensorflow" in sys.modules:
+        return importlib.import_module("tensorflow")
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # Some messages are written to the descriptor before that setting is read.
+    stderr = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            return importlib.import_module("tensorflow")
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)

@@ -1,0 +1,66 @@
+"""`tf.data` pipelines over `Examples`."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from bigbird_ckpt.data.examples import Draw, Examples
+
+
+def training_batches(
+    examples: Examples, batch_size: int, seed: int = 0, start: int = 0
+) -> tf.data.Dataset:
+    """Returns endless full batches. Each epoch is a new shuffle and a new draw of all examples.
+
+    The stream depends only on `seed` and `examples`, so `start`, the number of examples to skip,
+    is all that a resumed run needs. A batch may straddle two epochs.
+    """
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        # NumPy promises that RandomState, unlike Generator, draws the same in every version.
+        return np.random.RandomState([seed, epoch]).permutation(len(examples))
+
+    def picks(first: int) -> list[tuple[int, Draw]]:
+        places = (divmod(place, len(examples)) for place in range(first, first + batch_size))
+        return [(int(order(epoch)[offset]), (seed, epoch)) for epoch, offset in places]
+
+    return _load(tf.data.Dataset.counter(start, batch_size), picks, examples, batch_size)
+
+
+def evaluation_batches(
+    examples: Examples, batch_size: int, limit: int | None = None
+) -> tf.data.Dataset:
+    """Returns every example, or the first `limit`, in order. The last batch may be smaller."""
+    total = len(examples) if limit is None else min(limit, len(examples))
+
+    def picks(first: int) -> list[tuple[int, Draw]]:
+        return [(index, ()) for index in range(first, min(first + batch_size, total))]
+
+    return _load(tf.data.Dataset.range(0, total, batch_size), picks, examples, None)
+
+
+def _load(
+    firsts: tf.data.Dataset,
+    picks: Callable[[int], list[tuple[int, Draw]]],
+    examples: Examples,
+    batch_size: int | None,
+) -> tf.data.Dataset:
+    types = [tf.int32] * len(examples.shapes)
+
+    @tf.autograph.experimental.do_not_convert
+    def load(first: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        fields = tf.numpy_function(lambda first: examples.rows(picks(int(first))), [first], types)
+        return tuple(
+            tf.ensure_shape(field, (batch_size, *shape))
+            for field, shape in zip(tf.nest.flatten(fields), examples.shapes, strict=True)
+        )
+
+    # Reading ids costs nothing beside a step, and a prefetching thread that calls into Python can
+    # hang the interpreter's exit.
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    return firsts.map(load).with_options(options)

@@ -1,0 +1,56 @@
+"""Tokenized examples in a temporary file, to be read back in any order."""
+
+import array
+import hashlib
+import itertools
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from bigbird_ckpt.core.files import PathLike
+from bigbird_ckpt.data.examples import Draw, Examples, Ids, Shape
+
+
+class TokenStore(Examples):
+    """Fixed examples. It keeps 8 bytes of memory for each field of each example.
+
+    Args:
+        examples: For each example, one sequence of ids for each field.
+        shapes: Each field's shape in a batch row.
+        tmp_dir: Where to put the file, which goes when the store or the process does.
+    """
+
+    def __init__(
+        self,
+        examples: Iterable[Sequence[Ids]],
+        shapes: Sequence[Shape],
+        tmp_dir: PathLike | None = None,
+    ) -> None:
+        self.shapes = tuple(shapes)
+        self._file = tempfile.TemporaryFile(dir=tmp_dir)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self._offsets = array.array("q", [0])
+        digest = hashlib.sha256()
+        for example in examples:
+            for ids, _ in zip(example, self.shapes, strict=True):
+                content = np.asarray(ids, "<i4").tobytes()
+                self._offsets.append(self._offsets[-1] + self._file.write(content))
+                digest.update(len(ids).to_bytes(8, "little") + content)
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return (len(self._offsets) - 1) // len(self.shapes)
+
+    def example(self, index: int, draw: Draw = ()) -> list[np.ndarray]:
+        first = index * len(self.shapes)
+        offsets = self._offsets[first : first + len(self.shapes) + 1]
+        with self._lock:
+            self._file.seek(offsets[0])
+            return [
+                np.frombuffer(self._file.read(end - start), "<i4")
+                for start, end in itertools.pairwise(offsets)
+            ]

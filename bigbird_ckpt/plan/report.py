@@ -1,0 +1,110 @@
+"""The planner's answer, as a table and as a plot."""
+
+import dataclasses
+import importlib.util
+from pathlib import Path
+
+from bigbird_ckpt.core.files import PathLike, local_path, write_atomically
+from bigbird_ckpt.recompute.planner import MIB
+from bigbird_ckpt.recompute.policy import RecomputePolicy
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanRow:
+    """One policy's prediction.
+
+    Attributes:
+        activations: Step memory, in bytes.
+        seconds: A forward and backward pass.
+        longest: The most tokens that fit at this batch size; 0 if none do.
+        largest_batch: The most examples that fit at this length.
+    """
+
+    name: str
+    policy: RecomputePolicy
+    activations: int
+    seconds: float
+    fits: bool
+    longest: int
+    largest_batch: int
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryPlan:
+    """What training would take, in bytes. Printing it gives the table.
+
+    Attributes:
+        budget: The step memory on offer: as given, or what is free after the three fixed parts.
+        chosen: The fastest policy that fits, or None; `refusal` then has the smallest budget.
+    """
+
+    weights: int
+    gradients: int
+    optimizer: int
+    budget: int
+    rows: tuple[PlanRow, ...]
+    chosen: RecomputePolicy | None
+    refusal: str | None = None
+
+    def __str__(self) -> str:
+        fixed = (self.weights, self.gradients, self.optimizer)
+        table = [
+            ["Policy", "Weights", "Gradients", "Optimizer", "Activations", "Total"]
+            + ["Seconds", "Fits", "Longest", "Batch"]
+        ]
+        for row in self.rows:
+            sizes = (*fixed, row.activations, sum(fixed) + row.activations)
+            table.append(
+                [row.name, *(f"{size / MIB:,.0f}" for size in sizes), f"{row.seconds:.2f}"]
+                + ["yes" if row.fits else "no", f"{row.longest:,}", f"{row.largest_batch:,}"]
+            )
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])])
+            for cells in table
+        ]
+        lines += [
+            "",
+            f"Predictions, in MiB, against {max(self.budget, 0) / MIB:,.0f} MiB for activations. "
+            "Longest and Batch are the most tokens and examples that fit.",
+            "",
+            *(f"{row.name.ljust(widths[0])}  {_flags(row.policy)}" for row in self.rows),
+        ]
+        return "\n".join(lines)
+
+    def plot(self, path: PathLike) -> None:
+        """Draws each policy's activations and time in a PNG file. Needs matplotlib."""
+        file = check_plot(path)
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(8, 0.4 * len(self.rows) + 1), layout="constrained")
+        memory, time = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
+        names = [row.name for row in self.rows]
+        colours = ["#009E73" if row.fits else "#D55E00" for row in self.rows]
+        sizes = [row.activations / MIB for row in self.rows]
+        memory.bar_label(memory.barh(names, sizes, color=colours), fmt="{:,.0f}", padding=2)
+        if 0 < self.budget / MIB < 2 * max(sizes):
+            memory.axvline(self.budget / MIB, color="black", linestyle="--", label="budget")
+            memory.legend(loc="lower right")
+        memory.set(xlabel="Predicted activations, MiB", xmargin=0.15)
+        memory.invert_yaxis()
+        time.barh(names, [row.seconds for row in self.rows], color=colours)
+        time.set(xlabel="Predicted step, s")
+        with write_atomically(file) as stream:
+            figure.savefig(stream, format="png", dpi=110)
+
+
+def _flags(policy: RecomputePolicy) -> str:
+    """The predictions are for a step that XLA does not compile whole."""
+    words = [str(policy)] * policy.is_on + ["--nojit_compile"] * (not policy.is_tiled)
+    return " ".join(words)
+
+
+def check_plot(path: PathLike) -> Path:
+    """Refuses a plot that cannot be drawn, before any measuring."""
+    file = local_path(path, "plot")
+    if file.suffix.lower() != ".png":
+        raise ValueError(f"plot is {str(path)!r}; give a file name that ends in .png.")
+    if not importlib.util.find_spec("matplotlib"):
+        raise ValueError("A plot needs matplotlib; install this package with its plot extra.")
+    return file

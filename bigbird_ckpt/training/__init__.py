@@ -1,0 +1,1 @@
+"""One trainer for every task: steps, checkpoints, resuming and progress."""

@@ -1,0 +1,55 @@
+"""Runs a model over examples, without training it."""
+
+import collections
+import logging
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tqdm import tqdm
+
+from bigbird_ckpt.data.batches import evaluation_batches
+from bigbird_ckpt.data.examples import Examples
+from bigbird_ckpt.training.steps import compiles_whole_step
+from bigbird_ckpt.training.task import Batch, Params, Rows, Task
+
+_log = logging.getLogger(__name__)
+
+
+def each_row(
+    function: Callable[[Batch], dict[str, tf.Tensor]],
+    examples: Examples,
+    params: Params,
+    title: str,
+    limit: int | None = None,
+) -> Iterator[Rows]:
+    """Yields a row of `function`'s results for each example in order, up to `limit`."""
+    total = min(len(examples), limit or len(examples))
+    size = min(params["eval_batch_size"], total)
+    compiled = tf.function(function, jit_compile=compiles_whole_step(params))
+    with tqdm(total=total, desc=title, unit="doc", disable=None) as bar:
+        for batch in evaluation_batches(examples, size, total):
+            count = len(batch[0])
+            # Filling the last batch with repeats saves a compilation.
+            filled = tuple(tf.gather(field, tf.range(size) % count) for field in batch)
+            results = {name: values.numpy() for name, values in compiled(filled).items()}
+            for row in range(count):
+                yield {name: values[row] for name, values in results.items()}
+            bar.update(count)
+
+
+def score(task: Task, model: keras.layers.Layer, examples: Examples, params: Params) -> Rows:
+    """Returns the task's scores for the examples in the first `max_eval_steps` batches."""
+    limit = (params["max_eval_steps"] or 0) * params["eval_batch_size"]
+    if 0 < limit < len(examples):
+        _log.warning(
+            "Scoring the first %d of %d examples; give --max_eval_steps=0 for all.",
+            limit,
+            len(examples),
+        )
+    columns = collections.defaultdict(list)
+    for row in each_row(lambda b: task.score(model, b), examples, params, "Evaluating", limit):
+        for name, value in row.items():
+            columns[name].append(value)
+    return {name: np.stack(values) for name, values in columns.items()}

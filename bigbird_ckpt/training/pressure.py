@@ -1,0 +1,106 @@
+"""Choosing a run's recompute policy from its budget, and a leaner one when memory runs short."""
+
+import logging
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.core import planning
+from bigbird_ckpt.core.model_base import BigBirdModel
+from bigbird_ckpt.recompute import internals, planner
+from bigbird_ckpt.recompute.cost_model import Prediction, Workload, predict
+from bigbird_ckpt.recompute.planner import MIB, BudgetError, needed
+from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.training.task import Params, Task
+
+_log = logging.getLogger(__name__)
+_RETREAT = 0.7  # of the step memory that proved too much
+
+
+def backbone(task: Task, model: keras.layers.Layer) -> BigBirdModel:
+    """Returns the BigBird inside a task's model, set to plan for the trainer's gradients."""
+    found = next(x for x in (model, *internals.sublayers(model)) if isinstance(x, BigBirdModel))
+    found.word_gradient = task.word_gradient
+    return found
+
+
+def step_size(params: Params) -> planning.Size:
+    """Returns the size of one training batch."""
+    lengths = params["max_encoder_length"], params.get("max_decoder_length", 0)
+    return planning.Size(params["train_batch_size"], *lengths)
+
+
+class Pressure:
+    """Sets a model's policy. Make it once the optimizer's state exists.
+
+    Raises:
+        BudgetError: If the run has a budget that no policy meets.
+    """
+
+    def __init__(self, task: Task, model: keras.layers.Layer, params: Params) -> None:
+        self._task, self._model, self._size = task, model, step_size(params)
+        self._reserved = planning.reserved_bytes(
+            {**params, "optimizer": "SGD"}, model.trainable_weights
+        )
+        self._held = planner.held_memory()
+        self._planned: Prediction | None = None
+        if params.get("recompute_memory_budget"):
+            planner.warn_if_compiled(bool(params["jit_compile"]))
+            budget = backbone(task, model).policy.memory_budget
+            self._adopt(
+                planner.choose(
+                    self._workload(), budget if isinstance(budget, int) else self._room()
+                )
+            )
+            _log.info("Planned %s.", self._described())
+
+    def after_out_of_memory(self) -> bool:
+        """Moves to a leaner policy. Returns False if there is none."""
+        try:
+            now = predict(self._workload(), backbone(self._task, self._model).policy)
+            return self._retreat(now, int(needed(now) * _RETREAT), "Out of memory")
+        except tf.errors.ResourceExhaustedError:  # there is no room to measure a plain layer
+            model = backbone(self._task, self._model)
+            if model.policy.is_tiled:
+                return False
+            model.policy = RecomputePolicy("tiled", offload=model.policy.offload)
+            _log.warning("Out of memory; going on with %s.", model.policy)
+            return True
+
+    def before_step(self) -> bool:
+        """In a run with a budget, moves to a leaner policy if other programs took its memory."""
+        if self._planned is None or (room := self._room()) >= needed(self._planned):
+            return False
+        if self._retreat(
+            self._planned, room, f"Only {max(room, 0) // MIB} MiB are left for a step"
+        ):
+            return True
+        self._planned = None  # nothing is leaner, so there is no use in looking again
+        return False
+
+    def _workload(self) -> Workload:
+        return backbone(self._task, self._model).workload(self._size)
+
+    def _room(self) -> int:
+        """What the process has taken since the start is its steps' memory, and will be reused."""
+        return planner.free_memory() + max(planner.held_memory() - self._held, 0) - self._reserved
+
+    def _retreat(self, now: Prediction, budget: int, cause: str) -> bool:
+        try:
+            chosen = planner.choose(self._workload(), budget)
+        except BudgetError as error:
+            chosen = planner.choose(self._workload(), error.smallest)
+        if needed(chosen) >= needed(now):
+            return False
+        self._adopt(chosen)
+        _log.warning("%s; going on with %s.", cause, self._described())
+        return True
+
+    def _adopt(self, chosen: Prediction) -> None:
+        model = backbone(self._task, self._model)
+        model.policy = planner.with_offload(chosen.policy, model.policy.offload)
+        self._planned = chosen
+
+    def _described(self) -> str:
+        assert self._planned is not None
+        return f"{self._planned.policy}, for about {self._planned.memory / MIB:,.0f} MiB a step"

@@ -1,0 +1,137 @@
+"""Planning with a layer that is really measured: the report, models and the trainer."""
+
+import json
+import logging
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from bigbird_ckpt import BertModel, BudgetError, cli, plan_memory
+from bigbird_ckpt.classifier import run_classifier
+from bigbird_ckpt.classifier.model import Classifier
+from bigbird_ckpt.classifier.task import ClassifierTask
+from bigbird_ckpt.core import flags
+from bigbird_ckpt.recompute import planner
+from bigbird_ckpt.recompute.memory import step_memory
+from bigbird_ckpt.training import steps
+
+pytestmark = pytest.mark.xdist_group("memory")
+MIB = 2**20
+PARAMS = {
+    "vocab_size": 512,
+    "hidden_size": 32,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 3,
+    "max_encoder_length": 1024,
+    "max_position_embeddings": 1024,
+    "attention_type": "original_full",
+    "train_batch_size": 1,
+    "skip_padding": True,
+}
+IDS = tf.constant(np.random.default_rng(0).integers(1, 500, (1, 1024)), tf.int32)
+
+
+def words(params):
+    return [f"--{name}={value}" for name, value in params.items() if name != "skip_padding"]
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return plan_memory(PARAMS | {"recompute_memory_budget": "60MiB"})
+
+
+def test_the_report_counts_the_whole_model(plan):
+    weights = 4 * Classifier(flags.defaults() | PARAMS).count_params()
+    assert (plan.weights, plan.gradients, plan.optimizer) == (weights, weights, 2 * weights)
+    off, _, full, tiled, *_ = plan.rows
+    assert off.activations > full.activations > tiled.activations
+    assert not off.fits and off.largest_batch == 0 and 0 < off.longest < 1024
+    assert tiled.fits and tiled.longest > full.longest and tiled.largest_batch > 1
+
+
+def test_the_command_prints_and_plots_and_refuses(plan, tmp_path, capsys):
+    command = ["plan", *words(PARAMS), f"--plot={tmp_path}/plan.png", "--learning_rate=1"]
+    assert cli.main([*command, "--recompute-memory-budget=60MiB"]) == 0
+    assert str(plan) in capsys.readouterr().out
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+    assert cli.main([*command, "--recompute-memory-budget=1KiB"]) == 1
+    assert "smallest budget that would is" in capsys.readouterr().err
+
+
+def test_a_model_meets_its_budget_and_trains_as_ever(plan, assert_same):
+    def first_step(**options):
+        keras.utils.set_random_seed(0)
+        model = BertModel(PARAMS | options)
+
+        @tf.function
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(model(IDS, training=True)[1])
+            return tape.gradient(loss, model.trainable_weights)
+
+        return step(), step_memory(step, warm_up=False)
+
+    (ours, memory), (plain, plain_memory) = (
+        first_step(recompute_memory_budget="60MiB"),
+        first_step(),
+    )
+    assert_same(ours, plain)
+    assert memory <= 60 * MIB < plain_memory
+    with pytest.raises(BudgetError, match="smallest budget"):
+        first_step(recompute_memory_budget="1KiB")
+
+
+def two_updates(**options):
+    params = flags.defaults() | PARAMS | {"optimizer": "SGD", "learning_rate": 0.1} | options
+    params |= {"num_warmup_steps": 0, "jit_compile": False}
+    model = steps.build_model(ClassifierTask(), params)
+    step = steps.TrainStep(ClassifierTask(), model, params)
+    yield model, step
+    for _ in range(2):
+        step([(IDS, tf.constant([0])), (IDS, tf.constant([1]))])
+        yield model.get_weights()
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return list(two_updates())[-1]
+
+
+def test_the_trainer_repeats_a_step_that_ran_out_of_memory(plan, unbroken, assert_same, caplog):
+    run = two_updates()
+    model, step = next(run)
+    gradients, calls = step.gradients, []
+
+    def fails_on_the_second_batch(*arguments):
+        calls.append(gradients(*arguments))  # which advances the dropout state
+        if len(calls) == 2:
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+        return calls[-1]
+
+    step.gradients = fails_on_the_second_batch
+    with caplog.at_level(logging.WARNING):
+        assert_same(list(run)[-1], unbroken)
+    assert model.bert.policy.is_on and "Out of memory; going on with --recompute" in caplog.text
+
+
+def test_the_trainer_retreats_when_free_memory_shrinks(plan, unbroken, assert_same, monkeypatch):
+    monkeypatch.setattr(planner, "held_memory", lambda: 0)
+    monkeypatch.setattr(planner, "free_memory", lambda: 2**40)
+    run = two_updates(recompute_memory_budget="auto")
+    model, _ = next(run)
+    next(run)
+    assert not model.bert.policy.is_on
+    monkeypatch.setattr(planner, "free_memory", lambda: 60 * MIB)
+    assert_same(next(run), unbroken)
+    assert model.bert.policy.is_on
+
+
+def test_a_run_that_cannot_fit_writes_nothing(plan, tmp_path):
+    (tmp_path / "train.jsonl").write_text(json.dumps({"text": "some words " * 9, "label": 0}))
+    folders = {"data_dir": str(tmp_path), "output_dir": str(tmp_path / "run")}
+    with pytest.raises(BudgetError, match="smallest budget"):
+        run_classifier.run(PARAMS | folders | {"recompute_memory_budget": "1KiB"})
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,82 @@
+"""The package as a whole: its layers of imports, its docstrings and its manual."""
+
+import ast
+import doctest
+import importlib
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "bigbird_ckpt").rglob("*.py"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LEVELS = {
+    "recompute": 0,
+    "core": 1,
+    "data": 2,
+    "pretrained": 2,
+    "training": 3,
+    "classifier": 4,
+    "summarization": 4,
+    "pretrain": 4,
+    "demo": 5,
+    "plan": 5,
+}
+
+
+def test_imports_go_one_way():
+    pairs = set()
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [
+                    f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+                    for alias in node.names
+                ]
+                used = [name.split(".")[1] for name in names if name.startswith("bigbird_ckpt.")]
+                pairs |= {(path.parent.name, name) for name in used if path.parent.name in LEVELS}
+    assert ("core", "recompute") in pairs
+    assert [(a, b) for a, b in pairs if a != b and b != "cli" and LEVELS[a] <= LEVELS[b]] == []
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in SOURCES if ">>>" in p.read_text()], ids=lambda p: p.stem
+)
+def test_docstring_examples(path):
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    result = doctest.testmod(module)
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "README.md",
+        "docs/own-models.md",
+        "docs/models.md",
+        "docs/recomputation.md",
+        "docs/policies.md",
+    ],
+)
+def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+    assert blocks
+    scope = {}
+    for block in blocks:
+        exec(block, scope)
+
+
+def test_importing_defines_no_flag():
+    code = "import bigbird_ckpt, absl.flags; print('hidden_size' in absl.flags.FLAGS)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == "False"
