@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from bigbird_ckpt.core.files import PathLike
-from bigbird_ckpt.core.vocabulary import CLS_ID, SEP_ID, Vocabulary
+from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
 from bigbird_ckpt.data.readers import Split
 from bigbird_ckpt.data.store import TokenStore
@@ -20,8 +20,8 @@ def prepare(text: str, substitute_newline: str | None) -> str:
 
 def encode(text: str, vocabulary: Vocabulary, length: int) -> tuple[list[int], bool]:
     """Returns at most `length` ids from the start of a prepared text, and whether it was cut."""
-    ids = vocabulary.encode(text)
-    return [CLS_ID, *ids[: length - 2], SEP_ID], len(ids) > length - 2
+    ids, cut = vocabulary.encode_start(text, length - 2)
+    return [vocabulary.special("cls"), *ids, vocabulary.special("sep")], cut
 
 
 def labelled_texts(
@@ -52,7 +52,7 @@ def tokenize(
             truncated += cut
             yield ids, [label]
 
-    store = TokenStore(examples(), [(length,), ()], tmp_dir)
+    store = TokenStore(examples(), [(length,), ()], tmp_dir, [vocabulary.special("pad")])
     _log.info("%s: %d documents, %d cut to %d tokens.", split, len(store), truncated, length)
     return store
 

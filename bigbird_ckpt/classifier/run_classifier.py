@@ -24,7 +24,7 @@ FLAGS = flags.FLAGS
 
 def run(params: Params) -> dict[str, float] | None:
     """Runs with `params` over the flags' defaults, and returns the evaluation's results if any."""
-    return trainer.run(ClassifierTask(), {**flags.defaults("classifier"), **params})
+    return trainer.run(ClassifierTask(), params)
 
 
 def main(_: object = None) -> None:

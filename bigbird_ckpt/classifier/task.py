@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from bigbird_ckpt.classifier import inputs
 from bigbird_ckpt.classifier.model import Classifier, cross_entropy
+from bigbird_ckpt.core.flag_table import GIVEN
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.readers import Split
 from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.training.task import Batch, Params, PredictingTask, Rows
 
 
@@ -20,6 +22,15 @@ class ClassifierTask(PredictingTask):
     name = "classifier"
     config_file = "classifier.config"
     eval_split = "test"
+
+    def adapt(self, source: WeightSource, params: Params) -> dict[str, Any]:
+        """A new head on a sparse Hugging Face model is BigBird's there, so that it can go back."""
+        found = super().adapt(source, params)
+        is_new = "num_labels" not in source.params and "pooler_act" not in params[GIVEN]
+        is_bigbird = params["attention_type"] != "original_full"
+        if is_new and is_bigbird and params["attention_rules"] == "huggingface":
+            found["pooler_act"] = params["hidden_act"]
+        return found
 
     def texts(self, split: Split, params: Params) -> Iterator[str]:
         examples = inputs.labelled_texts(split, params["substitute_newline"], params["num_labels"])

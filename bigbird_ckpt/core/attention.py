@@ -1,17 +1,19 @@
 """Multi-headed attention: full, block-sparse, or full with the block-sparse mask."""
 
+import dataclasses
 import random
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.core import attention_math, attention_passes, caches, primitives, random_plans
 from bigbird_ckpt.core.attention_math import REAL, AttentionSpec
 from bigbird_ckpt.core.base import Dense, ScopedLayer, constructor_arguments, within_length
-from bigbird_ckpt.core.config import ATTENTION_TYPES
+from bigbird_ckpt.core.config import ATTENTION_RULES, ATTENTION_TYPES
 from bigbird_ckpt.core.primitives import split_heads
 from bigbird_ckpt.recompute.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.internals import unconverted
@@ -26,6 +28,9 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
     up to that length. With too few blocks for their pattern they warn and attend fully. Only
     full attention applies `attention_probs_dropout_prob`. Inputs are `input_size` wide: by
     default, as wide as all the heads together. A layer with a `twin` shares its projections.
+
+    With `attention_rules="huggingface"` the pattern is the one that `transformers` has for each
+    input's own length, or for the greatest if a traced function leaves that open.
 
     Attributes:
         rand_attn: The random key blocks, (heads, blocks - 2, num_rand_blocks), if sparse.
@@ -51,6 +56,7 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         name: str | None = None,
         *,
         input_size: int | None = None,
+        attention_rules: str = "upstream",
         twin: "MultiHeadedAttentionLayer | None" = None,
         **kwargs: Any,
     ) -> None:
@@ -58,6 +64,10 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
             raise NotImplementedError(
                 f"attention_type must be one of {', '.join(ATTENTION_TYPES)}, "
                 f"not {attention_type!r}."
+            )
+        if attention_rules not in ATTENTION_RULES:
+            raise ValueError(
+                f"attention_rules must be {' or '.join(ATTENTION_RULES)}, not {attention_rules!r}."
             )
         seed = random.randrange(2**31) if seed is None else seed  # kept, so that saving keeps it
         arguments = constructor_arguments(locals())
@@ -75,7 +85,7 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
             self.rand_attn = random_plans.random_blocks(
                 length, from_block_size, num_attention_heads, num_rand_blocks, seed
             )
-            if self.rand_attn is None:
+            if self.rand_attn is None and attention_rules == "upstream":
                 warnings.warn(
                     f"{length} tokens in blocks of {from_block_size} leave too few blocks for "
                     f"{num_rand_blocks} random ones, so attention is full. A smaller block_size "
@@ -116,6 +126,23 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
             self.attention_type, self.num_attention_heads, self.block_size, self.dropout.rate
         )
 
+    def spec_for(self, constants: Tensors) -> AttentionSpec:
+        """The settings for one input. Without a table it is too short for the sparse pattern."""
+        if "table" in constants:
+            return self.spec
+        return dataclasses.replace(self.spec, attention_type="original_full", block_size=1)
+
+    def _table_for(self, length: int | None, training: bool | None) -> np.ndarray | None:
+        given = dict(self._arguments)
+        if given["attention_rules"] == "upstream":
+            return self._table
+        blocks = random_plans.huggingface_blocks(
+            length or given["from_seq_length"],
+            *(self.block_size, self.num_attention_heads, given["num_rand_blocks"]),
+            *(given["seed"], bool(training)),
+        )
+        return None if blocks is None else random_plans.key_blocks(blocks)
+
     def tensors(self) -> Tensors:
         """Returns the weights of the three projections."""
         return (
@@ -137,8 +164,9 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         if self._table is not None:
             limit = len(self._table) * self.block_size
             found["mask"] = within_length(found["mask"], limit)
-            found["table"] = tf.constant(self._table)
-        if pairs is not None and self.attention_type != "block_sparse":
+            if (table := self._table_for(queries.shape[1], training)) is not None:
+                found["table"] = tf.constant(table)
+        if pairs is not None and self.spec_for(found).attention_type != "block_sparse":
             pairs = tf.stop_gradient(pairs)
             size = [
                 *keras.ops.shape(pairs)[:2],
@@ -184,7 +212,9 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
                 cache[name[0]] = caches.write(cache[name[0]], inputs[name], decode_i)
                 inputs[name] = attention_math.heads_first(cache[name[0]])
         constants = self.constants(from_tensor, inputs["keys"], masks or (), training)
-        return attention_passes.core_attention((spec, None), inputs, {}, constants)
+        return attention_passes.core_attention(
+            (self.spec_for(constants), None), inputs, {}, constants
+        )
 
     def compute_output_spec(self, from_tensor: Any, *_: Any, **__: Any) -> keras.KerasTensor:
         heads = self.num_attention_heads

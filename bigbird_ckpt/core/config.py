@@ -6,13 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from bigbird_ckpt.core import primitives
+from bigbird_ckpt.core.tokenization import END_ID, PAD_ID, START_ID
 from bigbird_ckpt.core.utils import get_default_config
 
 ATTENTION_TYPES = ("original_full", "simulated_sparse", "block_sparse")
-NORM_TYPES = ("postnorm", "prenorm")
+ATTENTION_RULES = ("upstream", "huggingface")
 FULL_ATTENTION_UP_TO = 512
 
-_MAY_BE_ZERO = ("num_rand_blocks",)
+_MAY_BE_ZERO = ("num_rand_blocks", "pad_id", "start_id", "end_id")
+_CHOICES = {
+    "attention_type": ATTENTION_TYPES,
+    "attention_rules": ATTENTION_RULES,
+    "norm_type": ("postnorm", "prenorm"),
+    "pooling": ("first", "mean"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +50,26 @@ class ModelConfig:
     num_decoder_layers: int | None = None
     layer_norm_epsilon: float = 1e-12
     skip_padding: bool = False
+    attention_rules: str = "upstream"
+    norm_before_dropout: bool = False
+    pooler_act: str = "tanh"
+    pooling: str = "first"
+    separate_decoder_positions: bool = False
+    use_logits_bias: bool = False
+    pad_id: int = PAD_ID
+    start_id: int = START_ID
+    end_id: int = END_ID
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any]) -> "ModelConfig":
         """Picks the model's keys out of `params` and ignores the rest."""
         merged = get_default_config() | dict(params)
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: merged[name] for name in names if name in merged})
+        names = [
+            field.name
+            for field in dataclasses.fields(cls)
+            if field.default is dataclasses.MISSING or merged.get(field.name) is not None
+        ]
+        return cls(**{name: merged[name] for name in names})
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -63,13 +83,19 @@ class ModelConfig:
                 isinstance(value, numbers.Real) and 0 <= float(value) < 1
             ):
                 raise ValueError(f"{field.name} must be at least 0 and below 1, not {value!r}.")
-        for name, known in (("attention_type", ATTENTION_TYPES), ("norm_type", NORM_TYPES)):
+        for name, known in _CHOICES.items():
             if getattr(self, name) not in known:
                 raise ValueError(
                     f"{name} must be one of {', '.join(known)}, not {getattr(self, name)!r}."
                 )
         head_size(self.hidden_size, self.num_attention_heads)
         primitives.get_activation(self.hidden_act)
+        primitives.get_activation(self.pooler_act)
+
+    @property
+    def drops_after_norm(self) -> bool:
+        """Whether the embeddings' dropout follows the LayerNorm that starts a postnorm stack."""
+        return self.norm_before_dropout and self.norm_type == "postnorm"
 
     @property
     def decoder_layers(self) -> int:
@@ -97,7 +123,7 @@ def apply_length_rules(params: Mapping[str, Any]) -> dict[str, Any]:
             f"max_encoder_length ({length}) is more than max_position_embeddings "
             f"({config.max_position_embeddings}). Raise max_position_embeddings to {length}."
         )
-    if length <= FULL_ATTENTION_UP_TO:
+    if length <= FULL_ATTENTION_UP_TO and config.attention_rules == "upstream":
         own["attention_type"] = "original_full"
     if own["attention_type"] != "original_full":
         own["max_encoder_length"] = length + -length % config.block_size

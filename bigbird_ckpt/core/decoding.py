@@ -77,7 +77,8 @@ def _search(
             tensors = weights | masks | {"pair_mask": seen[:, :, None]}
             x, cache = cached_layer(spec.layer, x, tensors, cache | cross, position * beams)
             written.append(cache)
-        return logits(outer["words"], normalized(x) if spec.layer.prenorm else x), (seen, written)
+        x = normalized(x) if spec.layer.prenorm else x
+        return logits(outer["words"], x, outer.get("bias")), (seen, written)
 
     empty = tf.zeros([batch, heads, slots, width // heads], source.dtype)
     state = tf.zeros([batch, beams, slots], tf.bool), [{"k": empty, "v": empty} for _ in layers]
@@ -87,20 +88,21 @@ def _search(
     return beam_search.beam_search(*start, beams, outer["alpha"], spec.end_id, spec.pad_id)
 
 
-def logits(words: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
+def logits(words: tf.Tensor, hidden: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
     """Scores each row of the word table, in at least float32."""
     table = tf.cast(words, hidden.dtype)
     rows = tf.reshape(hidden, [-1, table.shape[1]])
     # With few rows, XLA's CPU kernels are faster when the large operand is on the left.
     rows = tf.transpose(tf.matmul(table, rows, transpose_b=True))
-    return primitives.widened(tf.reshape(rows, [*keras.ops.shape(hidden)[:-1], table.shape[0]]))
+    scores = primitives.widened(tf.reshape(rows, [*keras.ops.shape(hidden)[:-1], table.shape[0]]))
+    return scores if bias is None else scores + tf.cast(bias, scores.dtype)
 
 
 @functools.lru_cache(maxsize=16)
 def compiled_search(spec: SearchSpec) -> Callable[..., tf.Tensor]:
     """Returns `search(outer, layers, encoder output, encoder mask)`, compiled by XLA.
 
-    `outer` holds `words`, `positions`, `alpha` and the stack's norm. `layers`
+    `outer` holds `words`, `positions`, `alpha`, the stack's norm and perhaps a `bias`. `layers`
     holds each layer's weights.
     """
     return tf.function(lambda *tensors: _search(spec, *tensors), jit_compile=True, autograph=False)

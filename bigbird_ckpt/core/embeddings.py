@@ -21,10 +21,17 @@ from bigbird_ckpt.recompute.internals import (
 
 
 class EmbeddingLayer(ScopedLayer):
-    """Adds up a token's embeddings and applies dropout."""
+    """Adds up a token's embeddings and applies dropout.
+
+    With a decoder there are no token types, and there may be a second table of positions.
+    """
 
     def __init__(
-        self, config: ModelConfig, token_types: bool = True, name: str = "embeddings", **kwargs: Any
+        self,
+        config: ModelConfig,
+        has_decoder: bool = False,
+        name: str = "embeddings",
+        **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
         self.scale = math.sqrt(config.hidden_size) if config.rescale_embedding else 1.0
@@ -39,11 +46,20 @@ class EmbeddingLayer(ScopedLayer):
             self.word_embeddings = table("word_embeddings", config.vocab_size)
             self.position_embeddings = table("position_embeddings", config.max_position_embeddings)
             self.token_type_embeddings = (
-                table("token_type_embeddings", config.type_vocab_size) if token_types else None
+                None if has_decoder else table("token_type_embeddings", config.type_vocab_size)
             )
-            self.dropout = RecomputingDropout(
-                config.hidden_dropout_prob, name="dropout", dtype=self.dtype_policy
+            self.decoder_position_embeddings = (
+                table("decoder_position_embeddings", config.max_position_embeddings)
+                if has_decoder and config.separate_decoder_positions
+                else None
             )
+            rate = 0.0 if config.drops_after_norm else config.hidden_dropout_prob
+            self.dropout = RecomputingDropout(rate, name="dropout", dtype=self.dtype_policy)
+
+    def positions(self, for_decoder: bool) -> tf.Tensor:
+        """Returns the encoder's or the decoder's table of positions."""
+        own = self.decoder_position_embeddings if for_decoder else None
+        return stored_value(self.position_embeddings if own is None else own)
 
     @unconverted
     def call(
@@ -52,6 +68,7 @@ class EmbeddingLayer(ScopedLayer):
         token_type_ids: Any = None,
         training: bool | None = None,
         words: "TiedTable | None" = None,
+        for_decoder: bool = False,
     ) -> tf.Tensor:
         """`words` stands in for the word table where that also scores the output."""
         table = words.for_look_up if words else stored_value(self.word_embeddings)
@@ -63,7 +80,7 @@ class EmbeddingLayer(ScopedLayer):
             given = token_type_ids is not None
             x += _look_up(types, token_type_ids, "type_vocab_size") if given else types[0]
         length = keras.ops.shape(input_ids)[1]
-        positions = stored_value(self.position_embeddings)[:length]
+        positions = self.positions(for_decoder)[:length]
         # Filling the last block can pass the table's end. Those places hold only padding.
         missing = length - keras.ops.shape(positions)[0]
         if not isinstance(missing, int) or missing:

@@ -33,6 +33,7 @@ class EncoderLayer(TransformerLayer):
 
     Beyond upstream's arguments:
         tile_size: Compute and recompute this many tokens at a time. Results do not depend on it.
+        attention_rules: As in `MultiHeadedAttentionLayer`.
         skip_padding: Give zeros at padded positions. Tiles of padding then cost nothing.
     """
 
@@ -54,6 +55,7 @@ class EncoderLayer(TransformerLayer):
         name: str | None = None,
         *,
         layer_norm_epsilon: float = 1e-12,
+        attention_rules: str = "upstream",
         skip_padding: bool = False,
         tile_size: int | None = None,
         **kwargs: Any,
@@ -71,6 +73,7 @@ class EncoderLayer(TransformerLayer):
                 use_bias,
                 seed,
                 name="attention/self",
+                attention_rules=attention_rules,
                 dtype=self.dtype_policy,
             )
             self._add_parts(attention)
@@ -138,6 +141,7 @@ class EncoderStack(Stack):
                     seed=index,
                     name=f"layer_{index}",
                     layer_norm_epsilon=config.layer_norm_epsilon,
+                    attention_rules=config.attention_rules,
                     skip_padding=config.skip_padding,
                     dtype=self.dtype_policy,
                 )

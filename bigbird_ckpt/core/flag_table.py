@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+CONFIG_VERSION = 1
+GIVEN = "given_flags"
+
 
 @dataclasses.dataclass(frozen=True)
 class Flag:
@@ -27,27 +30,40 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     "Run": (
         Flag("output_dir", None, "Folder of the run. Using it again resumes the run."),
         Flag("init_checkpoint", None,
-             "Starting weights: a run's folder or checkpoint, or a name-based TF checkpoint."),
+             "Starting weights: a Hugging Face model's name or folder, a run's folder or "
+             "checkpoint, or a name-based TF checkpoint."),
         Flag("do_train", True, "Train."),
         Flag("do_eval", False, "Score the evaluation examples and write eval_results.json."),
-        Flag("do_export", False, "Write a SavedModel into the run's folder export."),
+        Flag("do_export", False, "Write the model into the run's folder."),
+        Flag("export_format", "saved_model", "What do_export writes, into export or huggingface.",
+             choices=("saved_model", "huggingface")),
         Flag("max_eval_steps", None, "Most batches to score. Unset or 0, all.", int, low=0),
         Flag("seed", 0, "Seed of the weights, dropout and data order.", low=0, high=2**31 - 1),
         Flag("save_checkpoints_steps", 1000, "Updates between checkpoints.", low=1),
         Flag("keep_checkpoint_max", 5, "How many of the newest checkpoints to keep.", low=1),
     ),
     "Data": (
-        Flag("data_dir", None, "Folder of JSON Lines or TFRecord files."),
-        Flag("vocab_model_file", None, "SentencePiece model. Unset, one is trained on the data."),
+        Flag("data_dir", None, "Folder with train.* and the evaluation's files, or tfds://NAME."),
+        Flag("text_column", "text", "The column or field that holds each document."),
+        Flag("vocab_model_file", None,
+             "A SentencePiece model, a tokenizer.json, gpt2 or pegasus. Unset, init_checkpoint's, "
+             "or else one is trained on the data."),
         Flag("vocab_size", 50358, "Most pieces in a vocabulary that is trained.", low=1),
         Flag("max_encoder_length", 512, "Tokens kept of each document.", low=3),
         Flag("substitute_newline", None, "Text that replaces each newline."),
     ),
     "Classifier": (
-        Flag("num_labels", 2, "Number of classes.", low=2),
+        Flag("num_labels", 2, "Number of classes. With named labels, as many as there are.", low=2),
+        Flag("label_column", "label", "The column or field that holds each label."),
+        Flag("label_names", None, "The classes in order, with commas. Unset, the data's.", list),
     ),
     "Summarization": (
         Flag("max_decoder_length", 128, "Tokens kept of each summary, and most written.", low=1),
+        Flag("summary_column", "summary", "The column or field that holds each summary."),
+        Flag("num_decoder_layers", None, "Unset, num_hidden_layers.", int, low=1),
+        Flag("separate_decoder_positions", False, "Give the decoder a position table of its own."),
+        Flag("use_logits_bias", False, "Add a fixed bias to the logits, as BigBirdPegasus does."),
+        Flag("start_id", None, "The decoder's first input. Unset, the vocabulary's.", int, low=0),
         Flag("couple_encoder_decoder", False, "Let the decoder share the encoder's weights."),
         Flag("beam_size", 5, "Sequences that the search keeps. 1 is greedy search.", low=1),
         Flag("alpha", 0.8, "Length penalty of beam search; more favours longer summaries.", low=0),
@@ -90,6 +106,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("eval_batch_size", 8, "Examples scored at a time.", low=1),
         Flag("num_train_steps", 16000, "Updates in the whole run.", low=1),
         Flag("num_warmup_steps", 1000, "Updates over which the rate rises from 0.", low=0),
+        Flag("num_frozen_layers", None,
+             "Leave the embeddings and this many first encoder layers untrained.", int, low=0),
         Flag("optimizer", "AdamWeightDecay", "AdamWeightDecay, Adafactor, Adam or SGD."),
         Flag("learning_rate", 1e-5, "Learning rate before warm-up and decay.", low=0),
         Flag("weight_decay_rate", 0.01, "Weight decay of AdamWeightDecay.", low=0),
@@ -98,14 +116,17 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("optimizer_epsilon", 1e-6, "Added to Adam's denominator.", low=0),
     ),
     "Attention": (
-        Flag("attention_type", "block_sparse", "Lengths up to 512 always use original_full.",
+        Flag("attention_type", "block_sparse", "Short inputs always use original_full.",
              choices=("original_full", "simulated_sparse", "block_sparse")),
+        Flag("attention_rules", "upstream", "Whose random blocks and rules for lengths to follow.",
+             choices=("upstream", "huggingface")),
         Flag("block_size", 16, "Tokens in a block of sparse attention.", low=1),
         Flag("num_rand_blocks", 3, "Random blocks that each query block sees.", low=0),
     ),
     "Dropout and initialization": (
         Flag("hidden_dropout_prob", 0.1, "Dropout of hidden states.", low=0, high=1),
         Flag("attention_probs_dropout_prob", 0.1, "Dropout of full attention.", low=0, high=1),
+        Flag("norm_before_dropout", False, "Normalize the embeddings first, as BERT does."),
         Flag("initializer_range", 0.02, "Standard deviation of new weights.", low=0),
     ),
     "Architecture": (
@@ -113,7 +134,11 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("num_hidden_layers", 12, "Number of layers.", low=1),
         Flag("num_attention_heads", 12, "Number of heads; must divide hidden_size.", low=1),
         Flag("intermediate_size", 3072, "Width of the feed-forward layers.", low=1),
-        Flag("hidden_act", "gelu", "Feed-forward activation: gelu, relu, tanh or linear."),
+        Flag("hidden_act", "gelu", "gelu (its tanh form), gelu_erf, relu, tanh or linear."),
+        Flag("pooling", "first", "The pooler reads the first token, or the mean of the real ones.",
+             choices=("first", "mean")),
+        Flag("pooler_act", "tanh", "The pooler's activation."),
+        Flag("layer_norm_epsilon", 1e-12, "Added to the variance in layer norms.", low=0),
         Flag("norm_type", "postnorm", "Place of the layer norms.", choices=("prenorm", "postnorm")),
         Flag("max_position_embeddings", 4096, "Rows of the position table.", low=1),
         Flag("type_vocab_size", 2, "Number of token types.", low=1),
@@ -152,10 +177,11 @@ class TaskFlags:
 
 
 TASKS = {
-    "classifier": TaskFlags("Classifier", architecture=("num_labels",)),
+    "classifier": TaskFlags("Classifier", architecture=("num_labels", "label_names")),
     "summarization": TaskFlags(
         "Summarization",
         {
+            "text_column": "document",
             "max_encoder_length": 128,
             "optimizer": "Adafactor",
             "learning_rate": 0.32,
@@ -164,7 +190,13 @@ TASKS = {
             "save_checkpoints_steps": 2000,
             "max_eval_steps": 100,
         },
-        ("couple_encoder_decoder",),
+        (
+            "couple_encoder_decoder",
+            "num_decoder_layers",
+            "separate_decoder_positions",
+            "use_logits_bias",
+            "start_id",
+        ),
     ),
     "pretraining": TaskFlags(
         "Pre-training",
@@ -202,6 +234,29 @@ def groups_of(task: str | None) -> dict[str, tuple[Flag, ...]]:
     }
 
 
+def names_in(*titles: str) -> list[str]:
+    """Returns the names of the flags in these groups."""
+    return [flag.name for title in titles for flag in GROUPS[title]]
+
+
 def flags_of(task: str | None) -> list[Flag]:
     """Returns the flags of `groups_of(task)` in one list."""
     return [flag for group in groups_of(task).values() for flag in group]
+
+
+def defaults(task: str | None = None) -> dict[str, Any]:
+    """Returns the default of every flag that `task` takes, whatever `FLAGS` holds."""
+    table = {flag.name: flag.default for flag in flags_of(task)}
+    return {**table, "config_version": CONFIG_VERSION, GIVEN: []}
+
+
+def completed(task: str | None, params: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `params` over the defaults, with the names of those that were chosen under `GIVEN`.
+
+    A pretrained model brings its own values for the others. Where `params` started from `defaults`
+    or `as_dictionary`, a value that equals its default was not chosen unless its flag was set.
+    """
+    usual = defaults(task)
+    changed = {name for name, value in params.items() if name in usual and value != usual[name]}
+    given = {*params.get(GIVEN, params), *changed} - {GIVEN}
+    return usual | dict(params) | {GIVEN: sorted(given)}

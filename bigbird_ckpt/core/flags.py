@@ -18,6 +18,7 @@ from absl.flags import FLAGS, DEFINE_bool, DEFINE_enum, DEFINE_float, DEFINE_int
 
 from bigbird_ckpt.core import flag_table
 from bigbird_ckpt.core.files import PathLike, local_path, write_json
+from bigbird_ckpt.core.flag_table import CONFIG_VERSION, GIVEN, defaults
 from bigbird_ckpt.core.vocabulary import Vocabulary
 
 __all__ = [
@@ -34,8 +35,6 @@ __all__ = [
     "save",
 ]
 
-CONFIG_VERSION = 1
-
 
 def define(table: Iterable[flag_table.Flag], values: absl_flags.FlagValues) -> None:
     """Defines on `values` each flag of `table` that it does not have yet."""
@@ -49,23 +48,19 @@ def define(table: Iterable[flag_table.Flag], values: absl_flags.FlagValues) -> N
             DEFINE_bool(flag.name, flag.default, flag.help, **options)
         elif flag.value_type is str:
             DEFINE_string(flag.name, flag.default, flag.help, **options)
+        elif flag.value_type is list:
+            absl_flags.DEFINE_list(flag.name, flag.default, flag.help, **options)
         else:
             define_number: Any = DEFINE_integer if flag.value_type is int else DEFINE_float
             define_number(flag.name, flag.default, flag.help, flag.low, flag.high, **options)
-
-
-def defaults(task: str | None = None) -> dict[str, Any]:
-    """Returns the default of every flag that `task` takes, whatever `FLAGS` holds."""
-    table = {flag.name: flag.default for flag in flag_table.flags_of(task)}
-    return {**table, "config_version": CONFIG_VERSION}
 
 
 def as_dictionary(task: str | None = None, values: absl_flags.FlagValues = FLAGS) -> dict[str, Any]:
     """Returns the flags that `task` takes: the `params` of the models and of the trainer.
 
     A flag that was never set has that task's default. Without a task, the flags of all tasks are
-    returned, and shared ones have the classifier's defaults. With a `vocab_model_file`,
-    `vocab_size` is read from the file.
+    returned, and shared ones have the classifier's defaults. With a `vocab_model_file` and no
+    `init_checkpoint`, `vocab_size` is read from the file.
     """
     params = defaults(task)
     shared = {flag.name: flag.default for flag in flag_table.flags_of(None)}
@@ -74,7 +69,9 @@ def as_dictionary(task: str | None = None, values: absl_flags.FlagValues = FLAGS
         # A script that redefines a flag sets it through its default.
         if not flag.using_default_value or flag.default != shared[name]:
             params[name] = flag.value
-    if params["vocab_model_file"]:
+            params[GIVEN].append(name)
+    params[GIVEN].sort()
+    if params["vocab_model_file"] and not params["init_checkpoint"]:
         size = len(Vocabulary.from_file(params["vocab_model_file"]))
         if values["vocab_size"].present and params["vocab_size"] != size:
             raise ValueError(

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.core import attention_math, attention_passes
 from bigbird_ckpt.core.attention_math import REAL, AttentionSpec
-from bigbird_ckpt.core.primitives import Activation, dense, gelu, layer_norm, split_heads
+from bigbird_ckpt.core.primitives import Activation, dense, gelu, gelu_erf, layer_norm, split_heads
 from bigbird_ckpt.recompute.compiled import compiled_region
 from bigbird_ckpt.recompute.dropout import dropout_at
 from bigbird_ckpt.recompute.offload import offloading
@@ -85,8 +85,8 @@ def _activated(activation: Activation, inputs: Tensors, *_: Tensors) -> tf.Tenso
 
 def _activation(spec: LayerSpec) -> Activation:
     """Selective layers fuse GELU into one op that keeps only its input, as Megatron's do."""
-    if spec.activation is gelu and spec.plan.modules and "mlp" not in spec.plan.modules:
-        return lambda x: compiled_region(_activated, gelu)({"x": x}, {}, {})
+    if spec.activation in (gelu, gelu_erf) and spec.plan.modules and "mlp" not in spec.plan.modules:
+        return lambda x: compiled_region(_activated, spec.activation)({"x": x}, {}, {})
     return spec.activation
 
 

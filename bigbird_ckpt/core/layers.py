@@ -117,7 +117,9 @@ class TransformerLayer(ScopedLayer):
             plan = LayerPlan("tiled", self.tile_size) if self.tile_size else LayerPlan()
         if plan.granularity and not may_recompute():
             plan = LayerPlan()
-        spec = dataclasses.replace(self.spec, plan=plan)
+        spec = dataclasses.replace(
+            self.spec, attention=self.attn_layer.spec_for(constants), plan=plan
+        )
         if plan.granularity != "tiled":
             return transformer_layer(spec, inputs, self.tensors(), constants)
         with offloading([inputs["x"]] if plan.offload else []):

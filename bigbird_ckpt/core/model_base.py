@@ -24,7 +24,8 @@ class BigBirdModel(ScopedLayer):
 
     A longer sparse one rounds its length up to whole blocks; an input of exactly
     `max_encoder_length` tokens then gives an output of the rounded length, as in upstream. Every
-    other input keeps its length, and at real tokens gives what it would give if padded with id 0.
+    other input keeps its length, and at real tokens gives what it would give if padded. With
+    `attention_rules="huggingface"` the sparse pattern follows each input's own length instead.
     """
 
     embeder: EmbeddingLayer
@@ -95,10 +96,12 @@ class BigBirdModel(ScopedLayer):
             return missing and missing * (length == given)
         return tf.where(length == given, missing, 0)
 
-    def _filled(self, input_ids: Any) -> tf.Tensor:
+    def _filled(self, input_ids: Any, pad_id: int) -> tf.Tensor:
         """Checks the encoder's ids, and fills their last block."""
         ids = within_length(checked_ids("input_ids", input_ids), self.config.max_encoder_length)
-        return tf.pad(ids, [[0, 0], [0, self._filler(keras.ops.shape(ids)[1])]])
+        return tf.pad(
+            ids, [[0, 0], [0, self._filler(keras.ops.shape(ids)[1])]], constant_values=pad_id
+        )
 
     def _sequence_spec(self, input_ids: Any) -> keras.KerasTensor:
         batch, length = input_ids.shape

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import planning
+from bigbird_ckpt.core import planning, primitives
 from bigbird_ckpt.core.base import Dense
 from bigbird_ckpt.core.embeddings import EmbeddingLayer
 from bigbird_ckpt.core.encoder import EncoderStack
@@ -42,7 +42,7 @@ class BertModel(BigBirdModel):
                 width,
                 config.initializer_range,
                 True,
-                tf.tanh,
+                primitives.get_activation(config.pooler_act),
                 name="pooler/dense",
                 dtype=dtype,
             )
@@ -51,19 +51,24 @@ class BertModel(BigBirdModel):
     def call(
         self, input_ids: tf.Tensor, token_type_ids: Any = None, training: bool | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the output at each position and the pooled output. Id 0 is padding."""
-        ids = self._filled(input_ids)
+        """Returns the output at each position and the pooled output. `pad_id` is padding."""
+        ids = self._filled(input_ids, self.config.pad_id)
         if token_type_ids is not None:
             if not token_type_ids.shape.is_compatible_with(input_ids.shape):
                 raise ValueError(
                     f"token_type_ids has shape {token_type_ids.shape}, but input_ids "
                     f"{input_ids.shape}."
                 )
-            token_type_ids = self._filled(token_type_ids)
+            token_type_ids = self._filled(token_type_ids, 0)
         (policy,) = self._stack_policies([ids.shape], training)
         embedded = self.embeder(ids, token_type_ids, training=training)
-        sequence = self.encoder(embedded, ids > 0, training=training, policy=policy)
-        return sequence, self.pooler(sequence[:, 0])
+        real = ids != self.config.pad_id
+        sequence = self.encoder(embedded, real, training=training, policy=policy)
+        if self.config.pooling == "first":
+            return sequence, self.pooler(sequence[:, 0])
+        shares = tf.cast(real, tf.float32)[:, None]
+        shares /= tf.maximum(tf.reduce_sum(shares, 2, keepdims=True), 1)
+        return sequence, self.pooler(tf.matmul(tf.cast(shares, sequence.dtype), sequence)[:, 0])
 
     def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
         rows, table = self.config.vocab_size, planning.weight_bytes([self.embeder.word_embeddings])

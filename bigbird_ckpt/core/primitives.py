@@ -50,6 +50,12 @@ def gelu(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(wide * gate, x.dtype)
 
 
+def gelu_erf(x: tf.Tensor) -> tf.Tensor:
+    """The exact GELU, which BERT and RoBERTa use."""
+    wide = widened(x)
+    return tf.cast(0.5 * wide * (1 + tf.math.erf(wide * math.sqrt(0.5))), x.dtype)
+
+
 def linear(x: tf.Tensor) -> tf.Tensor:
     """No activation."""
     return x
@@ -57,6 +63,7 @@ def linear(x: tf.Tensor) -> tf.Tensor:
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": gelu,
+    "gelu_erf": gelu_erf,
     "relu": tf.nn.relu,
     "tanh": tf.tanh,
     "linear": linear,

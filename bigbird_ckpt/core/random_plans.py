@@ -81,6 +81,20 @@ def _general_plan(
     return table[:, 1:-1]
 
 
+def huggingface_blocks(
+    length: int, block_size: int, heads: int, count: int, seed: int, training: bool
+) -> np.ndarray | None:
+    """Returns the table that `transformers` has for an input; None where it attends fully.
+
+    It draws blocks only in training. At inference every one of them is block 0.
+    """
+    blocks = -(-length // block_size)
+    if blocks <= 5 + 2 * count:
+        return None
+    drawn = random_blocks(blocks * block_size, block_size, heads, count, seed) if training else None
+    return np.zeros((heads, blocks - 2, count), np.int32) if drawn is None else drawn
+
+
 def key_blocks(random: np.ndarray) -> np.ndarray:
     """Returns int32 (blocks, heads, 5 + count): all the key blocks of each query block.
 

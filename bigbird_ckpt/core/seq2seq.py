@@ -16,7 +16,6 @@ from bigbird_ckpt.core.embeddings import EmbeddingLayer, TiedTable
 from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.core.model_base import BigBirdModel, checked_ids
 from bigbird_ckpt.core.stack import Stack
-from bigbird_ckpt.core.vocabulary import END_ID, PAD_ID, START_ID
 from bigbird_ckpt.recompute import internals
 from bigbird_ckpt.recompute.calibration import Cost
 from bigbird_ckpt.recompute.cost_model import Workload
@@ -50,9 +49,18 @@ class TransformerModel(BigBirdModel):
         self._search_settings()
         for_encoder, for_decoder = self._stack_params()
         with self.own_scope(config.scope):
-            self.embeder = EmbeddingLayer(config, token_types=False, dtype=dtype)
+            self.embeder = EmbeddingLayer(config, has_decoder=True, dtype=dtype)
             self.encoder = EncoderStack(for_encoder, dtype=dtype)
             self.decoder = DecoderStack(for_decoder, encoder=self.encoder, dtype=dtype)
+            self.logits_bias = None
+            if config.use_logits_bias:
+                self.logits_bias = self.add_weight(
+                    name="logits_bias",
+                    shape=(config.vocab_size,),
+                    initializer="zeros",
+                    trainable=False,
+                    autocast=False,
+                )
 
     @property
     def layer_counts(self) -> list[int]:
@@ -70,15 +78,17 @@ class TransformerModel(BigBirdModel):
             raise ValueError(f"alpha must be a finite number, not {alpha!r}.")
         return int(beams), float(alpha)
 
-    def get_inputs_from_targets(self, targets: Any, start_token_ids: Any = START_ID) -> tf.Tensor:
+    def get_inputs_from_targets(self, targets: Any, start_token_ids: Any = None) -> tf.Tensor:
         """Shifts each row right behind its start id, and keeps as many ids as the row had."""
         targets = checked_ids("target_ids", targets)
+        if start_token_ids is None:
+            start_token_ids = self.config.start_id
         starts = tf.zeros_like(targets[:, :1]) + tf.reshape(
             tf.cast(start_token_ids, tf.int32), [-1, 1]
         )
-        counts = tf.reduce_sum(tf.cast(targets != PAD_ID, tf.int32), 1, keepdims=True)
+        counts = tf.reduce_sum(tf.cast(targets != self.config.pad_id, tf.int32), 1, keepdims=True)
         kept = tf.range(keras.ops.shape(targets)[1]) < counts
-        return tf.where(kept, tf.concat([starts, targets[:, :-1]], 1), PAD_ID)
+        return tf.where(kept, tf.concat([starts, targets[:, :-1]], 1), self.config.pad_id)
 
     @internals.unconverted
     def call(
@@ -96,9 +106,9 @@ class TransformerModel(BigBirdModel):
         predicted = None if training else self._search(encoded, real)
         targets = checked_ids("target_ids", predicted if target_ids is None else target_ids)
         hidden = self._decode(targets, encoded, real, words, training, policy)
-        logits = decoding.logits(words.for_scores, hidden)
+        logits = decoding.logits(words.for_scores, hidden, self._bias())
         chosen = tf.gather(logits, targets, batch_dims=2) - tf.reduce_logsumexp(logits, -1)
-        log_probs = tf.where(targets == PAD_ID, tf.zeros([], chosen.dtype), chosen)
+        log_probs = tf.where(targets == self.config.pad_id, tf.zeros([], chosen.dtype), chosen)
         if predicted is None:
             predicted = tf.argmax(logits, -1, tf.int32)
         return (log_probs, logits, predicted), encoded
@@ -125,8 +135,8 @@ class TransformerModel(BigBirdModel):
             checked_ids("target_ids", target_ids),
         )
         hidden = self.hidden_states(input_ids, targets, training, words)
-        losses = vocabulary_loss(hidden, words.for_scores, targets, label_smoothing=label_smoothing)
-        return tf.where(targets == PAD_ID, tf.zeros([], losses.dtype), losses)
+        losses = vocabulary_loss(hidden, words.for_scores, targets, self._bias(), label_smoothing)
+        return tf.where(targets == self.config.pad_id, tf.zeros([], losses.dtype), losses)
 
     @internals.unconverted
     def generate(self, input_ids: Any) -> tf.Tensor:
@@ -138,14 +148,20 @@ class TransformerModel(BigBirdModel):
         with internals.stop_recording():
             return self._search(*self._encode(input_ids, None, None, False)[:2])
 
+    def _bias(self) -> tf.Tensor | None:
+        return None if self.logits_bias is None else internals.stored_value(self.logits_bias)
+
     def _encode(self, input_ids: Any, targets: Any, words: Any, training: bool | None) -> Any:
-        ids = self._filled(input_ids)
+        ids = self._filled(input_ids, self.config.pad_id)
         shapes = [
             ids.shape,
             (None, None) if targets is None else checked_ids("target_ids", targets).shape,
         ]
         policies = self._stack_policies(shapes, training)
-        embedded, real = self.embeder(ids, training=training, words=words), ids != PAD_ID
+        embedded, real = (
+            self.embeder(ids, training=training, words=words),
+            ids != self.config.pad_id,
+        )
         return (
             self.encoder(embedded, real, training=training, policy=policies[0]),
             real,
@@ -162,7 +178,7 @@ class TransformerModel(BigBirdModel):
             )
         ids = within_length(ids, self.config.max_decoder_length, "max_decoder_length")
         causal = create_self_attention_mask(keras.ops.shape(ids)[1]) > 0
-        embedded = self.embeder(ids, training=training, words=words)
+        embedded = self.embeder(ids, training=training, words=words, for_decoder=True)
         return self.decoder(embedded, causal, encoded, real, training=training, policy=policy)
 
     def _search(self, encoded: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
@@ -173,11 +189,12 @@ class TransformerModel(BigBirdModel):
             embeder.scale,
             self.config.max_decoder_length,
             beams,
-            *(START_ID, END_ID, PAD_ID),
+            *(self.config.start_id, self.config.end_id, self.config.pad_id),
         )
         with internals.stop_recording():
             outer = {"words": internals.stored_value(embeder.word_embeddings)}
-            outer |= {"positions": internals.stored_value(embeder.position_embeddings)}
+            outer |= {"positions": embeder.positions(for_decoder=True)}
+            outer |= {} if self.logits_bias is None else {"bias": self._bias()}
             outer |= self.decoder.layer_norm.tensors("norm") | {"alpha": tf.constant(alpha)}
             weights = [
                 {

@@ -10,6 +10,7 @@ from bigbird_ckpt.core import planning
 from bigbird_ckpt.core.base import LayerNorm, ScopedLayer
 from bigbird_ckpt.core.config import ModelConfig, saved_params
 from bigbird_ckpt.recompute.calibration import Cost
+from bigbird_ckpt.recompute.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.policy import RecomputePolicy
 from bigbird_ckpt.recompute.transform import run_region
 
@@ -31,6 +32,11 @@ class Stack(ScopedLayer):
         super().__init__(name=name, **kwargs)
         self.params = dict(params)
         self.config = config
+        self.input_dropout = None
+        if config.drops_after_norm:
+            self.input_dropout = RecomputingDropout(
+                config.hidden_dropout_prob, name="input_dropout", dtype=self.dtype_policy
+            )
 
     def _new_norm(self) -> LayerNorm:
         size, epsilon = self.config.hidden_size, self.config.layer_norm_epsilon
@@ -38,9 +44,14 @@ class Stack(ScopedLayer):
 
     def _own_norm(self, x: tf.Tensor, policy: RecomputePolicy, training: bool) -> tf.Tensor:
         """Kept, its intermediates would be as large as several layers' saved inputs."""
+
+        def normalized(x: tf.Tensor) -> tf.Tensor:
+            x = self.layer_norm(x)
+            return x if self.input_dropout is None else self.input_dropout(x, training=training)
+
         if not policy.is_on:
-            return self.layer_norm(x)
-        return run_region(self.layer_norm, [x], {}, "the stack's LayerNorm", training=training)
+            return normalized(x)
+        return run_region(normalized, [x], {}, "the stack's LayerNorm", training=training)
 
     def _parts(
         self, layers: Sequence[Any], size: planning.Size, measured_at: planning.Size | None

@@ -14,11 +14,13 @@ class Examples(abc.ABC):
     """Examples made of int32 fields.
 
     Attributes:
-        shapes: Each field's shape in a batch row: `(length,)` to pad with zeros, `()` for one id.
+        shapes: Each field's shape in a batch row: `(length,)` to pad, `()` for one id.
+        pads: What each field is padded with.
         fingerprint: A hash of the data behind the examples.
     """
 
     shapes: tuple[Shape, ...]
+    pads: tuple[int, ...]
     fingerprint: str
 
     @abc.abstractmethod
@@ -35,7 +37,10 @@ class Examples(abc.ABC):
 
     def rows(self, picks: Sequence[tuple[int, Draw]]) -> tuple[np.ndarray, ...]:
         """Returns one array for each field, with a row for each `(index, draw)`."""
-        batch = tuple(np.zeros((len(picks), *shape), np.int32) for shape in self.shapes)
+        batch = tuple(
+            np.full((len(picks), *shape), pad, np.int32)
+            for shape, pad in zip(self.shapes, self.pads, strict=True)
+        )
         for row, (index, draw) in enumerate(picks):
             for field, ids in zip(batch, self.example(index, draw), strict=True):
                 field.reshape(len(picks), -1)[row, : len(ids)] = ids

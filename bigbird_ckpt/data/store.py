@@ -21,6 +21,7 @@ class TokenStore(Examples):
         examples: For each example, one sequence of ids for each field.
         shapes: Each field's shape in a batch row.
         tmp_dir: Where to put the file, which goes when the store or the process does.
+        pads: What the first fields are padded with. The others get zeros.
     """
 
     def __init__(
@@ -28,8 +29,10 @@ class TokenStore(Examples):
         examples: Iterable[Sequence[Ids]],
         shapes: Sequence[Shape],
         tmp_dir: PathLike | None = None,
+        pads: Sequence[int] = (),
     ) -> None:
         self.shapes = tuple(shapes)
+        self.pads = (*pads, *[0] * (len(shapes) - len(pads)))
         self._file = tempfile.TemporaryFile(dir=tmp_dir)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()

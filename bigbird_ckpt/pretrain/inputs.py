@@ -42,8 +42,11 @@ def tokenize(
     if params["preprocessed_data"]:
         sizes = masking.max_encoder_length, masking.max_predictions_per_seq
         limits = len(vocabulary), params["type_vocab_size"]
-        features = (read_features(record, *sizes, *limits, masking.use_nsp) for record in split)
-        store = TokenStore(features, feature_shapes(*sizes), tmp_dir)
+        pad = vocabulary.special("pad")
+        features = (
+            read_features(record, *sizes, *limits, masking.use_nsp, pad) for record in split
+        )
+        store = TokenStore(features, feature_shapes(*sizes), tmp_dir, [pad])
         _log.info("%s: %d examples.", split, len(store))
         return store
     tokens = 0

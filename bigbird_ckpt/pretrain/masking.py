@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bigbird_ckpt.core.vocabulary import CLS_ID, MASK_ID, SEP_ID, UNKNOWN_ID, Vocabulary
+from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Draw, Examples
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrain.features import Features, feature_shapes
@@ -46,6 +46,8 @@ class MaskedDocuments(Examples):
 
     def __init__(self, documents: TokenStore, vocabulary: Vocabulary, masking: Masking) -> None:
         self.shapes = feature_shapes(masking.max_encoder_length, masking.max_predictions_per_seq)
+        self.pads = (vocabulary.special("pad"), *[0] * (len(self.shapes) - 1))
+        self._cls, self._sep, self._mask = map(vocabulary.special, ("cls", "sep", "mask"))
         self.fingerprint = documents.fingerprint
         self._documents = documents
         self._masking = masking
@@ -53,8 +55,8 @@ class MaskedDocuments(Examples):
         self._ordinary = np.array(vocabulary.ordinary_ids())
         if not len(self._ordinary):
             raise ValueError(
-                f"The vocabulary has only {len(vocabulary)} pieces, but ids up to {UNKNOWN_ID} are "
-                "special; use a larger one."
+                f"The vocabulary has only {len(vocabulary)} pieces, all of them special; "
+                "use a larger one."
             )
         if masking.use_nsp and len(documents) < 2:
             raise ValueError("use_nsp needs at least two documents in each split; add some.")
@@ -70,16 +72,16 @@ class MaskedDocuments(Examples):
             segments, label = self._pair(index, length - 3, rng)
         else:
             segments, label = [self._span(index, length - 2, rng)], 0
-        ids, types, words = [CLS_ID], [0], list[range]()
+        ids, types, words = [self._cls], [0], list[range]()
         for number, segment in enumerate(segments):
             bounds = (self._bounds(segment, len(segment)) + len(ids)).tolist()
             words += map(range, bounds, bounds[1:])
-            ids += [*segment.tolist(), SEP_ID]
+            ids += [*segment.tolist(), self._sep]
             types += [number] * (len(segment) + 1)
         positions, shown = self._choose(words, rng), np.array(ids)
         hidden, fate = shown[positions], rng.random_sample(len(positions))
         random_ids = rng.choice(self._ordinary, len(positions))
-        shown[positions] = np.select([fate < 0.8, fate < 0.9], [MASK_ID, random_ids], hidden)
+        shown[positions] = np.select([fate < 0.8, fate < 0.9], [self._mask, random_ids], hidden)
         return Features(shown, types, positions, hidden, [1] * len(positions), [label])
 
     def _bounds(self, ids: np.ndarray, room: int) -> np.ndarray:

@@ -11,6 +11,7 @@ def read_features(
     vocab_size: int,
     type_vocab_size: int,
     use_nsp: bool,
+    pad_id: int = 0,
 ) -> Features:
     """Returns a record's fields without their padding, which may be of any length."""
     ids = record.integers("input_ids", vocab_size, "the vocabulary's size")
@@ -24,7 +25,7 @@ def read_features(
             f"masked_lm fields {len(positions)}, {len(targets)} and {len(weights)}; give each "
             "group one length."
         )
-    used = max((place + 1 for place, token in enumerate(ids) if token), default=0)
+    used = max((place + 1 for place, token in enumerate(ids) if token != pad_id), default=0)
     if used > length:
         raise record.error(f"input_ids has {used} tokens; raise --max_encoder_length to that.")
     kept = [place for place, weight in enumerate(weights) if weight]
@@ -33,7 +34,7 @@ def read_features(
             f"there are {len(kept)} predictions; raise --max_predictions_per_seq to that."
         )
     positions, targets = [positions[i] for i in kept], [targets[i] for i in kept]
-    if padded := [position for position in positions if not ids[position]]:
+    if padded := [position for position in positions if ids[position] == pad_id]:
         raise record.error(f"position {padded[0]} is padding; give it the masked_lm_weight 0.")
     name, labels = "next_sentence_labels", [0]
     if use_nsp or record.has(name):

@@ -87,7 +87,7 @@ class PretrainingTask(Task):
             return tf.stack([words, tf.zeros_like(words)])
         return tf.stack([words, model.next_sentence(pooled, given.next_sentence_labels)[0]])
 
-    def counts(self, batch: Batch) -> tuple[int, int]:
+    def counts(self, batch: Batch, params: Params) -> tuple[int, int]:
         return int(np.count_nonzero(Features(*batch).masked_lm_weights)), len(batch[0])
 
     def score(self, model: PretrainingModel, batch: Batch) -> dict[str, tf.Tensor]:

@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from bigbird_ckpt.core.files import write_atomically
+from bigbird_ckpt.core.vocabulary import SENTENCEPIECE_FILE, TOKENIZER_FILE, Vocabulary
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights/"  # An array named `weights/<path>` is the model's weight with that path.
 
-_MANIFEST, _VOCABULARY = "manifest.json", "vocab.model"
+_MANIFEST = "manifest.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 
 
@@ -41,12 +42,12 @@ def write_archive(
     path: Path,
     arrays: Iterable[tuple[str, np.ndarray]],
     manifest: Mapping[str, Any],
-    vocabulary: bytes,
+    vocabulary: Vocabulary,
 ) -> None:
     """Writes a checkpoint atomically. If `arrays` raises an error, nothing is left behind."""
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps({**manifest, "format_version": FORMAT_VERSION}))
-        archive.writestr(_VOCABULARY, vocabulary)
+        archive.writestr(vocabulary.file_name, vocabulary.serialized)
         for name, value in arrays:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, value, allow_pickle=False)
@@ -65,7 +66,8 @@ class Archive:
         if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"{path} has format version {version!r}; upgrade bigbird-ckpt.")
         with self._open() as archive:
-            self.vocabulary = archive.read(_VOCABULARY)
+            is_json = TOKENIZER_FILE in archive.namelist()
+            self.vocabulary = archive.read(TOKENIZER_FILE if is_json else SENTENCEPIECE_FILE)
             self.names = [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
 
     def read(self, name: str) -> np.ndarray:

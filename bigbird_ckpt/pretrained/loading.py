@@ -9,6 +9,7 @@ import numpy as np
 
 from bigbird_ckpt.core.files import PathLike
 from bigbird_ckpt.pretrained.sources import open_source
+from bigbird_ckpt.pretrained.weight_source import WeightSource
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +33,21 @@ def load_weights(model: keras.layers.Layer, path: PathLike) -> LoadReport:
     Args:
         model: Any Keras layer or model whose weights exist.
         path: One of our `ckpt-<step>.npz` files, the prefix of a name-based TensorFlow checkpoint,
-            or a folder or run, whose newest checkpoint is taken.
+            a folder or run, whose newest checkpoint is taken, or a Hugging Face model's name or
+            folder. For that, `from_pretrained` also builds the matching model.
 
     Raises:
         ValueError: If no name matches, a shape conflicts or the file is damaged. The model is then
             unchanged.
     """
+    return load_source(model, open_source(path))
+
+
+def load_source(model: keras.layers.Layer, source: WeightSource) -> LoadReport:
+    """Does what `load_weights` does, with a checkpoint that is open."""
     weights = weights_by_path(model)
-    source = open_source(path)
+    if source.adapted:
+        source = source.adapted({name: tuple(weight.shape) for name, weight in weights.items()})
     stored = set(source.names)
     found = {name: key for name in weights for key in _spellings(name) if key in stored}
     matched = {key: weights[name] for name, key in found.items()}

@@ -1,43 +1,52 @@
 """Finds the checkpoint that a path means, and reads its weights by name."""
 
-import dataclasses
 import re
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
+from bigbird_ckpt.core import flag_table
 from bigbird_ckpt.core.files import PathLike, local_path
+from bigbird_ckpt.core.hub_files import ModelFiles, is_hub_name
 from bigbird_ckpt.pretrained.archive import WEIGHTS, Archive, list_archives
+from bigbird_ckpt.pretrained.hub_source import open_hub_model
+from bigbird_ckpt.pretrained.weight_source import WeightSource
 
-
-@dataclasses.dataclass(frozen=True)
-class WeightSource:
-    """Named arrays in a checkpoint, and their SentencePiece model if the format holds one."""
-
-    path: Path
-    names: Sequence[str]
-    read: Callable[[str], np.ndarray]
-    vocabulary: bytes | None = None
+# What a run hands on to one that starts from it, besides the flags of its own task's head.
+_HANDED_ON = (
+    *flag_table.names_in("Architecture", "Attention"),
+    *("norm_before_dropout", "vocab_size", "pad_id", "end_id"),
+    *flag_table.TASKS["summarization"].architecture,
+    *flag_table.TASKS["classifier"].architecture,
+)
 
 
 def open_source(path: PathLike) -> WeightSource:
-    """Opens a checkpoint file or prefix, or the newest checkpoint in a folder or a run."""
+    """Opens a Hugging Face model, a checkpoint, or the newest checkpoint in a folder or a run."""
+    if is_hub_name(path):
+        return open_hub_model(ModelFiles(str(path)))
     found = local_path(path, "The checkpoint")
     if found.is_dir():
+        is_hub_model = any(found.glob("*.safetensors")) or (found / "config.json").is_file()
+        if is_hub_model and not any(found.glob("*.index")):
+            return open_hub_model(ModelFiles(found))
         found = _newest_in(found)
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(found.absolute()))
     if Path(f"{prefix}.index").is_file():
         return _open_tensorflow(prefix)
     if not found.is_file():
         raise ValueError(
-            f"There is no checkpoint at {str(path)!r}; give a run's folder, a ckpt-<step>.npz file "
-            "or the prefix of a TensorFlow checkpoint."
+            f"There is no checkpoint at {str(path)!r}; give a run's folder, a ckpt-<step>.npz file, "
+            "a Hugging Face model's name or folder, or the prefix of a TensorFlow checkpoint."
         )
     archive = Archive(found)
     names = [name.removeprefix(WEIGHTS) for name in archive.names if name.startswith(WEIGHTS)]
-    return WeightSource(found, names, lambda name: archive.read(WEIGHTS + name), archive.vocabulary)
+    saved = archive.manifest["params"]
+    params = {name: saved[name] for name in _HANDED_ON if name in saved}
+    return WeightSource(
+        found, names, lambda name: archive.read(WEIGHTS + name), archive.vocabulary, params
+    )
 
 
 def _newest_in(folder: Path) -> Path:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from bigbird_ckpt.core.files import PathLike
-from bigbird_ckpt.core.vocabulary import END_ID, Vocabulary
+from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
 from bigbird_ckpt.data.readers import Split
 from bigbird_ckpt.data.store import TokenStore
@@ -24,8 +24,8 @@ def prepare(text: str, substitute_newline: str | None) -> str:
 
 def decode(ids: Iterable[int], vocabulary: Vocabulary, substitute_newline: str | None) -> str:
     """Returns the text before the end id. A substitute such as `<n>` becomes a newline again."""
-    kept = [*map(int, ids), END_ID]
-    text = vocabulary.decode(kept[: kept.index(END_ID)])
+    kept = [*map(int, ids), vocabulary.special("end")]
+    text = vocabulary.decode(kept[: kept.index(kept[-1])])
     if substitute_newline and _SPECIAL.fullmatch(mark := substitute_newline.strip()):
         text = re.sub(rf" ?{re.escape(mark)} ?", "\n", text)
     return text
@@ -53,12 +53,15 @@ def tokenize(
     def examples() -> Iterator[tuple[list[int], list[int]]]:
         nonlocal cut_documents, cut_summaries
         for document, summary in pairs(split, substitute_newline):
-            source, target = vocabulary.encode(document), [*vocabulary.encode(summary), END_ID]
-            cut_documents += len(source) > lengths[0]
+            source, cut = vocabulary.encode_start(document, lengths[0])
+            target = [*vocabulary.encode_start(summary, lengths[1])[0], vocabulary.special("end")]
+            cut_documents += cut
             cut_summaries += len(target) > lengths[1]
-            yield source[: lengths[0]], target[: lengths[1]]
+            yield source, target[: lengths[1]]
 
-    store = TokenStore(examples(), [(lengths[0],), (lengths[1],)], tmp_dir)
+    store = TokenStore(
+        examples(), [(lengths[0],), (lengths[1],)], tmp_dir, [vocabulary.special("pad")] * 2
+    )
     _log.info(
         "%s: %d documents, %d cut to %d tokens; %d summaries cut to %d.",
         *(split, len(store), cut_documents, lengths[0], cut_summaries, lengths[1]),

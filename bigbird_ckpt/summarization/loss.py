@@ -6,11 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from bigbird_ckpt.core.primitives import widened
-from bigbird_ckpt.core.vocabulary import PAD_ID
+from bigbird_ckpt.core.tokenization import PAD_ID
 
 
 def padded_cross_entropy_loss(
-    logits: Any, labels: Any, smoothing: float, vocab_size: int
+    logits: Any, labels: Any, smoothing: float, vocab_size: int, pad_id: int = PAD_ID
 ) -> tf.Tensor:
     """Returns the mean loss over the labels that are not padding, or 0 if `labels` is None.
 
@@ -35,7 +35,7 @@ def padded_cross_entropy_loss(
     weights = tf.one_hot(labels, vocab_size, 1 - smoothing, other, dtype=tf.float32)
     losses = tf.nn.softmax_cross_entropy_with_logits(tf.cast(weights, logits.dtype), logits)
     losses = tf.where((labels >= 0) & (labels < vocab_size), losses - entropy, math.nan)
-    return mean_over_tokens(_without_padding(losses, labels), labels)
+    return mean_over_tokens(_without_padding(losses, labels, pad_id), labels, pad_id)
 
 
 def token_losses(model: Any, input_ids: tf.Tensor, target_ids: tf.Tensor, training: bool) -> Any:
@@ -43,12 +43,14 @@ def token_losses(model: Any, input_ids: tf.Tensor, target_ids: tf.Tensor, traini
     smoothing = model.params["label_smoothing"]
     losses = model.token_losses(input_ids, target_ids, smoothing, training=training)
     entropy = smoothing_entropy(smoothing, model.params["vocab_size"])
-    return _without_padding(losses - entropy, target_ids)
+    return _without_padding(losses - entropy, target_ids, model.config.pad_id)
 
 
-def mean_over_tokens(losses: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+def mean_over_tokens(losses: tf.Tensor, labels: tf.Tensor, pad_id: int = PAD_ID) -> tf.Tensor:
     """Divides the sum of `losses` by the number of labels that are not padding."""
-    return tf.reduce_sum(losses) / tf.maximum(tf.math.count_nonzero(labels, dtype=losses.dtype), 1)
+    return tf.reduce_sum(losses) / tf.maximum(
+        tf.math.count_nonzero(labels != pad_id, dtype=losses.dtype), 1
+    )
 
 
 def smoothing_entropy(smoothing: float, vocab_size: int) -> float:
@@ -59,5 +61,5 @@ def smoothing_entropy(smoothing: float, vocab_size: int) -> float:
     return -(1 - smoothing) * math.log(1 - smoothing) - others
 
 
-def _without_padding(losses: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    return tf.where(tf.equal(labels, PAD_ID), tf.zeros_like(losses), losses)
+def _without_padding(losses: tf.Tensor, labels: tf.Tensor, pad_id: int) -> tf.Tensor:
+    return tf.where(tf.equal(labels, pad_id), tf.zeros_like(losses), losses)

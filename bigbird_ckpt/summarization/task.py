@@ -13,6 +13,7 @@ from bigbird_ckpt.core.files import json_line, write_atomically
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.readers import Split
 from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.summarization import inputs, loss
 from bigbird_ckpt.training.task import Batch, Evaluation, Params, PredictingTask, Rows
 
@@ -31,6 +32,9 @@ class SummarizationTask(PredictingTask):
     def check(self, params: Params) -> None:
         loss.smoothing_entropy(params["label_smoothing"], params["vocab_size"])
 
+    def adapt(self, source: WeightSource, params: Params) -> dict[str, Any]:
+        return {}
+
     def layer_counts(self, params: Params) -> list[int]:
         layers = params["num_hidden_layers"]
         return [layers, params.get("num_decoder_layers") or layers]
@@ -48,8 +52,9 @@ class SummarizationTask(PredictingTask):
 
     def trained_weights(self, model: keras.layers.Layer, params: Params) -> list[keras.Variable]:
         """Pegasus, which upstream knows by its lack of biases, has a fixed position table."""
-        fixed = None if params["use_bias"] else _PEGASUS_POSITIONS
-        return [weight for weight in model.trainable_weights if weight.path != fixed]
+        is_learned = params["use_bias"] or params["separate_decoder_positions"]
+        fixed = None if is_learned else _PEGASUS_POSITIONS
+        return [weight for weight in super().trained_weights(model, params) if weight.path != fixed]
 
     def schedule(self, params: Params) -> optimization.LinearWarmupRsqrtDecay:
         return optimization.LinearWarmupRsqrtDecay(
@@ -58,16 +63,18 @@ class SummarizationTask(PredictingTask):
 
     def loss(self, model: keras.layers.Layer, batch: Batch) -> tf.Tensor:
         document, summary = batch
-        return loss.mean_over_tokens(loss.token_losses(model, document, summary, True), summary)
+        return loss.mean_over_tokens(
+            loss.token_losses(model, document, summary, True), summary, model.config.pad_id
+        )
 
-    def counts(self, batch: Batch) -> int:
-        return int(np.count_nonzero(batch[1]))
+    def counts(self, batch: Batch, params: Params) -> int:
+        return int(np.count_nonzero(batch[1] != params["pad_id"]))
 
     def score(self, model: keras.layers.Layer, batch: Batch) -> dict[str, tf.Tensor]:
         document, summary = batch
         return {
             "loss": tf.reduce_sum(loss.token_losses(model, document, summary, False), 1),
-            "tokens": tf.math.count_nonzero(summary, 1),
+            "tokens": tf.math.count_nonzero(summary != model.config.pad_id, 1),
             **self.serve(model, document),
         }
 
@@ -95,8 +102,9 @@ class SummarizationTask(PredictingTask):
     ) -> Iterator[tuple[list[int], bool]]:
         length = params["max_encoder_length"]
         for text in texts:
-            ids = vocabulary.encode(inputs.prepare(text, params["substitute_newline"]))
-            yield ids[:length], len(ids) > length
+            yield vocabulary.encode_start(
+                inputs.prepare(text, params["substitute_newline"]), length
+            )
 
     def answer(self, row: Rows, vocabulary: Vocabulary, params: Params) -> dict[str, Any]:
         return {"summary": inputs.decode(row["pred_ids"], vocabulary, params["substitute_newline"])}

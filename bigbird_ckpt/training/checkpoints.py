@@ -45,7 +45,7 @@ class CheckpointWriter:
             "data_fingerprint": self.data_fingerprint,
         }
         path = archive.archive_path(self.folder, position.step)
-        archive.write_archive(path, self._arrays(position), manifest, self.vocabulary.serialized)
+        archive.write_archive(path, self._arrays(position), manifest, self.vocabulary)
         for old in archive.list_archives(self.folder)[: -self.params["keep_checkpoint_max"]]:
             old.unlink()
         for unfinished in self.folder.glob("ckpt-*.npz.partial"):

@@ -14,7 +14,6 @@ from bigbird_ckpt.training.task import Params, Task
 FORMAT_VERSION = 1
 
 _EXTRA, _MANIFEST = "assets.extra", "bigbird_ckpt.json"
-_PER_TOKEN = ("input_ids", "segment_ids")
 
 
 def check_destination(folder: Path) -> None:
@@ -35,10 +34,13 @@ def export(
     """Saves `task.serve` as the default signature, for any batch size, with the vocabulary."""
     check_destination(folder)
     length = params["max_encoder_length"]
+    pads = {"input_ids": params["pad_id"], "segment_ids": 0}
 
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         named = zip(task.serving_inputs, inputs, strict=True)
-        return task.serve(model, *(_pad(x, n, length) if n in _PER_TOKEN else x for n, x in named))
+        return task.serve(
+            model, *(_pad(x, n, length, pads[n]) if n in pads else x for n, x in named)
+        )
 
     specs = [tf.TensorSpec((None, None), tf.int32, name) for name in task.serving_inputs]
     root = tf.Module()
@@ -54,7 +56,7 @@ def export(
             tf.saved_model.save(root, str(partial), root.serve, options)
         manifest = {"format_version": FORMAT_VERSION, "task": task.name, "step": step}
         write_json(partial / _EXTRA / _MANIFEST, {**manifest, "params": dict(params)})
-        (partial / _EXTRA / "vocab.model").write_bytes(vocabulary.serialized)
+        (partial / _EXTRA / vocabulary.file_name).write_bytes(vocabulary.serialized)
         if folder.exists():
             folder.rename(old)
         partial.rename(folder)
@@ -65,8 +67,10 @@ def export(
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _pad(ids: tf.Tensor, name: str, length: int) -> tf.Tensor:
+def _pad(ids: tf.Tensor, name: str, length: int, pad: int) -> tf.Tensor:
     given = tf.shape(ids)[1]
     message = [f"{name} has", given, f"tokens, but this model takes at most {length}."]
     with tf.control_dependencies([tf.debugging.Assert(given <= length, message)]):
-        return tf.ensure_shape(tf.pad(ids, [[0, 0], [0, length - given]]), (None, length))
+        return tf.ensure_shape(
+            tf.pad(ids, [[0, 0], [0, length - given]], constant_values=pad), (None, length)
+        )

@@ -45,6 +45,7 @@ class TrainStep:
     def __init__(self, task: Task, model: keras.layers.Layer, params: Params) -> None:
         self._task = task
         self._model = model
+        self._params = params
         self._weights = {weight.path: weight for weight in task.trained_weights(model, params)}
         self.schedule = task.schedule(params)
         self.optimizer = optimization.get_optimizer(params, self.schedule)
@@ -84,7 +85,7 @@ class TrainStep:
             return None
 
     def _accumulate(self, batches: Sequence[Batch]) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        counts = np.array([self._task.counts(batch) for batch in batches], np.float32)
+        counts = np.array([self._task.counts(batch, self._params) for batch in batches], np.float32)
         shares = [tf.constant(share) for share in counts / np.maximum(counts.sum(0), 1)]
         loss, total = self.gradients(batches[0], shares[0])
         for batch, share in zip(batches[1:], shares[1:], strict=True):

@@ -14,6 +14,7 @@ from bigbird_ckpt.core import optimization
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.pretrained.weight_source import WeightSource
 
 Params = Mapping[str, Any]
 Batch = tuple[tf.Tensor, ...]
@@ -53,6 +54,12 @@ class Task(abc.ABC):
     def check(self, params: Params) -> None:  # noqa: B027
         """Refuses flags that make no sense together. Needs no data."""
 
+    def adapt(self, source: WeightSource, params: Params) -> dict[str, Any]:
+        """Refuses starting weights that cannot serve, and returns further settings for others."""
+        if source.params.get("separate_decoder_positions"):
+            raise ValueError(f"{source.path} is an encoder and a decoder; give it to summarize.")
+        return {}
+
     def layer_counts(self, params: Params) -> list[int]:
         """Returns the number of layers in each of the model's stacks."""
         return [params["num_hidden_layers"]]
@@ -71,7 +78,13 @@ class Task(abc.ABC):
 
     def trained_weights(self, model: keras.layers.Layer, params: Params) -> list[keras.Variable]:
         """Returns the weights to update."""
-        return model.trainable_weights
+        count = params["num_frozen_layers"]
+        if count is None:
+            return model.trainable_weights
+        parts = ["embeddings", *(f"encoder/layer_{index}" for index in range(count))]
+        parts += ["encoder/LayerNorm"] * (params["norm_type"] == "postnorm")  # the embeddings'
+        frozen = tuple(f"{params['scope']}/{part}/" for part in parts)
+        return [weight for weight in model.trainable_weights if not weight.path.startswith(frozen)]
 
     def schedule(self, params: Params) -> keras.optimizers.schedules.LearningRateSchedule:
         """Returns the learning rate by step."""
@@ -83,7 +96,7 @@ class Task(abc.ABC):
     def loss(self, model: keras.layers.Layer, batch: Batch) -> tf.Tensor:
         """Returns a batch's mean training loss in float32, or a vector of means to be added up."""
 
-    def counts(self, batch: Batch) -> Any:
+    def counts(self, batch: Batch, params: Params) -> Any:
         """Returns how many terms each mean of `loss` has, so that batches can be averaged."""
         return len(batch[0])
 

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from bigbird_ckpt.core import flag_table
 from bigbird_ckpt.core.files import local_path, write_atomically, write_json
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.batches import training_batches
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.readers import Split
-from bigbird_ckpt.pretrained import load_weights
 from bigbird_ckpt.pretrained.archive import Archive, list_archives
+from bigbird_ckpt.pretrained.loading import load_source
+from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.recompute.policy_options import as_flags
 from bigbird_ckpt.training import checkpoints, export, inference, settings, steps
 from bigbird_ckpt.training.progress import progress
@@ -31,8 +33,8 @@ def run(task: Task, params: Params) -> dict[str, float] | None:
     Returns:
         The content of `eval_results.json` with `do_eval`, and otherwise None.
     """
-    params = as_flags(params)
-    settings.check_settings(task, params)
+    params = flag_table.completed(task.name, as_flags(params))
+    settings.check_request(params)
     folder = local_path(params["output_dir"], "output_dir").absolute()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"output_dir {str(folder)!r} is not a folder; choose another.")
@@ -45,6 +47,7 @@ def run(task: Task, params: Params) -> dict[str, float] | None:
     saved = list_archives(folder / "checkpoints")
     checkpoint = Archive(saved[-1]) if saved else None
     if checkpoint:
+        params = settings.from_checkpoint(task, params, checkpoint)
         settings.check_same_run(checkpoint, task.name, params)
     elif not train_split and not params["init_checkpoint"]:
         raise ValueError(
@@ -52,13 +55,20 @@ def run(task: Task, params: Params) -> dict[str, float] | None:
             "give --do_train or --init_checkpoint."
         )
 
-    vocabulary = settings.existing_vocabulary(checkpoint, params)
+    source = None
+    if not checkpoint and params["init_checkpoint"]:
+        source = open_source(params["init_checkpoint"])
+        params = settings.from_source(task, params, source)
+    settings.check_model(task, params)
+    vocabulary = settings.existing_vocabulary(checkpoint or source, params)
     if vocabulary is None:
         assert train_split is not None
         _log.info("Training a vocabulary on %s.", train_split)
         vocabulary = Vocabulary.train(task.texts(train_split, params), params["vocab_size"])
-    vocabulary_file = folder / "vocab.model"
-    params = {**params, "vocab_size": len(vocabulary), "vocab_model_file": str(vocabulary_file)}
+    vocabulary_file = folder / vocabulary.file_name
+    known = checkpoint.manifest["params"] if checkpoint else source.params if source else {}
+    params = settings.with_vocabulary(params, vocabulary, known.get("vocab_size"))
+    params = {**params, "vocab_model_file": str(vocabulary_file)}
 
     model = steps.build_model(task, params)
     train_step = steps.TrainStep(task, model, params) if train_split else None
@@ -67,10 +77,8 @@ def run(task: Task, params: Params) -> dict[str, float] | None:
     if checkpoint:
         position = checkpoints.restore(checkpoint, state)
         _log.info("Restored step %d from %s.", position.step, checkpoint.path)
-    elif params["init_checkpoint"]:
-        _log.info(
-            "%s: %s.", params["init_checkpoint"], load_weights(model, params["init_checkpoint"])
-        )
+    elif source:
+        _log.info("%s: %s.", params["init_checkpoint"], load_source(model, source))
     train_store = task.tokenize(train_split, vocabulary, params) if train_split else None
     eval_store = task.tokenize(eval_split, vocabulary, params) if eval_split else None
 
@@ -124,7 +132,7 @@ def _train(
             if not math.isfinite(loss):
                 raise checkpoints.diverged(f"the loss is {loss}", step)
             position = checkpoints.Position(step, position.examples_seen + size * count)
-            tokens = sum(int(np.count_nonzero(batch[0])) for batch in batches)
+            tokens = sum(int(np.count_nonzero(batch[0] != params["pad_id"])) for batch in batches)
             report(step, loss, learning_rate, tokens)
             if step % params["save_checkpoints_steps"] == 0 or step == last_step:
                 writer.save(position)

@@ -15,6 +15,8 @@ import pytest
 from bigbird_ckpt import cli
 from bigbird_ckpt.pretrained.archive import Archive
 
+pytestmark = pytest.mark.xdist_group("tasks")  # they share trained runs
+
 ANIMALS = ["cat", "dog", "fox", "eel"]
 EXAMPLES = [
     {
@@ -42,7 +44,6 @@ import json, sys
 sys.modules["bigbird_ckpt"] = None  # Any import of it fails.
 import sentencepiece, tensorflow as tf
 
-pytestmark = pytest.mark.xdist_group("tasks")  # they share trained runs
 def serve(run, **inputs):
     signature = tf.saved_model.load(f"{run}/export").signatures["serving_default"]
     outputs = signature(**{name: tf.ragged.constant(x).to_tensor() for name, x in inputs.items()})
