@@ -2,7 +2,9 @@
 
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
 from bigbird_ckpt.plan import MemoryPlan, plan_memory
+from bigbird_ckpt.pretrained.hub_export import save_pretrained
 from bigbird_ckpt.pretrained.loading import load_weights
+from bigbird_ckpt.pretrained.sources import load_vocabulary
 from bigbird_ckpt.recompute.check import RecomputeReport, check_recomputation
 from bigbird_ckpt.recompute.context import RecomputeContext, get_recompute_context
 from bigbird_ckpt.recompute.dropout import RecomputingDropout, stateless_dropout
@@ -16,6 +18,7 @@ from bigbird_ckpt.recompute.tiled_layer import Tiled
 from bigbird_ckpt.recompute.transform import recompute_grad
 from bigbird_ckpt.recompute.vocabulary_loss import vocabulary_loss
 from bigbird_ckpt.recompute.wrapper import Recompute
+from bigbird_ckpt.tasks import from_pretrained
 
 __all__ = [
     "BertModel",
@@ -34,10 +37,13 @@ __all__ = [
     "check_recomputation",
     "disable_recomputation",
     "enable_recomputation",
+    "from_pretrained",
     "get_recompute_context",
+    "load_vocabulary",
     "load_weights",
     "plan_memory",
     "recompute_grad",
+    "save_pretrained",
     "stateless_dropout",
     "vocabulary_loss",
 ]

@@ -32,9 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(flag_parsing.describe(COMMANDS[name].groups))
         else:
             _run(COMMANDS[name], rest)
-    except KeyboardInterrupt:
-        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Interrupted. Checkpoints that were saved are intact.", file=sys.stderr)
+        return getattr(stop, "status", 130)
     except (ValueError, OSError, MemoryError) as error:
         if os.environ.get("BIGBIRD_CKPT_DEBUG"):
             raise

@@ -31,6 +31,7 @@ class Command:
             for name, default in TASKS[params["task"]].defaults.items():
                 if name in params and not values[name].present:
                     params[name] = default
+            params[flag_table.GIVEN] = [name for name in params if values[name].present]
         return params
 
 
@@ -45,8 +46,9 @@ _PLAN = {
 }
 _PREDICT = (
     Flag("run_dir", None, "The output_dir of a classifier or summarizer, or a checkpoint in it."),
-    Flag("input_file", None, "Documents as JSON Lines, TFRecords, or .txt with one on each line."),
-    Flag("output_file", None, "JSON Lines file to write. Unset, standard output."),
+    Flag("input_file", None, "Documents in any format of data_dir, or .txt with one on each line."),
+    Flag("text_column", None, "The column or field of the documents. Unset, as in the run."),
+    Flag("output_file", None, "A .csv, or else JSON Lines, to write. Unset, standard output."),
     Flag("eval_batch_size", None, "Documents at a time. Unset, as in the run.", int, low=1),
     Flag("beam_size", None, "Sequences that the search keeps. Unset, as in the run.", int, low=1),
     Flag("alpha", None, "Length penalty of beam search. Unset, as in the run.", float, low=0),

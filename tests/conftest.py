@@ -13,7 +13,7 @@ import tensorflow as tf
 from hypothesis import HealthCheck, Phase, settings
 
 tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
 # The allocator counts a free block whole if it is under twice the request. One large pool, of which
 # no page is touched, and running the tests of memory first, keep such blocks rare.

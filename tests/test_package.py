@@ -22,8 +22,9 @@ LEVELS = {
     "classifier": 4,
     "summarization": 4,
     "pretrain": 4,
-    "demo": 5,
-    "plan": 5,
+    "tasks": 5,
+    "demo": 6,
+    "plan": 6,
 }
 
 

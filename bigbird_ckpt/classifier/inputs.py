@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from bigbird_ckpt.classifier.labels import Labels, class_number, find_labels
 from bigbird_ckpt.core.files import PathLike
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
-from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 
 _log = logging.getLogger(__name__)
+_COLUMNS = {"text": ["text"], "label": ["label"]}
 
 
 def prepare(text: str, substitute_newline: str | None) -> str:
@@ -24,20 +26,12 @@ def encode(text: str, vocabulary: Vocabulary, length: int) -> tuple[list[int], b
     return [vocabulary.special("cls"), *ids, vocabulary.special("sep")], cut
 
 
-def labelled_texts(
-    split: Split, substitute_newline: str | None, num_labels: int
-) -> Iterator[tuple[str, int]]:
-    """Yields the checked `text` and `label` of each record."""
-    for record in split:
-        yield prepare(record.text("text"), substitute_newline), record.label("label", num_labels)
-
-
 def tokenize(
     split: Split,
     vocabulary: Vocabulary,
     length: int,
     substitute_newline: str | None,
-    num_labels: int,
+    labels: Labels,
     tmp_dir: PathLike | None = None,
 ) -> TokenStore:
     """Encodes a split, keeping the start of long documents, and logs how many were cut."""
@@ -47,10 +41,10 @@ def tokenize(
 
     def examples() -> Iterator[tuple[list[int], list[int]]]:
         nonlocal truncated
-        for text, label in labelled_texts(split, substitute_newline, num_labels):
-            ids, cut = encode(text, vocabulary, length)
+        for record in split:
+            ids, cut = encode(prepare(record.text("text"), substitute_newline), vocabulary, length)
             truncated += cut
-            yield ids, [label]
+            yield ids, [labels.number(record)]
 
     store = TokenStore(examples(), [(length,), ()], tmp_dir, [vocabulary.special("pad")])
     _log.info("%s: %d documents, %d cut to %d tokens.", split, len(store), truncated, length)
@@ -71,10 +65,15 @@ def input_fn_builder(
     `(ids, labels)`, shaped `(B, max_encoder_length)` and `(B,)`. Training data is shuffled and
     endless. Test data comes once, in order, and its last batch may be smaller.
 
+    Labels that are names are numbered in the sorted order of the training set's.
+
     The ids are kept in a temporary file, in `tmp_dir` if one is given.
     """
-    split = Split(data_dir, "train" if is_training else "test")
-    settings = max_encoder_length, substitute_newline, tf.int32.max
+    split = Split(data_dir, "train" if is_training else "test", _COLUMNS)
+    labels = Labels(tf.int32.max)
+    if any(class_number(record.value("label")) is None for record in split):
+        labels = find_labels(Split(data_dir, "train", _COLUMNS), labels)[0]
+    settings = max_encoder_length, substitute_newline, labels
     return build_input_fn(
         lambda vocabulary, folder: tokenize(split, vocabulary, *settings, folder),
         vocab_model_file,

@@ -7,10 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from bigbird_ckpt.classifier import inputs
+from bigbird_ckpt.classifier.labels import Labels, find_labels
 from bigbird_ckpt.classifier.model import Classifier, cross_entropy
 from bigbird_ckpt.core.flag_table import GIVEN
 from bigbird_ckpt.core.vocabulary import Vocabulary
-from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.records import Columns
+from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.training.task import Batch, Params, PredictingTask, Rows
@@ -32,9 +34,26 @@ class ClassifierTask(PredictingTask):
             found["pooler_act"] = params["hidden_act"]
         return found
 
+    def check(self, params: Params) -> None:
+        if params["label_names"] and "num_labels" in params[GIVEN]:
+            Labels(params["num_labels"], params["label_names"])
+
+    def columns(self, params: Params) -> Columns:
+        return {**super().columns(params), "label": [params["label_column"]]}
+
+    def survey(self, train: Split, evaluation: Split | None, params: Params) -> dict[str, Any]:
+        fixed = [name in params[GIVEN] for name in ("num_labels", "label_names")]
+        labels, seen = find_labels(train, _labels(params), *fixed)
+        for record in evaluation or ():
+            if labels.number(record) not in seen:
+                raise record.error(
+                    f"the label {record.shown('label')} never occurs in {train}; add examples of "
+                    "it there, or correct it here."
+                )
+        return {"num_labels": labels.count, "label_names": labels.names}
+
     def texts(self, split: Split, params: Params) -> Iterator[str]:
-        examples = inputs.labelled_texts(split, params["substitute_newline"], params["num_labels"])
-        return (text for text, _ in examples)
+        return (inputs.prepare(r.text("text"), params["substitute_newline"]) for r in split)
 
     def tokenize(self, split: Split, vocabulary: Vocabulary, params: Params) -> TokenStore:
         return inputs.tokenize(
@@ -42,7 +61,7 @@ class ClassifierTask(PredictingTask):
             vocabulary,
             params["max_encoder_length"],
             params["substitute_newline"],
-            params["num_labels"],
+            _labels(params),
         )
 
     def build_model(self, params: Params) -> Classifier:
@@ -72,4 +91,10 @@ class ClassifierTask(PredictingTask):
 
     def answer(self, row: Rows, vocabulary: Vocabulary, params: Params) -> dict[str, Any]:
         probabilities = [float(f"{math.exp(x):.6g}") for x in row["log_probs"]]
-        return {"label": int(row["label"]), "probabilities": probabilities}
+        names = params["label_names"] or range(params["num_labels"])
+        return {"label": names[int(row["label"])], "probabilities": probabilities}
+
+
+def _labels(params: Params) -> Labels:
+    names = params["label_names"]
+    return Labels(len(names) if names else params["num_labels"], names)

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.core.shards import sharding_of
+
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
 class Adafactor(keras.optimizers.Optimizer):
@@ -44,6 +46,7 @@ class Adafactor(keras.optimizers.Optimizer):
             return
         super().build(variables)
         self._squares = [self._add_slots(variable) for variable in variables]
+        self._shardings = {index: sharding_of(v) for index, v in enumerate(variables)}
 
     def _add_slots(self, variable: keras.Variable) -> list[keras.Variable]:
         shape = tuple(variable.shape)
@@ -58,7 +61,8 @@ class Adafactor(keras.optimizers.Optimizer):
         ]
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        slots = self._squares[self._get_variable_index(variable)]
+        index = self._get_variable_index(variable)
+        slots, sharding = self._squares[index], self._shardings[index]
         gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)
         fresh = (keras.ops.cast(self.iterations, variable.dtype) + 1) ** -self.decay_exponent
 
@@ -67,17 +71,25 @@ class Adafactor(keras.optimizers.Optimizer):
             self.assign(slot, value)
             return value
 
+        def whole(mean: tf.Tensor, axis: int | None = None) -> tf.Tensor:
+            """Turns a rank's mean along `axis`, or along all axes, into the whole variable's."""
+            if sharding is None or axis not in (None, sharding.axis):
+                return mean
+            return sharding.ranks.total(mean) / sharding.ranks.size
+
         square = tf.square(gradient)
         if len(slots) == 1:
             update = gradient * tf.math.rsqrt(average(slots[0], square))
         else:
-            rows = average(slots[0], tf.reduce_mean(square, -1))
-            columns = average(slots[1], tf.reduce_mean(square, -2))
+            rows = average(slots[0], whole(tf.reduce_mean(square, -1), 1))
+            columns = average(slots[1], whole(tf.reduce_mean(square, -2), 0))
             # Two roots, because the ratio itself can underflow for a row that has no gradient.
-            by_row = tf.math.rsqrt(rows) * tf.sqrt(tf.reduce_mean(rows, -1, keepdims=True))
+            by_row = tf.math.rsqrt(rows) * tf.sqrt(
+                whole(tf.reduce_mean(rows, -1, keepdims=True), 0)
+            )
             update = gradient * by_row[..., None] * tf.math.rsqrt(columns)[..., None, :]
-        scale = tf.maximum(_rms(variable), self.min_scale)
-        scale /= tf.maximum(_rms(update) / self.clip_threshold, 1)
+        scale = tf.maximum(tf.sqrt(whole(_mean_square(variable))), self.min_scale)
+        scale /= tf.maximum(tf.sqrt(whole(_mean_square(update))) / self.clip_threshold, 1)
         self.assign_sub(variable, update * (keras.ops.cast(learning_rate, variable.dtype) * scale))
 
     def get_config(self) -> dict[str, Any]:
@@ -90,7 +102,7 @@ class Adafactor(keras.optimizers.Optimizer):
         }
 
 
-def _rms(x: Any) -> tf.Tensor:
+def _mean_square(x: Any) -> tf.Tensor:
     """`l2_loss`, half the sum of squares, needs no temporary of the size of `x`."""
     x = tf.convert_to_tensor(x)
-    return tf.sqrt(tf.nn.l2_loss(x) * (2 / max(x.shape.num_elements(), 1)))
+    return tf.nn.l2_loss(x) * (2 / max(x.shape.num_elements(), 1))

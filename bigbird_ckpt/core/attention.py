@@ -17,6 +17,7 @@ from bigbird_ckpt.core.config import ATTENTION_RULES, ATTENTION_TYPES
 from bigbird_ckpt.core.primitives import split_heads
 from bigbird_ckpt.recompute.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.internals import unconverted
+from bigbird_ckpt.recompute.ranks import current_ranks
 from bigbird_ckpt.recompute.tiling import Tensors
 
 
@@ -95,6 +96,8 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         sparse = self.rand_attn is not None
         self.attention_type = attention_type if sparse else "original_full"
         self.num_attention_heads = num_attention_heads
+        self.ranks = current_ranks()
+        self._own_heads = num_attention_heads // self.ranks.size
         self.block_size = from_block_size if sparse else 1
         self._table = None if self.rand_attn is None else random_plans.key_blocks(self.rand_attn)
         width = num_attention_heads * size_per_head
@@ -107,6 +110,7 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
                     initializer_range,
                     use_bias,
                     primitives.get_activation(activation),
+                    split_axis=1,
                     name=part,
                     dtype=self.dtype_policy,
                 )
@@ -123,7 +127,7 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
     def spec(self) -> AttentionSpec:
         """The settings that the attention functions need."""
         return AttentionSpec(
-            self.attention_type, self.num_attention_heads, self.block_size, self.dropout.rate
+            self.attention_type, self._own_heads, self.block_size, self.dropout.rate
         )
 
     def spec_for(self, constants: Tensors) -> AttentionSpec:
@@ -161,11 +165,14 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
             "key_mask": _token_mask(keys, to_mask, to_blocked),
             "attention_seed": self.dropout.next_seed(training),
         }
+        first = current_ranks().rank * self._own_heads
+        if self.ranks.size > 1:
+            found["first_head"] = tf.constant(first)
         if self._table is not None:
             limit = len(self._table) * self.block_size
             found["mask"] = within_length(found["mask"], limit)
             if (table := self._table_for(queries.shape[1], training)) is not None:
-                found["table"] = tf.constant(table)
+                found["table"] = tf.constant(table[:, first : first + self._own_heads])
         if pairs is not None and self.spec_for(found).attention_type != "block_sparse":
             pairs = tf.stop_gradient(pairs)
             size = [

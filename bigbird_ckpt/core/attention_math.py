@@ -55,7 +55,8 @@ def full_attention(
     """Attends to every key.
 
     `shared` holds `keys` and `values` (batch, heads, length, head size) and `key_mask`. It may
-    hold `attention_seed`, for dropout, and `table`, to mask what block-sparse attention skips.
+    hold `attention_seed` and this rank's `first_head`, for dropout, and `table`, to mask what
+    block-sparse attention skips.
     `pair_mask` is (batch or 1, queries, heads or 1, keys), with 1 for "attend".
     """
     key_mask = tile.own(shared["key_mask"])[:, None, None, :]
@@ -71,7 +72,7 @@ def full_attention(
         probabilities,
         spec.dropout_rate,
         shared.get("attention_seed"),
-        (tile.example, 0, tile.start),
+        (tile.example, shared.get("first_head", 0), tile.start),
     )
     return heads_first(_average(probabilities, tile.own(shared["values"])))
 

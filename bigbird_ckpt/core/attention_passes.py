@@ -10,7 +10,7 @@ from bigbird_ckpt.core.attention_math import ABSENT, AttentionSpec
 from bigbird_ckpt.recompute.tiling import Tensors, Tile, fit_tile_size, map_tiles, pad_to_multiple
 
 # What attention reads besides queries, keys and values. The first two are always there.
-CONSTANTS = ("mask", "key_mask", "pair_mask", "table", "attention_seed")
+CONSTANTS = ("mask", "key_mask", "pair_mask", "table", "attention_seed", "first_head")
 # project(weights, rows) gives `keys` and `values`, each (batch, length, heads, head size).
 Projection = Callable[[Tensors, Tensors], Tensors]
 

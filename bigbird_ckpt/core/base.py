@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import primitives
+from bigbird_ckpt.core import primitives, shards
 from bigbird_ckpt.core.utils import create_initializer
 from bigbird_ckpt.recompute.internals import in_xla_context, unconverted
 
@@ -56,7 +56,7 @@ class Part(ScopedLayer):
 
 
 class Dense(Part):
-    """A dense layer over the last axis."""
+    """A dense layer over the last axis. Ranks split its kernel along `split_axis`, if given."""
 
     def __init__(
         self,
@@ -65,17 +65,19 @@ class Dense(Part):
         initializer_range: float,
         use_bias: bool = True,
         activation: Callable[[tf.Tensor], tf.Tensor] = primitives.linear,
+        split_axis: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.activation = activation
         with self.own_scope():
             initializer = create_initializer(initializer_range)
-            self.kernel = self.add_weight(
-                shape=(inputs, units), initializer=initializer, name="kernel"
+            self.kernel = shards.add_weight(
+                self, "kernel", (inputs, units), initializer, split_axis
             )
             if use_bias:
-                self.bias = self.add_weight(shape=(units,), initializer="zeros", name="bias")
+                axis = 0 if split_axis == 1 else None
+                self.bias = shards.add_weight(self, "bias", (units,), "zeros", axis)
 
     @unconverted
     def call(self, inputs: tf.Tensor) -> tf.Tensor:

@@ -20,7 +20,7 @@ from bigbird_ckpt.recompute.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.internals import unconverted
 from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
 from bigbird_ckpt.recompute.policy import RecomputePolicy
-from bigbird_ckpt.recompute.schedule import LayerPlan, schedule
+from bigbird_ckpt.recompute.schedule import LayerPlan
 from bigbird_ckpt.recompute.stacks import linked, run_stack
 from bigbird_ckpt.recompute.tiling import Tensors
 from bigbird_ckpt.recompute.transform import is_training
@@ -251,5 +251,5 @@ class DecoderStack(TakesCache, Stack):
         prenorm = self.config.norm_type == "prenorm"
         x = decoder_inputs if prenorm else self._own_norm(decoder_inputs, policy, trains)
         context = (encoder_outputs, self_attention_mask, encoder_mask)
-        x = run_stack(schedule(policy, len(layers)), call, x, context, trains, relay)
+        x = run_stack(self._nodes(policy, len(layers)), call, x, context, trains, relay)
         return self._own_norm(x, policy, trains) if prenorm else x

@@ -16,7 +16,7 @@ from bigbird_ckpt.recompute.cost_model import Workload
 from bigbird_ckpt.recompute.internals import unconverted
 from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
 from bigbird_ckpt.recompute.policy import RecomputePolicy
-from bigbird_ckpt.recompute.schedule import LayerPlan, schedule
+from bigbird_ckpt.recompute.schedule import LayerPlan
 from bigbird_ckpt.recompute.stacks import run_stack
 from bigbird_ckpt.recompute.transform import is_training
 
@@ -174,7 +174,7 @@ class EncoderStack(Stack):
 
         prenorm = self.config.norm_type == "prenorm"
         x = encoder_inputs if prenorm else self._own_norm(encoder_inputs, policy, trains)
-        x = run_stack(schedule(policy, len(layers)), call, x, masks, trains)
+        x = run_stack(self._nodes(policy, len(layers)), call, x, masks, trains)
         if prenorm:
             x = self._own_norm(x, policy, trains)
             if self.config.skip_padding and masks:

@@ -1,8 +1,9 @@
-"""Local paths, and writing a file so that it is either whole or as it was."""
+"""Local paths, and writing a file or folder so that it is either whole or as it was."""
 
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -35,10 +36,45 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+        _sync_folder(path.parent)
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Puts a new name on disk before an older file goes. Not every system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def write_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder that takes the place of `folder` once it is complete."""
+    partial, old = (folder.with_name(f"{folder.name}.{end}") for end in ("partial", "replaced"))
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        if folder.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            folder.rename(old)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def check_replaceable(folder: Path, mark: str) -> None:
+    """An export replaces an earlier one, known by the file `mark`, and nothing else."""
+    empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if folder.is_symlink() or not (empty or (folder / mark).is_file()):
+        raise ValueError(f"{folder} is in the way of the export; move it away.")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

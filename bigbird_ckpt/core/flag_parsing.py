@@ -50,11 +50,9 @@ def _join_modules(words: list[str]) -> list[str]:
 
 
 def describe(groups: Groups) -> str:
-    """Returns the supported flags with their defaults and help, group by group."""
+    """Returns the flags with their defaults and help, group by group."""
     lines = []
     for title, group in groups.items():
-        if title == "Unsupported":
-            continue
         lines += ["", f"{title}:"]
         for flag in group:
             usage = f"--[no]{flag.name}" if flag.value_type is bool else f"--{flag.name}"

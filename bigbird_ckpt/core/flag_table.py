@@ -44,7 +44,8 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
     "Data": (
         Flag("data_dir", None, "Folder with train.* and the evaluation's files, or tfds://NAME."),
-        Flag("text_column", "text", "The column or field that holds each document."),
+        Flag("text_column", None,
+             "The column or field of the documents. Unset, text; in summarization, document."),
         Flag("vocab_model_file", None,
              "A SentencePiece model, a tokenizer.json, gpt2 or pegasus. Unset, init_checkpoint's, "
              "or else one is trained on the data."),
@@ -101,9 +102,9 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
              bool),
     ),
     "Optimization": (
-        Flag("train_batch_size", 8, "Examples in one forward and backward pass.", low=1),
+        Flag("train_batch_size", 8, "Examples in one pass of each data-parallel replica.", low=1),
         Flag("gradient_accumulation_steps", 1, "Batches averaged into one update.", low=1),
-        Flag("eval_batch_size", 8, "Examples scored at a time.", low=1),
+        Flag("eval_batch_size", 8, "Examples that each device scores at a time.", low=1),
         Flag("num_train_steps", 16000, "Updates in the whole run.", low=1),
         Flag("num_warmup_steps", 1000, "Updates over which the rate rises from 0.", low=0),
         Flag("num_frozen_layers", None,
@@ -146,16 +147,23 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("rescale_embedding", False, "Multiply word embeddings by sqrt(hidden_size)."),
         Flag("scope", "bert", "First part of every weight's name."),
     ),
-    # Upstream's saved configs and notebooks set these. A run refuses any value but the default.
-    "Unsupported": (
-        Flag("use_tpu", False, "TPU training"),
-        Flag("tpu_name", None, "TPU training"),
-        Flag("tpu_zone", None, "TPU training"),
-        Flag("tpu_job_name", None, "TPU training"),
-        Flag("gcp_project", None, "TPU training"),
-        Flag("master", None, "TPU training"),
-        Flag("num_tpu_cores", 8, "TPU training"),
-        Flag("iterations_per_loop", "1000", "TPU training"),
+    "Devices": (
+        Flag("num_cpu_devices", None, "Split the CPU into this many devices, and train on them.",
+             int, low=1, high=1024),
+        Flag("tensor_parallel_size", 1, "Devices that share a layer's heads and columns.", low=1),
+        Flag("distribute_saved_activations", False,
+             "Let each of those keep only its share of the saved inputs."),
+        Flag("worker_timeout", 1800, "Seconds to wait for another worker of TF_CONFIG.", low=1),
+    ),
+    "TPU": (
+        Flag("use_tpu", False, "Train with TPUStrategy."),
+        Flag("tpu_name", None, "The TPU's name or address. Unset, this machine's own."),
+        Flag("tpu_zone", None, "The TPU's zone."),
+        Flag("gcp_project", None, "The TPU's project."),
+        Flag("tpu_job_name", None, "The name of the TPU's job. Unset, worker."),
+        Flag("master", None, "The TPU's address, in place of tpu_name."),
+        Flag("num_tpu_cores", 8, "If given, it is checked against the TPU.", low=1),
+        Flag("iterations_per_loop", "1000", "Accepted for upstream's scripts; it has no effect."),
     ),
 }
 # fmt: on
@@ -181,7 +189,6 @@ TASKS = {
     "summarization": TaskFlags(
         "Summarization",
         {
-            "text_column": "document",
             "max_encoder_length": 128,
             "optimizer": "Adafactor",
             "learning_rate": 0.32,

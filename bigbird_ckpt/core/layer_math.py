@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.core import attention_math, attention_passes
-from bigbird_ckpt.core.attention_math import REAL, AttentionSpec
+from bigbird_ckpt.core.attention_math import ABSENT, REAL, AttentionSpec
 from bigbird_ckpt.core.primitives import Activation, dense, gelu, gelu_erf, layer_norm, split_heads
 from bigbird_ckpt.recompute.compiled import compiled_region
 from bigbird_ckpt.recompute.dropout import dropout_at
@@ -43,6 +43,7 @@ class LayerSpec:
     skip_padding: bool = False
     cross: AttentionSpec | None = None
     plan: LayerPlan = LayerPlan()
+    part: str | None = None  # the prefix of the only part to run, which then gives just its update
 
 
 def part_of(tensors: Tensors, prefix: str) -> Tensors:
@@ -96,8 +97,25 @@ def _norm(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
     )
 
 
-def _before(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
+def before(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
+    """Returns what a part of the layer reads."""
     return _norm(spec, w, x) if spec.prenorm else x
+
+
+def residual(
+    spec: LayerSpec, prefix: str, tile: Tile, w: Tensors, x: tf.Tensor, update: tf.Tensor
+) -> tf.Tensor:
+    """Adds a part's update to its input."""
+    rate = dict(spec.dropout_rates)[prefix]
+    x += dropout_at(update, rate, w.get("seed"), (tile.example, tile.start))
+    return x if spec.prenorm else _norm(spec, w, x)
+
+
+def masked(spec: LayerSpec, x: tf.Tensor, rows: Tensors) -> tf.Tensor:
+    """Gives zeros at padding, if the layer skips it."""
+    if not spec.skip_padding:
+        return x
+    return tf.where((rows["mask"] == REAL)[..., None], x, tf.zeros([], x.dtype))
 
 
 def keys_values(spec: LayerSpec, w: Tensors, source: tf.Tensor) -> Tensors:
@@ -108,7 +126,7 @@ def keys_values(spec: LayerSpec, w: Tensors, source: tf.Tensor) -> Tensors:
 
 def own_keys_values(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> Tensors:
     """Does so for self-attention, from the layer's input."""
-    return keys_values(spec, w, _before(spec, w, x))
+    return keys_values(spec, w, before(spec, w, x))
 
 
 def finish(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -> Tensors:
@@ -117,16 +135,10 @@ def finish(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -> Tenso
     `shared` holds the weights, and for each attention either what `attention_passes.remember`
     returned or, if that is recomputed on its own, its masks. Cross-attention then has its `source`.
     """
-
-    def residual(prefix: str, x: tf.Tensor, update: tf.Tensor) -> tf.Tensor:
-        w, rate = part_of(shared, prefix), dict(spec.dropout_rates)[prefix]
-        x += dropout_at(update, rate, w.get("seed"), (tile.example, tile.start))
-        return x if spec.prenorm else _norm(spec, w, x)
-
     x = rows["x"]
     for prefix, attention in _attentions(spec).items():
         w, own = part_of(shared, prefix), part_of(rows, prefix)
-        inner = _before(spec, w, x)
+        inner = before(spec, w, x)
         queries = split_heads(dense(w, "query", inner), attention.heads)
         if "keys" in w:
             context = attention_passes.attend(attention, tile, queries, own, w)
@@ -138,19 +150,22 @@ def finish(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -> Tenso
             context = _module(
                 spec.plan, "core_attn", core, (attention, tile_size), inputs, {}, masks
             )
-        x = residual(prefix, x, dense(w, "projection", tf.reshape(context, keras.ops.shape(x))))
+        context = tf.reshape(context, [*keras.ops.shape(x)[:2], w["projection/kernel"].shape[0]])
+        update = dense(w, "projection", context)
+        if spec.part == prefix:
+            return {"x": update}
+        x = residual(spec, prefix, tile, w, x, update)
     w = part_of(shared, FEED_FORWARD)
-    inputs, weights = {"x": _before(spec, w, x)}, _only(w, "expand/", "contract/")
-    x = residual(
-        FEED_FORWARD, x, _module(spec.plan, "mlp", _mlp, _activation(spec), inputs, weights, {})
-    )
-    if spec.skip_padding:
-        x = tf.where((rows["mask"] == REAL)[..., None], x, tf.zeros([], x.dtype))
-    return {"x": x}
+    inputs, weights = {"x": before(spec, w, x)}, _only(w, "expand/", "contract/")
+    update = _module(spec.plan, "mlp", _mlp, _activation(spec), inputs, weights, {})
+    if spec.part == FEED_FORWARD:
+        return {"x": update}
+    return {"x": masked(spec, residual(spec, FEED_FORWARD, tile, w, x, update), rows)}
 
 
 def _attentions(spec: LayerSpec) -> dict[str, AttentionSpec]:
-    return {"": spec.attention} | ({CROSS: spec.cross} if spec.cross else {})
+    both = {"": spec.attention} | ({CROSS: spec.cross} if spec.cross else {})
+    return {prefix: own for prefix, own in both.items() if spec.part in (None, prefix)}
 
 
 def transformer_layer(
@@ -163,12 +178,12 @@ def transformer_layer(
     """
     x, tile_size = inputs["x"], spec.plan.tile_size
     if tile_size is None:
-        source = {CROSS + "source": inputs["source"]} if spec.cross else {}
+        source = {CROSS + "source": inputs["source"]} if "source" in inputs else {}
         return finish(
             spec, Tile(), {"x": x, "mask": constants["mask"]}, weights | constants | source
         )["x"]
     size = fit_tile_size(tile_size, x.shape[1], spec.attention.block_size)
-    rows = {"x": pad_to_multiple(x, size)}
+    rows = {"x": pad_to_multiple(x, size), "mask": pad_to_multiple(constants["mask"], size, ABSENT)}
     shared = prefixed(FEED_FORWARD, part_of(weights | constants, FEED_FORWARD))
     for prefix in _attentions(spec):
         w = part_of(weights, prefix)
@@ -192,7 +207,7 @@ def _remember(
     project = keys_values if is_cross else own_keys_values
     global_queries = None
     if attention.attention_type == "block_sparse":
-        ends = _before(spec, w, attention_math.global_rows(attention, source, masks["table"]))
+        ends = before(spec, w, attention_math.global_rows(attention, source, masks["table"]))
         global_queries = split_heads(dense(w, "query", ends), attention.heads)
     # Under full attention a query that may see no key sees them all, so their values matter.
     is_real, wanted = masks["key_mask"] == REAL, None

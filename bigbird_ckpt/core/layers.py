@@ -1,6 +1,7 @@
 """What encoder and decoder layers have in common: their weights, and how they are run."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,15 @@ from bigbird_ckpt.core import primitives
 from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.core.base import Dense, LayerNorm, ScopedLayer
 from bigbird_ckpt.core.layer_math import FEED_FORWARD, LayerSpec, prefixed, transformer_layer
+from bigbird_ckpt.core.split_layer import split_layer
 from bigbird_ckpt.recompute.compiled import compiled_region
 from bigbird_ckpt.recompute.context import may_recompute
 from bigbird_ckpt.recompute.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.offload import offloading
+from bigbird_ckpt.recompute.ranks import current_ranks
 from bigbird_ckpt.recompute.schedule import LayerPlan
 from bigbird_ckpt.recompute.tiling import Tensors, check_tile_size
+from bigbird_ckpt.recompute.transform import run_region
 
 
 class TransformerLayer(ScopedLayer):
@@ -40,9 +44,17 @@ class TransformerLayer(ScopedLayer):
         self.skip_padding = given.get("skip_padding", False)
         self.activation = primitives.get_activation(given["intermediate_act_fn"])
 
-    def _dense(self, path: str, inputs: int, units: int, bias: bool = True) -> Dense:
+    def _dense(self, path: str, inputs: int, units: int, bias: bool = True, axis: int = 0) -> Dense:
         deviation = dict(self._arguments)["initializer_range"]
-        return Dense(inputs, units, deviation, bias, name=f"{path}/dense", dtype=self.dtype_policy)
+        return Dense(
+            inputs,
+            units,
+            deviation,
+            bias,
+            split_axis=axis,
+            name=f"{path}/dense",
+            dtype=self.dtype_policy,
+        )
 
     def _norm(self, before: str, after: str) -> LayerNorm:
         given, path = dict(self._arguments), f"{before if self.prenorm else after}/LayerNorm"
@@ -68,7 +80,7 @@ class TransformerLayer(ScopedLayer):
         self.first_layer_norm = part(
             "first_layer_norm", self._norm, "attention/self", "attention/output"
         )
-        self.expand_layer = part("expand_layer", self._dense, "intermediate", width, inner)
+        self.expand_layer = part("expand_layer", self._dense, "intermediate", width, inner, True, 1)
         self.contract_layer = part("contract_layer", self._dense, "output", inner, width)
         self.second_layer_norm = part("second_layer_norm", self._norm, "intermediate", "output")
         self.attention_dropout = self._dropout("attention_dropout")
@@ -120,10 +132,22 @@ class TransformerLayer(ScopedLayer):
         spec = dataclasses.replace(
             self.spec, attention=self.attn_layer.spec_for(constants), plan=plan
         )
+        if self.attn_layer.ranks.size > 1:
+            return self._run_split(spec, inputs, constants)
         if plan.granularity != "tiled":
             return transformer_layer(spec, inputs, self.tensors(), constants)
         with offloading([inputs["x"]] if plan.offload else []):
             return compiled_region(transformer_layer, spec)(inputs, self.tensors(), constants)
+
+    def _run_split(self, spec: LayerSpec, inputs: Tensors, constants: Tensors) -> tf.Tensor:
+        if current_ranks().size != self.attn_layer.ranks.size:
+            raise ValueError(f"{self.name} is split over ranks, and can run only on all of them.")
+        run, tensors = functools.partial(split_layer, spec), (inputs, self.tensors(), constants)
+        if spec.plan.granularity != "tiled":
+            return run(*tensors)
+        # Without a region around them, the tiled parts would each keep their input.
+        with offloading([inputs["x"]] if spec.plan.offload else []):
+            return run_region(run, tensors, {}, self.name)
 
     def compute_output_spec(self, layer_input: Any, *_: Any, **__: Any) -> keras.KerasTensor:
         return keras.KerasTensor(layer_input.shape, self.compute_dtype)

@@ -15,6 +15,7 @@ from bigbird_ckpt.core.stack import Stack
 from bigbird_ckpt.core.utils import get_default_config
 from bigbird_ckpt.recompute.calibration import Cost
 from bigbird_ckpt.recompute.cost_model import Workload
+from bigbird_ckpt.recompute.internals import sublayers
 from bigbird_ckpt.recompute.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policy_options import as_flags
 
@@ -110,6 +111,14 @@ class BigBirdModel(ScopedLayer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"params": saved_params(self._given_params)}
+
+
+def backbone_of(model: keras.layers.Layer) -> BigBirdModel:
+    """Returns the `BertModel` or `TransformerModel` that a model is or holds."""
+    for layer in (model, *sublayers(model)):
+        if isinstance(layer, BigBirdModel):
+            return layer
+    raise ValueError(f"{model.name} holds no BertModel or TransformerModel.")
 
 
 def checked_ids(name: str, ids: Any) -> tf.Tensor:

@@ -14,6 +14,7 @@ from bigbird_ckpt.recompute import calibration, internals, planner
 from bigbird_ckpt.recompute.calibration import Cost
 from bigbird_ckpt.recompute.cost_model import LayerCosts, Workload
 from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.recompute.ranks import rehearsal
 from bigbird_ckpt.recompute.schedule import LayerPlan
 from bigbird_ckpt.recompute.stacks import Memo
 from bigbird_ckpt.recompute.transform import is_training
@@ -113,12 +114,16 @@ def _measure(layer: TransformerLayer, size: Size, plan: LayerPlan) -> Cost:
             call, weights, plan, sample(size.target_length), context, context
         )
 
+    def alone() -> Cost:
+        with rehearsal(layer.attn_layer.ranks.size):
+            return run()
+
     def stored() -> Cost:
         activation: Any = getattr(layer.activation, "__qualname__", type(layer.activation).__name__)
         spec = dataclasses.replace(layer.spec, activation=activation, plan=plan)
         shapes = [tuple(w.shape) for w in layer.trainable_weights]
         key = repr([spec, size, shapes, layer.dtype_policy.name, _Shape(layer, size).keys])
-        return calibration.remembered(key, lambda: calibration.aside(run))
+        return calibration.remembered(key, lambda: calibration.aside(alone))
 
     return Memo.of(layer).get((size, plan), stored)
 
@@ -128,7 +133,7 @@ def layer_costs(layer: TransformerLayer, size: Size, measured_at: Size | None = 
     probe = measured_at or size
     probe = _probe_size(layer, probe if layer.spec.cross else Size(probe.batch, probe.length))
     small, real = _Shape(layer, probe), _Shape(layer, size)
-    input_bytes = activation_bytes(layer, size.batch, real.queries)
+    input_bytes, ranks = activation_bytes(layer, size.batch, real.queries), layer.attn_layer.ranks
 
     @functools.cache
     def under(plan: LayerPlan) -> Cost:
@@ -137,12 +142,31 @@ def layer_costs(layer: TransformerLayer, size: Size, measured_at: Size | None = 
         kept, peak = cost.kept * growth, (cost.peak - cost.gradients) * growth + cost.gradients
         if plan.granularity in ("full", "tiled"):
             kept = max(cost.kept - activation_bytes(layer, 1, small.tokens), 0) + input_bytes
-        if plan.tile_size:
+        if plan.tile_size and ranks.size == 1:  # between a split layer's parts nothing is tiled
             peak = cost.peak + real.tiled_bytes - small.tiled_bytes
             peak += plan.tile_size * (real.tile_row_bytes - small.tile_row_bytes)
         return Cost(kept, peak, cost.gradients, cost.seconds * real.work / small.work)
 
-    return LayerCosts(input_bytes, under)
+    return LayerCosts(input_bytes, under, ranks.size if ranks.distributes else 1)
+
+
+def check_distribution(params: Mapping[str, Any]) -> None:
+    """Refuses `distribute_saved_activations` where there is nothing for it to do."""
+    if not params["distribute_saved_activations"]:
+        return
+    policy = RecomputePolicy.from_params(params)
+    if params["tensor_parallel_size"] == 1:
+        cause = "among tensor-parallel ranks, and there is only one; give --tensor_parallel_size"
+    elif not (policy.kinds & {"full", "tiled"} or policy.nested_groups or policy.memory_budget):
+        cause = (
+            "of whole layers, and no layer is recomputed whole; give --use_gradient_checkpointing"
+        )
+        cause += " in place of selective recomputation" * policy.is_on
+    elif policy.offload:
+        cause = "on the devices, which --offload_saved_activations empties; give one of the two"
+    else:
+        return
+    raise ValueError(f"--distribute_saved_activations splits the saved inputs {cause}.")
 
 
 def optimizer_bytes(params: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> int:

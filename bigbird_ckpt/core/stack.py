@@ -11,7 +11,10 @@ from bigbird_ckpt.core.base import LayerNorm, ScopedLayer
 from bigbird_ckpt.core.config import ModelConfig, saved_params
 from bigbird_ckpt.recompute.calibration import Cost
 from bigbird_ckpt.recompute.dropout import RecomputingDropout
+from bigbird_ckpt.recompute.offload import offloading
 from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.recompute.ranks import current_ranks
+from bigbird_ckpt.recompute.schedule import Node, schedule
 from bigbird_ckpt.recompute.transform import run_region
 
 _NORM_COPIES = 6  # of its input, that a recomputed LayerNorm holds at once
@@ -32,6 +35,12 @@ class Stack(ScopedLayer):
         super().__init__(name=name, **kwargs)
         self.params = dict(params)
         self.config = config
+        for key in ("num_attention_heads", "intermediate_size"):
+            if getattr(config, key) % (ranks := current_ranks().size):
+                raise ValueError(
+                    f"{key} ({getattr(config, key)}) must be a multiple of tensor_parallel_size "
+                    f"({ranks}), so that each rank gets an equal share."
+                )
         self.input_dropout = None
         if config.drops_after_norm:
             self.input_dropout = RecomputingDropout(
@@ -51,7 +60,12 @@ class Stack(ScopedLayer):
 
         if not policy.is_on:
             return normalized(x)
-        return run_region(normalized, [x], {}, "the stack's LayerNorm", training=training)
+        with offloading([x] if current_ranks().distributes else []):
+            return run_region(normalized, [x], {}, "the stack's LayerNorm", training=training)
+
+    @staticmethod
+    def _nodes(policy: RecomputePolicy, count: int) -> tuple[Node, ...]:
+        return schedule(policy, count, current_ranks().distributes)
 
     def _parts(
         self, layers: Sequence[Any], size: planning.Size, measured_at: planning.Size | None
@@ -59,7 +73,10 @@ class Stack(ScopedLayer):
         """Returns the parts of this stack's `Workload`."""
         layer = planning.layer_costs(layers[0], size, measured_at)
         wide = layer.input_bytes * max(4 // tf.as_dtype(self.compute_dtype).size, 1)
-        parts = [Cost(layer.input_bytes, _NORM_COPIES * wide), [layer] * len(layers)]
+        parts = [
+            Cost(layer.input_bytes / layer.sharers, _NORM_COPIES * wide),
+            [layer] * len(layers),
+        ]
         return parts[::-1] if self.config.norm_type == "prenorm" else parts
 
     @staticmethod

@@ -10,12 +10,13 @@ from bigbird_ckpt.data.examples import Draw, Examples
 
 
 def training_batches(
-    examples: Examples, batch_size: int, seed: int = 0, start: int = 0
+    examples: Examples, batch_size: int, seed: int = 0, start: int = 0, stride: int | None = None
 ) -> tf.data.Dataset:
     """Returns endless full batches. Each epoch is a new shuffle and a new draw of all examples.
 
     The stream depends only on `seed` and `examples`, so `start`, the number of examples to skip,
-    is all that a resumed run needs. A batch may straddle two epochs.
+    is all that a resumed run needs. A batch may straddle two epochs. Batches start `stride`
+    examples apart, which leaves those between to other workers.
     """
 
     @functools.lru_cache(maxsize=2)
@@ -27,19 +28,25 @@ def training_batches(
         places = (divmod(place, len(examples)) for place in range(first, first + batch_size))
         return [(int(order(epoch)[offset]), (seed, epoch)) for epoch, offset in places]
 
-    return _load(tf.data.Dataset.counter(start, batch_size), picks, examples, batch_size)
+    return _load(tf.data.Dataset.counter(start, stride or batch_size), picks, examples, batch_size)
 
 
-def evaluation_batches(
-    examples: Examples, batch_size: int, limit: int | None = None
-) -> tf.data.Dataset:
-    """Returns every example, or the first `limit`, in order. The last batch may be smaller."""
-    total = len(examples) if limit is None else min(limit, len(examples))
+def evaluation_batches(examples: Examples, batch_size: int) -> tf.data.Dataset:
+    """Returns every example in order. The last batch may be smaller."""
 
     def picks(first: int) -> list[tuple[int, Draw]]:
-        return [(index, ()) for index in range(first, min(first + batch_size, total))]
+        return [(index, ()) for index in range(first, min(first + batch_size, len(examples)))]
 
-    return _load(tf.data.Dataset.range(0, total, batch_size), picks, examples, None)
+    return _load(tf.data.Dataset.range(0, len(examples), batch_size), picks, examples, None)
+
+
+def filled_batches(examples: Examples, total: int, stride: int, own: range) -> tf.data.Dataset:
+    """Returns the rows `own` of each `stride` examples. Those past `total` are repeats."""
+
+    def picks(first: int) -> list[tuple[int, Draw]]:
+        return [((first + row) % total, ()) for row in own]
+
+    return _load(tf.data.Dataset.range(0, total, stride), picks, examples, len(own))
 
 
 def _load(

@@ -1,10 +1,45 @@
-"""One example as a file gave it, and the checks that turn its fields into text and labels."""
+"""One example as a file gave it, and the checks that turn its fields into text and numbers."""
 
 import dataclasses
+import logging
 import math
+import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+# For each field that a task reads, the names that it may have in a file, the preferred one first.
+Columns = Mapping[str, Sequence[str]]
+
+_log = logging.getLogger(__name__)
+_MOST_NOTES = 20
+
+
+def folded(name: str) -> str:
+    """Returns a column's name without regard to case, spaces and underscores."""
+    return re.sub(r"[\s_]+", "", name).casefold()
+
+
+@dataclasses.dataclass
+class Reading:
+    """What a reader is to look for. Files are read several times, but each warning comes once."""
+
+    columns: Columns = dataclasses.field(default_factory=dict)
+    _notes: set[str] = dataclasses.field(default_factory=set)
+
+    def record(self, fields: Sequence[tuple[str, Any]], place: str) -> "Record":
+        return Record(fields, place, self.columns)
+
+    def positional(self, values: Sequence[Any], place: str) -> "Record":
+        """Returns a record of a format that has no names, with the values in the task's order."""
+        names = (spellings[0] for spellings in self.columns.values())
+        return self.record(list(zip(names, values, strict=False)), place)
+
+    def warn(self, message: str) -> None:
+        if message not in self._notes and len(self._notes) < _MOST_NOTES:
+            self._notes.add(message)
+            is_last = len(self._notes) == _MOST_NOTES
+            _log.warning("%s", message + " Further warnings are left out." * is_last)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,28 +48,46 @@ class Record:
 
     fields: Sequence[tuple[str, Any]]
     place: str
+    columns: Columns = dataclasses.field(default_factory=dict)
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.place}: {problem}")
 
+    def _found(self, name: str) -> list[Any]:
+        for spelling in self.columns.get(name, [name]):
+            exact = [value for key, value in self.fields if key == spelling]
+            if found := exact or [x for key, x in self.fields if folded(key) == folded(spelling)]:
+                return found
+        return []
+
+    def column(self, name: str) -> str:
+        """Returns what the user calls a field."""
+        return self.columns.get(name, [name])[0]
+
     def has(self, name: str) -> bool:
-        return any(key.strip().casefold() == name.casefold() for key, _ in self.fields)
+        return bool(self._found(name))
 
     def value(self, name: str) -> Any:
-        """Returns the field `name`; failing that, one that differs in case or outer spaces."""
-        found = [value for key, value in self.fields if key == name] or [
-            value for key, value in self.fields if key.strip().casefold() == name.casefold()
-        ]
+        """Returns a field; failing that, one whose name differs only in case or spaces."""
+        found = self._found(name)
         if not found:
             keys = reprlib.repr([key for key, _ in self.fields])
-            raise self.error(f"there is no {name!r} among the fields {keys}; add or rename it.")
+            raise self.error(
+                f"there is no {self.column(name)!r} among the fields {keys}; {remedy(name)}."
+            )
         if len(found) > 1:
-            raise self.error(f"the field {name!r} appears {len(found)} times; keep one.")
+            raise self.error(
+                f"the field {self.column(name)!r} appears {len(found)} times; keep one."
+            )
         return found[0]
+
+    def shown(self, name: str) -> str:
+        """Returns a field for a message."""
+        return reprlib.repr(self.value(name))
 
     def text(self, name: str) -> str:
         """Returns a field that must be valid Unicode and not blank."""
-        value = self.value(name)
+        value, name = self.value(name), self.column(name)
         try:
             if isinstance(value, bytes):
                 value = value.decode()
@@ -71,17 +124,8 @@ class Record:
                 )
         return [int(x) for x in values]
 
-    def label(self, name: str, num_labels: int) -> int:
-        """Returns a class number. `1`, `1.0`, `"1"` and `true` all mean class 1."""
-        value = self.value(name)
-        try:
-            number = float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = float("nan")
-        if not number.is_integer() or not 0 <= number < num_labels:
-            remedy = ", or raise --num_labels" if number.is_integer() and number > 0 else ""
-            raise self.error(
-                f"{name!r} is {reprlib.repr(value)}; use a whole number from 0 to "
-                f"{num_labels - 1}{remedy}."
-            )
-        return int(number)
+
+def remedy(name: str) -> str:
+    """Says what to do about a field that is missing."""
+    flag = {"document": "text", "text": "text", "label": "label", "summary": "summary"}.get(name)
+    return f"add it, or name another with --{flag}_column" if flag else "add or rename it"

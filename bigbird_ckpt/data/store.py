@@ -1,6 +1,7 @@
 """Tokenized examples in a temporary file, to be read back in any order."""
 
 import array
+import contextlib
 import hashlib
 import itertools
 import tempfile
@@ -41,9 +42,22 @@ class TokenStore(Examples):
         for example in examples:
             for ids, _ in zip(example, self.shapes, strict=True):
                 content = np.asarray(ids, "<i4").tobytes()
-                self._offsets.append(self._offsets[-1] + self._file.write(content))
+                self._write(content, tmp_dir)
                 digest.update(len(ids).to_bytes(8, "little") + content)
         self.fingerprint = digest.hexdigest()
+
+    def _write(self, content: bytes, tmp_dir: PathLike | None) -> None:
+        try:
+            self._file.write(content)
+            self._file.flush()
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self._file.close()
+            raise OSError(
+                f"Cannot keep the token ids in {tmp_dir or tempfile.gettempdir()}: "
+                f"{error.strerror}. Make room there, or set TMPDIR to another folder."
+            ) from error
+        self._offsets.append(self._offsets[-1] + len(content))
 
     def __len__(self) -> int:
         return (len(self._offsets) - 1) // len(self.shapes)

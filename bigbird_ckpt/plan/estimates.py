@@ -9,23 +9,22 @@ from typing import Any
 
 import keras
 
-from bigbird_ckpt.classifier.task import ClassifierTask
 from bigbird_ckpt.core import flag_table, planning
 from bigbird_ckpt.core.config import FULL_ATTENTION_UP_TO, ModelConfig, apply_length_rules
 from bigbird_ckpt.core.planning import Size
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.plan.report import MemoryPlan, PlanRow
-from bigbird_ckpt.pretrain.task import PretrainingTask
+from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.recompute import calibration, planner
 from bigbird_ckpt.recompute.calibration import Cost
 from bigbird_ckpt.recompute.cost_model import Workload, predict
 from bigbird_ckpt.recompute.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policy_options import as_flags
-from bigbird_ckpt.summarization.task import SummarizationTask
-from bigbird_ckpt.training import pressure
+from bigbird_ckpt.recompute.ranks import rehearsal
+from bigbird_ckpt.tasks import TASKS
+from bigbird_ckpt.training import pressure, settings
 from bigbird_ckpt.training.task import Params, Task
 
-_TASKS = {task.name: task for task in (ClassifierTask(), SummarizationTask(), PretrainingTask())}
 _LONGEST, _LARGEST_BATCH = 2**27, 2**20
 
 
@@ -38,7 +37,8 @@ class _Specimen:
 
         def build() -> keras.layers.Layer:  # in a thread of its own, where Keras' policy stays
             keras.config.set_dtype_policy(params["precision"])
-            return task.build_model({**params, **one, **RecomputePolicy().to_params()})
+            with rehearsal(params["tensor_parallel_size"], params["distribute_saved_activations"]):
+                return task.build_model({**params, **one, **RecomputePolicy().to_params()})
 
         model = calibration.aside(build)
         self.backbone = pressure.backbone(task, model)
@@ -80,13 +80,17 @@ def plan_memory(params: Mapping[str, Any], task: str = "classifier") -> MemoryPl
 
     One layer is measured on this machine the first time. `params` are flags, over `task`'s
     defaults. What fits is judged against `recompute_memory_budget`, or else against free memory.
+    All sizes are those of one device.
     """
-    params = {flag.name: flag.default for flag in flag_table.flags_of(task)} | as_flags(params)
-    if params["vocab_model_file"]:
+    params = flag_table.completed(task, as_flags(params))
+    if params["init_checkpoint"]:
+        params = settings.from_source(TASKS[task], params, open_source(params["init_checkpoint"]))
+    elif params["vocab_model_file"]:
         params["vocab_size"] = len(Vocabulary.from_file(params["vocab_model_file"]))
     config = ModelConfig.from_params(apply_length_rules(params))
-    given = RecomputePolicy.from_params(params, _TASKS[task].layer_counts(params))
-    own = _Specimen(_TASKS[task], params)
+    planning.check_distribution(params)
+    given = RecomputePolicy.from_params(params, TASKS[task].layer_counts(params))
+    own = _Specimen(TASKS[task], params)
     free, size = planner.free_memory() + own.held, own.size
 
     @functools.cache
@@ -94,7 +98,7 @@ def plan_memory(params: Mapping[str, Any], task: str = "classifier") -> MemoryPl
         length = max(2 * FULL_ATTENTION_UP_TO, (2 * config.num_rand_blocks + 6) * config.block_size)
         positions = max(length, config.max_position_embeddings)
         longer = {"max_encoder_length": length, "max_position_embeddings": positions}
-        return _Specimen(_TASKS[task], {**params, **longer})
+        return _Specimen(TASKS[task], {**params, **longer})
 
     def budget(length: int) -> int:
         limit = given.memory_budget

@@ -10,8 +10,8 @@ from bigbird_ckpt.core.files import PathLike
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
-from bigbird_ckpt.data.readers import Split
 from bigbird_ckpt.data.records import Record
+from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrain.features import Features, feature_shapes
 from bigbird_ckpt.pretrain.masking import MaskedDocuments, Masking
@@ -85,7 +85,7 @@ def input_fn_builder(
 
     The ids are kept in a temporary file, in `tmp_dir` if one is given.
     """
-    split = Split(data_dir, "train" if is_training else "test", plain_text=True)
+    split = Split(data_dir, "train" if is_training else "test", {"text": ["text"]}, True)
     params = {
         "masked_lm_prob": masked_lm_prob,
         "max_encoder_length": max_encoder_length,

@@ -11,7 +11,7 @@ from bigbird_ckpt.core.modeling import BertModel
 from bigbird_ckpt.core.utils import create_initializer
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.pretrain import inputs
 from bigbird_ckpt.pretrain.features import Features
 from bigbird_ckpt.pretrain.heads import MaskedLMLayer, NSPLayer, weighted_mean

@@ -4,7 +4,9 @@ Zip gives each member a checksum, and arrays are written one at a time. Nothing 
 """
 
 import contextlib
+import errno
 import json
+import logging
 import re
 import zipfile
 import zlib
@@ -20,6 +22,7 @@ from bigbird_ckpt.core.vocabulary import SENTENCEPIECE_FILE, TOKENIZER_FILE, Voc
 FORMAT_VERSION = 1
 WEIGHTS = "weights/"  # An array named `weights/<path>` is the model's weight with that path.
 
+_log = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 
@@ -53,6 +56,10 @@ def write_archive(
                 np.lib.format.write_array(member, value, allow_pickle=False)
 
 
+class DamagedArchive(ValueError):
+    """A checkpoint is cut short, or a checksum in it is wrong."""
+
+
 class Archive:
     """A checkpoint to read from. Damage raises `ValueError` when the damaged part is read."""
 
@@ -77,13 +84,44 @@ class Archive:
                 raise ValueError(f"{name} is longer than its shape")
             return value
 
+    def verify(self) -> "Archive":
+        """Reads all of the file, and returns it if it is sound."""
+        with self._open() as archive:
+            if name := archive.testzip():
+                raise ValueError(f"the checksum of {name} is wrong")
+        return self
+
     @contextlib.contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
         try:
             with zipfile.ZipFile(self.path) as archive:
                 yield archive
-        except _DAMAGE as error:
-            raise ValueError(
+        except (*_DAMAGE, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise  # not the file's fault; a damaged offset gives EINVAL
+            raise DamagedArchive(
                 f"{self.path} is damaged or not a bigbird-ckpt checkpoint ({error}); "
                 "move it away or choose another."
             ) from error
+
+
+def newest_archive(folder: Path) -> Archive | None:
+    """Returns the newest sound checkpoint in `folder`, and warns of damaged ones after it."""
+    damage: list[DamagedArchive] = []
+    for path in reversed(list_archives(folder)):
+        try:
+            archive = Archive(path).verify()
+        except DamagedArchive as error:
+            damage.append(error)
+            continue
+        for error_seen in damage:
+            _log.warning("%s. Using %s instead.", str(error_seen).rpartition(";")[0], path.name)
+        return archive
+    if damage:
+        raise damage[0]
+    return None
+
+
+def archive_of_run(folder: Path) -> Archive | None:
+    """Does so for a run's folder, or for the folder of its checkpoints."""
+    return newest_archive(folder / "checkpoints") or newest_archive(folder)

@@ -23,7 +23,7 @@ def oriented(path: str, value: np.ndarray) -> np.ndarray:
 
 
 def _expanded(modules: Mapping[str, str]) -> Names:
-    names = {}
+    names: Names = {}
     for ours, theirs in modules.items():
         parts = ("gamma", "beta") if ours.endswith("LayerNorm") else ("kernel", "bias")
         names |= {f"{ours}/{parts[0]}": f"{theirs}.weight", f"{ours}/{parts[1]}": f"{theirs}.bias"}

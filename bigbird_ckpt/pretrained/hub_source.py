@@ -56,7 +56,7 @@ def open_hub_model(files: ModelFiles) -> WeightSource:
 def _find(
     family: str, config: Mapping[str, Any], params: Mapping[str, Any], tensors: Tensors, origin: str
 ) -> tuple[hub_names.Names, list[str]]:
-    """Returns the tensor of each weight that has one, and the biases that the model goes without."""
+    """Returns the tensor of each weight that has one, and the biases that the model lacks."""
     stored, prefix = tensors.shapes, hub_names.BASE_PREFIXES[family]
     prefix *= any(name.startswith(prefix) for name in stored)
     wanted = {path: prefix + name for path, name in hub_names.base_names(family, params).items()}

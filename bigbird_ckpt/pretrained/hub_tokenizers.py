@@ -47,7 +47,7 @@ def read_tokenizer(files: ModelFiles) -> bytes | None:
     return tokenizer.to_str().encode()
 
 
-def write_tokenizer(vocabulary: Vocabulary, folder: Path, length: int, is_seq2seq: bool) -> None:
+def write_tokenizer(vocabulary: Vocabulary, folder: Path, length: int) -> None:
     """Writes the files from which `transformers.AutoTokenizer` gives the same ids."""
     is_json = vocabulary.file_name == TOKENIZER_FILE
     (folder / (TOKENIZER_FILE if is_json else _SENTENCEPIECE)).write_bytes(vocabulary.serialized)

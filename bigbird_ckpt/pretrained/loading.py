@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from bigbird_ckpt.core.files import PathLike
+from bigbird_ckpt.core.shards import assign_whole, whole_shape
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 
@@ -47,7 +48,7 @@ def load_source(model: keras.layers.Layer, source: WeightSource) -> LoadReport:
     """Does what `load_weights` does, with a checkpoint that is open."""
     weights = weights_by_path(model)
     if source.adapted:
-        source = source.adapted({name: tuple(weight.shape) for name, weight in weights.items()})
+        source = source.adapted({name: whole_shape(weight) for name, weight in weights.items()})
     stored = set(source.names)
     found = {name: key for name in weights for key in _spellings(name) if key in stored}
     matched = {key: weights[name] for name, key in found.items()}
@@ -89,16 +90,16 @@ def assign_all(
     values = {}
     for name, variable in variables.items():
         value = read(name)
-        if value.shape != tuple(variable.shape):
+        if value.shape != whole_shape(variable):
             raise ValueError(
-                f"{name} has shape {value.shape} in {origin} but {tuple(variable.shape)} in the "
+                f"{name} has shape {value.shape} in {origin} but {whole_shape(variable)} in the "
                 "model; build the model with the checkpoint's sizes."
             )
         if value.dtype.kind in "OSU":
             raise ValueError(f"{name} in {origin} does not hold numbers; use another checkpoint.")
         values[name] = value
     for name, variable in variables.items():
-        variable.assign(values.pop(name))
+        assign_whole(variable, values.pop(name))
 
 
 def _preview(names: tuple[str, ...]) -> str:

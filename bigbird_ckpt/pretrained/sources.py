@@ -9,7 +9,8 @@ import tensorflow as tf
 from bigbird_ckpt.core import flag_table
 from bigbird_ckpt.core.files import PathLike, local_path
 from bigbird_ckpt.core.hub_files import ModelFiles, is_hub_name
-from bigbird_ckpt.pretrained.archive import WEIGHTS, Archive, list_archives
+from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.pretrained.archive import WEIGHTS, Archive, archive_of_run
 from bigbird_ckpt.pretrained.hub_source import open_hub_model
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 
@@ -37,8 +38,8 @@ def open_source(path: PathLike) -> WeightSource:
         return _open_tensorflow(prefix)
     if not found.is_file():
         raise ValueError(
-            f"There is no checkpoint at {str(path)!r}; give a run's folder, a ckpt-<step>.npz file, "
-            "a Hugging Face model's name or folder, or the prefix of a TensorFlow checkpoint."
+            f"There is no checkpoint at {str(path)!r}; give a run's folder, a ckpt-<step>.npz "
+            "file, a Hugging Face model's name or folder, or a TensorFlow checkpoint's prefix."
         )
     archive = Archive(found)
     names = [name.removeprefix(WEIGHTS) for name in archive.names if name.startswith(WEIGHTS)]
@@ -49,9 +50,17 @@ def open_source(path: PathLike) -> WeightSource:
     )
 
 
+def load_vocabulary(name_or_folder: PathLike) -> Vocabulary:
+    """Returns the tokenizer of a Hugging Face model or of a run."""
+    source = open_source(name_or_folder)
+    if source.vocabulary is None:
+        raise ValueError(f"{source.path} holds no vocabulary.")
+    return Vocabulary(source.vocabulary)
+
+
 def _newest_in(folder: Path) -> Path:
-    if ours := list_archives(folder / "checkpoints") or list_archives(folder):
-        return ours[-1]
+    if ours := archive_of_run(folder):
+        return ours.path
     indexes = {
         path: re.fullmatch(r"(.*?)(\d*)", path.stem).groups()  # type: ignore[union-attr]
         for path in folder.glob("*.index")

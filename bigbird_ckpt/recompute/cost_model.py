@@ -10,10 +10,14 @@ from bigbird_ckpt.recompute.schedule import LayerPlan, Node, Step, indices, sche
 
 @dataclasses.dataclass(frozen=True)
 class LayerCosts:
-    """One layer of a stack: the size of its input, and its cost under any plan."""
+    """One layer of a stack: the size of its input, and its cost under any plan.
+
+    `sharers` is the number of ranks among which a saved input is spread.
+    """
 
     input_bytes: float
     under: Callable[[LayerPlan], Cost]
+    sharers: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +63,15 @@ def _steps(node: Node) -> Iterator[Step]:
 
 
 def _cost(node: Node, layers: Sequence[LayerCosts]) -> Cost:
+    cost, first = _whole_cost(node, layers), layers[indices(node)[0]]
+    if first.sharers > 1 and (node.plan.offload if isinstance(node, Step) else node.offload):
+        share = first.input_bytes / first.sharers
+        kept = max(cost.kept - first.input_bytes, 0) + share
+        return dataclasses.replace(cost, kept=kept, peak=cost.peak + share)
+    return cost
+
+
+def _whole_cost(node: Node, layers: Sequence[LayerCosts]) -> Cost:
     if isinstance(node, Step):
         return layers[node.index].under(dataclasses.replace(node.plan, offload=False))
     inside = _in_sequence([_cost(inner, layers) for inner in node.nodes])
@@ -82,6 +95,7 @@ def predict(workload: Workload, policy: RecomputePolicy) -> Prediction:
         if isinstance(part, Cost):
             costs.append(part)
         else:
-            costs += [_cost(node, part) for node in schedule(next(policies), len(part))]
+            nodes = schedule(next(policies), len(part), part[0].sharers > 1)
+            costs += [_cost(node, part) for node in nodes]
     whole = _in_sequence(costs)
     return Prediction(policy, max(round(whole.peak - whole.gradients), 0), whole.seconds)

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.context import get_recompute_context
 from bigbird_ckpt.recompute.internals import unconverted
+from bigbird_ckpt.recompute.ranks import current_ranks
 from bigbird_ckpt.recompute.xla_tuning import materialized
 
 _GOLDEN = 0x9E3779B9
@@ -165,7 +166,8 @@ class RecomputingDropout(keras.layers.Layer):
         seed = tf.cast(self.seed_generator.next(), tf.int64)
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            seed += tf.cast(replica, tf.int64) * tf.constant([2**32, 0], tf.int64)
+            copy = tf.cast(replica, tf.int64) // current_ranks().size  # ranks share their masks
+            seed += copy * tf.constant([2**32, 0], tf.int64)
         return seed
 
     @unconverted

@@ -21,6 +21,7 @@ from keras.src.saving import serialization_lib
 from keras.src.utils.naming import auto_name
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, core, record, tape
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import op_def_registry, ops, random_seed
@@ -99,6 +100,16 @@ def tensor_id(tensor: tf.Tensor) -> int:
 def in_forward_mode() -> bool:
     """Tells whether a `tf.autodiff.ForwardAccumulator` is recording."""
     return bool(pywrap_tfe.TFE_Py_PackJVPs([])[0])
+
+
+def updated_replica() -> int:
+    """Inside a strategy's `update`, returns which of this process's replicas it is for."""
+    return int(distribute_lib.get_update_replica_id())
+
+
+def leave_gradients_unreduced(optimizer: keras.optimizers.Optimizer) -> None:
+    """Makes an optimizer apply each replica's gradients as they come, without adding them up."""
+    optimizer._all_reduce_sum_gradients = lambda pairs: pairs
 
 
 def current_device() -> str:

@@ -1,16 +1,20 @@
-"""Keeping a region's saved inputs in host memory between its two passes."""
+"""Keeping a region's saved inputs in host memory, or spread over ranks, between its passes."""
 
 import contextlib
+import math
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute import hooks, internals
 from bigbird_ckpt.recompute.gradients import after
+from bigbird_ckpt.recompute.ranks import Ranks, current_ranks
 from bigbird_ckpt.recompute.structures import by_id, tensors_in
+from bigbird_ckpt.recompute.tiling import pad_to_multiple
 from bigbird_ckpt.recompute.xla_tuning import has_accelerator
 
 
@@ -58,10 +62,31 @@ class Parked:
                 return tf.identity(late)
 
 
+class Scattered(Parked):
+    """This rank's share of a tensor that all ranks have. Fetching gathers the shares."""
+
+    def __init__(self, x: tf.Tensor, ranks: Ranks) -> None:
+        self._ranks = ranks
+        with hooks.suspended():
+            self.anchor = tf.gather(x, tf.zeros([0], tf.int32))
+        with internals.stop_recording(), hooks.suspended():
+            self._shape = keras.ops.shape(x)
+            flat = pad_to_multiple(tf.reshape(x, [-1]), ranks.size, axis=0)
+            # A slice would keep the whole tensor's buffer alive.
+            self.tensor = tf.gather(tf.reshape(flat, [ranks.size, -1]), [ranks.rank])
+
+    def fetch(self, grads: Sequence[Any]) -> tf.Tensor:
+        with internals.stop_recording(), hooks.suspended():
+            flat = tf.reshape(self._ranks.joined(after(grads, [self.tensor])[0]), [-1])
+            return tf.reshape(flat[: math.prod(self._shape)], self._shape)
+
+
 def park_marked(inputs: Sequence[tf.Tensor]) -> dict[int, Parked]:
     """Parks the inputs that `offloading` listed, and returns them by id. Warns where it cannot."""
     marked = {key: x for key, x in by_id(inputs).items() if key in _MARKED.ids}
     _MARKED.ids = frozenset()
+    if (ranks := current_ranks()).distributes:
+        return {key: Scattered(x, ranks) for key, x in marked.items()}
     parked = {}
     for key, x in marked.items() if internals.is_recording() else ():
         scope = x.device if tf.executing_eagerly() else internals.current_device()

@@ -36,10 +36,11 @@ class Group:
 Node = Step | Group
 
 
-def schedule(policy: RecomputePolicy, count: int) -> tuple[Node, ...]:
+def schedule(policy: RecomputePolicy, count: int, scatters: bool = False) -> tuple[Node, ...]:
     """Returns the nodes of a stack of `count` layers, in order.
 
-    Only outermost regions offload: inner ones save their inputs just before they need them.
+    Only outermost regions offload: inner ones save their inputs just before they need them. With
+    `scatters`, those that save a layer's whole input spread it over the ranks instead.
     """
     tile_size = policy.tile_size or (default_tile_size() if policy.is_tiled else None)
     uniform = (policy.num_layers or 1) if policy.method == "uniform" else 1
@@ -53,6 +54,7 @@ def schedule(policy: RecomputePolicy, count: int) -> tuple[Node, ...]:
         if kind is None or (policy.method == "block" and index >= (policy.num_layers or 0)):
             return Step(index, LayerPlan())
         modules = tuple(policy.modules) if kind == "selective" else ()
+        offload = offload and (policy.offload or kind != "selective")
         return Step(
             index, LayerPlan(kind, tile_size if kind == "tiled" else None, modules, offload)
         )
@@ -71,7 +73,7 @@ def schedule(policy: RecomputePolicy, count: int) -> tuple[Node, ...]:
                 nodes.append(Group(tuple(divide(part, sizes[1:], False)), offload))
         return nodes
 
-    return tuple(divide(range(count), sizes, policy.offload))
+    return tuple(divide(range(count), sizes, policy.offload or scatters))
 
 
 def indices(node: Node) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute import hooks, internals
+from bigbird_ckpt.recompute import hooks, internals, ranks
 from bigbird_ckpt.recompute.effects import Op
 from bigbird_ckpt.recompute.gradients import is_differentiable
 from bigbird_ckpt.recompute.internals import tensor_id
@@ -51,7 +51,7 @@ class Watcher(abc.ABC):
         """Returns a small summary of the outputs, whose `is_repeated_by` takes the replay's."""
 
     def _merged(self, inputs: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:  # noqa: B027
-        """Notes the results of a `merge_call`, which another thread computed."""
+        """Notes the results of a `merge_call` or an exchange, which involve other replicas."""
 
     def _add_external(self, tensor: tf.Tensor) -> None:
         key = tensor_id(tensor)
@@ -115,6 +115,8 @@ class Watcher(abc.ABC):
                 wanted += [(*internals.CLEAR_LOSSES, touch_losses)]
             if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
                 wanted += [(replica, internals.MERGE_CALL, self._merge_call)]
+            if ranks.current_ranks().size > 1:
+                wanted += [(ranks, "exchange", self._exchange)]
             for owner, name, hook in wanted:
                 stack.enter_context(hooks.hooked(owner, name, hook))
             yield
@@ -124,6 +126,12 @@ class Watcher(abc.ABC):
         if isinstance(x, tf.Tensor):
             self.masks.setdefault(tensor_id(x), mask)
         return mask
+
+    def _exchange(self, proceed: Any, x: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+        with self._unwatched():
+            result = proceed(x, *args, **kwargs)
+        self._merged([x], [result])
+        return result
 
     def _merge_call(self, proceed: Any, function: Any, args: Any, kwargs: Any) -> Any:
         def without_writes(*args: Any, **kwargs: Any) -> Any:

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from bigbird_ckpt.core.files import PathLike
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
-from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 
 _log = logging.getLogger(__name__)
+_COLUMNS = {"document": ["document"], "summary": ["summary"]}
 _SPECIAL = re.compile(r"[<\[]\S+[>\]]")
 _SPACE_BEFORE_SPECIAL = re.compile(rf" ({_SPECIAL.pattern})")
 
@@ -87,7 +88,7 @@ def input_fn_builder(
 
     The ids are kept in a temporary file, in `tmp_dir` if one is given.
     """
-    split = Split(data_dir, "train" if is_training else "validation")
+    split = Split(data_dir, "train" if is_training else "validation", _COLUMNS)
     lengths = max_encoder_length, max_decoder_length
     return build_input_fn(
         lambda vocabulary, folder: tokenize(split, vocabulary, lengths, substitute_newline, folder),

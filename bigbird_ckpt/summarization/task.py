@@ -11,7 +11,8 @@ import tensorflow as tf
 from bigbird_ckpt.core import modeling, optimization
 from bigbird_ckpt.core.files import json_line, write_atomically
 from bigbird_ckpt.core.vocabulary import Vocabulary
-from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.records import Columns
+from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.summarization import inputs, loss
@@ -34,6 +35,10 @@ class SummarizationTask(PredictingTask):
 
     def adapt(self, source: WeightSource, params: Params) -> dict[str, Any]:
         return {}
+
+    def columns(self, params: Params) -> Columns:
+        document = params["text_column"] or "document"
+        return {"document": [document], "summary": [params["summary_column"]]}
 
     def layer_counts(self, params: Params) -> list[int]:
         layers = params["num_hidden_layers"]

@@ -1,5 +1,6 @@
 """Saves and restores all that a run needs to go on as if it had never stopped."""
 
+import collections
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
+from bigbird_ckpt.core.shards import read_whole
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.pretrained import archive
 from bigbird_ckpt.pretrained.loading import assign_all, weights_by_path
@@ -27,9 +29,12 @@ class Position:
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointWriter:
-    """Writes the checkpoints of one run into `folder`, keeping only the newest."""
+    """Writes the checkpoints of one run into `folder`, keeping only the newest.
 
-    folder: Path
+    A worker that does not write has no folder. It still takes part in joining split variables.
+    """
+
+    folder: Path | None
     variables: Mapping[str, keras.Variable]
     vocabulary: Vocabulary
     task: str
@@ -38,6 +43,9 @@ class CheckpointWriter:
 
     def save(self, position: Position) -> None:
         """Raises `ValueError`, and writes nothing, if any value is not finite."""
+        if self.folder is None:
+            collections.deque(self._arrays(position), maxlen=0)
+            return
         manifest = {
             **dataclasses.asdict(position),
             "task": self.task,
@@ -53,10 +61,17 @@ class CheckpointWriter:
 
     def _arrays(self, position: Position) -> Iterator[tuple[str, np.ndarray]]:
         for name, variable in self.variables.items():
-            value = np.asarray(variable.numpy())
+            value = read_whole(variable)
             if not np.isfinite(value).all():
                 raise diverged(f"{name} is not finite", position.step)
             yield name, value
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """Renames the damaged checkpoints after `step`, or they would count as the newest."""
+    for path in archive.list_archives(folder):
+        if int(path.stem.partition("-")[2]) > step:
+            path.replace(path.with_name(f"{path.name}.damaged"))
 
 
 def diverged(symptom: str, step: int) -> ValueError:

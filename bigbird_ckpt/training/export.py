@@ -1,26 +1,31 @@
-"""Writes a SavedModel that needs only TensorFlow to serve."""
+"""Writes a run's model for use without this package: as a SavedModel, or for `transformers`."""
 
-import shutil
+import logging
 from pathlib import Path
 
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core.files import write_json
+from bigbird_ckpt.core.files import check_replaceable, write_folder, write_json
 from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.pretrained import hub_export
 from bigbird_ckpt.recompute.context import switched
 from bigbird_ckpt.training.task import Params, Task
 
 FORMAT_VERSION = 1
 
+_log = logging.getLogger(__name__)
 _EXTRA, _MANIFEST = "assets.extra", "bigbird_ckpt.json"
+_FOLDERS = {"saved_model": "export", "huggingface": "huggingface"}
 
 
-def check_destination(folder: Path) -> None:
-    """An export replaces an earlier one, and nothing else."""
-    empty = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    if folder.is_symlink() or not (empty or (folder / _EXTRA / _MANIFEST).is_file()):
-        raise ValueError(f"{folder} is in the way of the export; move it away.")
+def check(model: keras.layers.Layer, params: Params, run_folder: Path) -> None:
+    """Refuses, before any training, an export that could not be written after it."""
+    folder = run_folder / _FOLDERS[params["export_format"]]
+    if params["export_format"] == "huggingface":
+        hub_export.check(model, folder)
+    else:
+        check_replaceable(folder, f"{_EXTRA}/{_MANIFEST}")
 
 
 def export(
@@ -29,10 +34,27 @@ def export(
     vocabulary: Vocabulary,
     params: Params,
     step: int,
-    folder: Path,
+    run_folder: Path,
 ) -> None:
-    """Saves `task.serve` as the default signature, for any batch size, with the vocabulary."""
-    check_destination(folder)
+    """Writes the model and its vocabulary in `params["export_format"]`."""
+    check(model, params, run_folder)
+    folder = run_folder / _FOLDERS[params["export_format"]]
+    if params["export_format"] == "huggingface":
+        hub_export.save_pretrained(model, folder, vocabulary)
+    else:
+        manifest = {"format_version": FORMAT_VERSION, "task": task.name, "step": step}
+        try:
+            with write_folder(folder) as partial:
+                _save(task, model, params, partial)
+                write_json(partial / _EXTRA / _MANIFEST, {**manifest, "params": dict(params)})
+                (partial / _EXTRA / vocabulary.file_name).write_bytes(vocabulary.serialized)
+        except tf.errors.OpError as error:
+            raise OSError(f"Cannot write {folder}: {error.message}") from error
+    _log.info("Exported step %d to %s.", step, folder)
+
+
+def _save(task: Task, model: keras.layers.Layer, params: Params, folder: Path) -> None:
+    """Saves `task.serve` as the default signature, for any batch size."""
     length = params["max_encoder_length"]
     pads = {"input_ids": params["pad_id"], "segment_ids": 0}
 
@@ -46,25 +68,9 @@ def export(
     root = tf.Module()
     root.weights = [variable.value for variable in model.variables]
     root.serve = tf.function(serve, input_signature=specs)
-    partial, old = (folder.with_name(f"{folder.name}.{end}") for end in ("partial", "replaced"))
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    try:
-        # Serving has no backward pass, so there is nothing to recompute or to tile.
-        with switched(False):
-            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-            tf.saved_model.save(root, str(partial), root.serve, options)
-        manifest = {"format_version": FORMAT_VERSION, "task": task.name, "step": step}
-        write_json(partial / _EXTRA / _MANIFEST, {**manifest, "params": dict(params)})
-        (partial / _EXTRA / vocabulary.file_name).write_bytes(vocabulary.serialized)
-        if folder.exists():
-            folder.rename(old)
-        partial.rename(folder)
-    except tf.errors.OpError as error:
-        raise OSError(f"Cannot write {folder}: {error.message}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+    with switched(False):  # serving has no backward pass, so nothing is recomputed or tiled
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(root, str(folder), root.serve, options)
 
 
 def _pad(ids: tf.Tensor, name: str, length: int, pad: int) -> tf.Tensor:

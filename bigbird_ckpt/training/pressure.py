@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.core import planning
-from bigbird_ckpt.core.model_base import BigBirdModel
-from bigbird_ckpt.recompute import internals, planner
+from bigbird_ckpt.core.model_base import BigBirdModel, backbone_of
+from bigbird_ckpt.recompute import planner
 from bigbird_ckpt.recompute.cost_model import Prediction, Workload, predict
 from bigbird_ckpt.recompute.planner import MIB, BudgetError, needed
 from bigbird_ckpt.recompute.policy import RecomputePolicy
@@ -19,7 +19,7 @@ _RETREAT = 0.7  # of the step memory that proved too much
 
 def backbone(task: Task, model: keras.layers.Layer) -> BigBirdModel:
     """Returns the BigBird inside a task's model, set to plan for the trainer's gradients."""
-    found = next(x for x in (model, *internals.sublayers(model)) if isinstance(x, BigBirdModel))
+    found = backbone_of(model)
     found.word_gradient = task.word_gradient
     return found
 
@@ -37,10 +37,14 @@ class Pressure:
         BudgetError: If the run has a budget that no policy meets.
     """
 
-    def __init__(self, task: Task, model: keras.layers.Layer, params: Params) -> None:
+    def __init__(
+        self, task: Task, model: keras.layers.Layer, params: Params, devices: int = 1
+    ) -> None:
+        """The budget is each device's. CPU `devices` share the machine's memory."""
+        self._sharers = 1 if tf.config.get_visible_devices("GPU") else devices
         self._task, self._model, self._size = task, model, step_size(params)
-        self._reserved = planning.reserved_bytes(
-            {**params, "optimizer": "SGD"}, model.trainable_weights
+        self._reserved = planning.gradient_copies(params) * planning.weight_bytes(
+            model.trainable_weights
         )
         self._held = planner.held_memory()
         self._planned: Prediction | None = None
@@ -83,7 +87,8 @@ class Pressure:
 
     def _room(self) -> int:
         """What the process has taken since the start is its steps' memory, and will be reused."""
-        return planner.free_memory() + max(planner.held_memory() - self._held, 0) - self._reserved
+        free = planner.free_memory() + max(planner.held_memory() - self._held, 0)
+        return free // self._sharers - self._reserved
 
     def _retreat(self, now: Prediction, budget: int, cause: str) -> bool:
         try:

@@ -14,14 +14,16 @@ from bigbird_ckpt.recompute.memory import peak_memory
 
 @contextlib.contextmanager
 def progress(
-    log_dir: Path, first_step: int, last_step: int
+    log_dir: Path | None, first_step: int, last_step: int
 ) -> Iterator[Callable[[int, float, float, int], None]]:
     """Yields `report(step, loss, learning_rate, tokens)`, to be called after each update.
 
     The bar shows a moving average of the loss, and TensorBoard each step's own. Off a terminal the
-    bar is drawn only every 30 seconds.
+    bar is drawn only every 30 seconds. Without a `log_dir` nothing is logged.
     """
-    writer = tf.summary.create_file_writer(str(log_dir))
+    with _writing(log_dir):
+        writer = tf.summary.create_file_writer(str(log_dir)) if log_dir else None
+    writer = writer or tf.summary.create_noop_writer()
     interval = 0.2 if sys.stderr.isatty() else 30
     bar = tqdm(
         desc="Training",
@@ -40,7 +42,7 @@ def progress(
         speed, last_time = tokens / (now - last_time), now
         average += (loss - average) / min(step - first_step, 10)
         memory = peak_memory() / 2**20
-        with writer.as_default(step):
+        with _writing(log_dir), writer.as_default(step):
             tf.summary.scalar("loss", loss)
             tf.summary.scalar("learning_rate", learning_rate)
             tf.summary.scalar("tokens_per_second", speed)
@@ -50,5 +52,19 @@ def progress(
         )
         bar.update()
 
-    with bar, contextlib.closing(writer):
-        yield report
+    try:
+        with bar:
+            yield report
+    finally:
+        with contextlib.suppress(tf.errors.OpError):  # it would hide the error that ends the run
+            writer.close()
+
+
+@contextlib.contextmanager
+def _writing(log_dir: Path | None) -> Iterator[None]:
+    """TensorFlow reports a full disk as it does a lack of memory."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        cause = error.message.partition("[Op:")[0].strip().splitlines()[0].rpartition("; ")[2]
+        raise OSError(f"Cannot write to {log_dir}: {cause}.") from error

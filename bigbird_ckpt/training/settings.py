@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from bigbird_ckpt.core import flag_table
+from bigbird_ckpt.core.config import apply_length_rules
 from bigbird_ckpt.core.flag_table import GIVEN, names_in
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.pretrained.archive import Archive
@@ -31,6 +32,7 @@ def check_request(params: Params) -> None:
 
 def check_model(task: Task, params: Params) -> None:
     """Refuses flags that make no sense together. Needs no data."""
+    apply_length_rules(params)
     RecomputePolicy.from_params(params, task.layer_counts(params))
     if (params["num_frozen_layers"] or 0) > params["num_hidden_layers"]:
         raise ValueError(
@@ -60,7 +62,11 @@ def from_checkpoint(task: Task, params: Params, checkpoint: Archive) -> dict[str
     exports also takes the model's sizes and lengths from its checkpoint.
     """
     saved = checkpoint.manifest["params"]
+    if checkpoint.manifest["task"] != task.name:
+        check_same_run(checkpoint, task.name, params)
     names = list(saved.get(_DERIVED, ()))
+    if params["init_checkpoint"] != saved["init_checkpoint"] and params["do_train"]:
+        names = [name for name in names if name == "start_id"]  # the rest were another model's
     if not params["do_train"]:
         names += [*names_in("Architecture", "Attention"), *_SHAPING]
         names += flag_table.TASKS[task.name].architecture

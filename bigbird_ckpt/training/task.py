@@ -13,7 +13,8 @@ import tensorflow as tf
 from bigbird_ckpt.core import optimization
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.records import Columns
+from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 
 Params = Mapping[str, Any]
@@ -58,6 +59,14 @@ class Task(abc.ABC):
         """Refuses starting weights that cannot serve, and returns further settings for others."""
         if source.params.get("separate_decoder_positions"):
             raise ValueError(f"{source.path} is an encoder and a decoder; give it to summarize.")
+        return {}
+
+    def columns(self, params: Params) -> Columns:
+        """Returns the name in the files of each field that the task reads."""
+        return {"text": [params["text_column"] or "text"]}
+
+    def survey(self, train: Split, evaluation: Split | None, params: Params) -> dict[str, Any]:
+        """Returns the settings that the data decides."""
         return {}
 
     def layer_counts(self, params: Params) -> list[int]:

@@ -1,23 +1,24 @@
 """Runs a task from files to results, resuming wherever its folder left off."""
 
+import contextlib
 import logging
-import math
+import zlib
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import keras
 
 from bigbird_ckpt.core import flag_table
 from bigbird_ckpt.core.files import local_path, write_atomically, write_json
 from bigbird_ckpt.core.vocabulary import Vocabulary
-from bigbird_ckpt.data.batches import training_batches
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.readers import Split
-from bigbird_ckpt.pretrained.archive import Archive, list_archives
+from bigbird_ckpt.data.splits import Split
+from bigbird_ckpt.pretrained.archive import newest_archive
 from bigbird_ckpt.pretrained.loading import load_source
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.recompute.policy_options import as_flags
-from bigbird_ckpt.training import checkpoints, export, inference, settings, steps
-from bigbird_ckpt.training.progress import progress
+from bigbird_ckpt.training import checkpoints, export, inference, loop, run_folder, settings, steps
+from bigbird_ckpt.training.layout import Layout
 from bigbird_ckpt.training.task import Evaluation, Params, Task
 
 RESULTS_VERSION = 1
@@ -26,114 +27,141 @@ _log = logging.getLogger(__name__)
 
 
 def run(task: Task, params: Params) -> dict[str, float] | None:
-    """Trains, evaluates and exports as `params`, a full dictionary of flags, says.
+    """Trains, evaluates and exports as `params`, over the flags' defaults, says.
 
     Settings, data and checkpoints are all checked before anything is written.
 
     Returns:
-        The content of `eval_results.json` with `do_eval`, and otherwise None.
+        The content of `eval_results.json` with `do_eval`, in the chief worker, and otherwise None.
     """
     params = flag_table.completed(task.name, as_flags(params))
     settings.check_request(params)
     folder = local_path(params["output_dir"], "output_dir").absolute()
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"output_dir {str(folder)!r} is not a folder; choose another.")
-    if params["do_export"]:
-        export.check_destination(folder / "export")
-    train_split, eval_split = (
-        Split(params["data_dir"], name, task.plain_text) if params[wanted] else None
-        for name, wanted in (("train", "do_train"), (task.eval_split, "do_eval"))
-    )
-    saved = list_archives(folder / "checkpoints")
-    checkpoint = Archive(saved[-1]) if saved else None
-    if checkpoint:
-        params = settings.from_checkpoint(task, params, checkpoint)
-        settings.check_same_run(checkpoint, task.name, params)
-    elif not train_split and not params["init_checkpoint"]:
-        raise ValueError(
-            f"{folder} holds no checkpoint to evaluate or export; "
-            "give --do_train or --init_checkpoint."
+    layout = Layout.from_params(params)
+    lock = run_folder.locked(folder) if layout.is_chief else contextlib.nullcontext()
+    with lock, layout.watching_workers():
+        return _Run(task, params, folder, layout).finish()
+
+
+class _Run:
+    """A run whose settings, vocabulary and starting point are settled."""
+
+    def __init__(self, task: Task, params: Params, folder: Path, layout: Layout) -> None:
+        self.task, self.folder, self.layout = task, folder, layout
+        self.train_split, self.eval_split = (
+            Split(params["data_dir"], name, task.columns(params), task.plain_text)
+            if params[wanted]
+            else None
+            for name, wanted in (("train", "do_train"), (task.eval_split, "do_eval"))
         )
-
-    source = None
-    if not checkpoint and params["init_checkpoint"]:
-        source = open_source(params["init_checkpoint"])
-        params = settings.from_source(task, params, source)
-    settings.check_model(task, params)
-    vocabulary = settings.existing_vocabulary(checkpoint or source, params)
-    if vocabulary is None:
-        assert train_split is not None
-        _log.info("Training a vocabulary on %s.", train_split)
-        vocabulary = Vocabulary.train(task.texts(train_split, params), params["vocab_size"])
-    vocabulary_file = folder / vocabulary.file_name
-    known = checkpoint.manifest["params"] if checkpoint else source.params if source else {}
-    params = settings.with_vocabulary(params, vocabulary, known.get("vocab_size"))
-    params = {**params, "vocab_model_file": str(vocabulary_file)}
-
-    model = steps.build_model(task, params)
-    train_step = steps.TrainStep(task, model, params) if train_split else None
-    state = checkpoints.named_state(model, train_step.optimizer if train_step else None)
-    position = checkpoints.Position()
-    if checkpoint:
-        position = checkpoints.restore(checkpoint, state)
-        _log.info("Restored step %d from %s.", position.step, checkpoint.path)
-    elif source:
-        _log.info("%s: %s.", params["init_checkpoint"], load_source(model, source))
-    train_store = task.tokenize(train_split, vocabulary, params) if train_split else None
-    eval_store = task.tokenize(eval_split, vocabulary, params) if eval_split else None
-
-    if train_step and train_store:
-        if checkpoint and checkpoint.manifest["data_fingerprint"] != train_store.fingerprint:
-            _log.warning("The training examples differ from those of %s.", checkpoint.path)
-        if position.step >= params["num_train_steps"]:
-            _log.info("Training is complete; raise --num_train_steps to go on.")
-        else:
-            with write_atomically(vocabulary_file) as file:
-                file.write(vocabulary.serialized)
-            write_json(folder / task.config_file, params)
-            writer = checkpoints.CheckpointWriter(
-                folder / "checkpoints",
-                state,
-                vocabulary,
-                task.name,
-                params,
-                train_store.fingerprint,
+        self.checkpoint, self.source = newest_archive(folder / "checkpoints"), None
+        if self.checkpoint:
+            params = settings.from_checkpoint(task, params, self.checkpoint)
+        elif params["init_checkpoint"]:
+            self.source = open_source(params["init_checkpoint"])
+            params = settings.from_source(task, params, self.source)
+        elif not self.train_split:
+            raise ValueError(
+                f"{folder} holds no checkpoint to evaluate or export; "
+                "give --do_train or --init_checkpoint."
             )
-            position = _train(train_step, train_store, position, writer, folder / "logs", params)
-    results = None
-    if eval_split and eval_store:
-        scores = inference.score(task, model, eval_store, params)
-        results = task.results(Evaluation(scores, eval_split, vocabulary, params, folder))
+        settings.check_model(task, params)
+        if self.train_split:
+            found = task.survey(self.train_split, self.eval_split, params)
+            params = settings.with_derived(params, found)
+        if self.checkpoint:
+            settings.check_same_run(self.checkpoint, task.name, params)
+        self.vocabulary = self._vocabulary(params)
+        known = self.checkpoint.manifest["params"] if self.checkpoint else {}
+        rows = (self.source.params if self.source else known).get("vocab_size")
+        params = settings.with_vocabulary(params, self.vocabulary, rows)
+        self.params = {**params, "vocab_model_file": str(folder / self.vocabulary.file_name)}
+        self.position = checkpoints.Position()
+
+    def _vocabulary(self, params: Params) -> Vocabulary:
+        if vocabulary := settings.existing_vocabulary(self.checkpoint or self.source, params):
+            return vocabulary
+        assert self.train_split is not None
+        _log.info("Training a vocabulary on %s.", self.train_split)
+        return Vocabulary.train(self.task.texts(self.train_split, params), params["vocab_size"])
+
+    def finish(self) -> dict[str, float] | None:
+        task, params, results = self.task, self.params, None
+        layout = self.layout if self.train_split else self.layout.unsplit()
+        with layout.scope():
+            model = steps.build_model(task, params)
+        if params["do_export"]:
+            export.check(model, params, self.folder)
+        train_examples, eval_examples = (
+            split and task.tokenize(split, self.vocabulary, params)
+            for split in (self.train_split, self.eval_split)
+        )
+        if train_examples:
+            self._train(model, train_examples)
+        else:
+            self._restore(model, checkpoints.named_state(model))
+        if layout.ranks.size > 1 and (eval_examples or params["do_export"]):
+            model = steps.moved(task, params, model, layout := layout.unsplit())
+        if eval_examples:
+            results = self._evaluate(model, eval_examples, layout)
+        if params["do_export"] and layout.is_chief:
+            model = steps.moved(task, params, model, Layout()) if layout.strategy else model
+            export.export(task, model, self.vocabulary, params, self.position.step, self.folder)
+        layout.of_workers(0)  # a worker that left early would look lost to the others
+        return results
+
+    def _restore(self, model: keras.layers.Layer, state: dict[str, keras.Variable]) -> None:
+        if self.checkpoint:
+            self.position = checkpoints.restore(self.checkpoint, state)
+            _log.info("Restored step %d from %s.", self.position.step, self.checkpoint.path)
+        elif self.source:
+            _log.info("%s: %s.", self.source.path, load_source(model, self.source))
+
+    def _train(self, model: keras.layers.Layer, examples: Examples) -> None:
+        task, params, folder, layout = self.task, self.params, self.folder, self.layout
+        train_step = steps.TrainStep(task, model, params, layout)
+        state = checkpoints.named_state(model, train_step.optimizer)
+        self._restore(model, state)
+        self._check_workers_agree(examples)
+        if self.checkpoint and self.checkpoint.manifest["data_fingerprint"] != examples.fingerprint:
+            _log.warning("The training examples differ from those of %s.", self.checkpoint.path)
+        if self.position.step >= params["num_train_steps"]:
+            _log.info("Training is complete; raise --num_train_steps to go on.")
+            return
+        writer = checkpoints.CheckpointWriter(
+            folder / "checkpoints" if layout.is_chief else None,
+            *(state, self.vocabulary, task.name, params, examples.fingerprint),
+        )
+        if layout.is_chief:
+            with write_atomically(folder / self.vocabulary.file_name) as file:
+                file.write(self.vocabulary.serialized)
+            write_json(folder / task.config_file, params)
+            checkpoints.set_aside_after(folder / "checkpoints", self.position.step)
+        self.position = loop.train(train_step, examples, self.position, writer, folder / "logs")
+
+    def _check_workers_agree(self, examples: Examples) -> None:
+        names = flag_table.names_in("Architecture", "Attention", "Optimization")
+        names += ["seed", "save_checkpoints_steps", "max_encoder_length", "tensor_parallel_size"]
+        own: dict[str, Any] = {
+            "checkpoints; give all the same --output_dir, on a disk that they share": self.position,
+            "training data; give all the same files": examples.fingerprint,
+            "flags; give all the same command": [self.params[name] for name in names],
+        }
+        codes = self.layout.of_workers(*(zlib.crc32(repr(x).encode()) for x in own.values()))
+        for cause, column in zip(own, codes.T, strict=True):
+            if len(set(column)) > 1:
+                raise ValueError(f"The workers have different {cause}.")
+
+    def _evaluate(
+        self, model: keras.layers.Layer, examples: Examples, layout: Layout
+    ) -> dict[str, float] | None:
+        assert self.eval_split is not None
+        scores = inference.score(self.task, model, examples, self.params, layout)
+        if not layout.is_chief:
+            return None
+        evaluation = Evaluation(scores, self.eval_split, self.vocabulary, self.params, self.folder)
+        results = self.task.results(evaluation)
         results["examples"] = len(next(iter(scores.values())))
-        results |= {"step": position.step, "format_version": RESULTS_VERSION}
-        write_json(folder / "eval_results.json", results)
-    if params["do_export"]:
-        export.export(task, model, vocabulary, params, position.step, folder / "export")
-        _log.info("Exported step %d to %s.", position.step, folder / "export")
-    return results
-
-
-def _train(
-    train_step: steps.TrainStep,
-    store: Examples,
-    position: checkpoints.Position,
-    writer: checkpoints.CheckpointWriter,
-    log_dir: Path,
-    params: Params,
-) -> checkpoints.Position:
-    size, count = params["train_batch_size"], params["gradient_accumulation_steps"]
-    last_step = params["num_train_steps"]
-    stream = iter(training_batches(store, size, params["seed"], position.examples_seen))
-    with progress(log_dir, position.step, last_step) as report:
-        for step in range(position.step + 1, last_step + 1):
-            batches = [next(stream) for _ in range(count)]
-            learning_rate = float(train_step.schedule(step - 1))
-            loss = train_step(batches)
-            if not math.isfinite(loss):
-                raise checkpoints.diverged(f"the loss is {loss}", step)
-            position = checkpoints.Position(step, position.examples_seen + size * count)
-            tokens = sum(int(np.count_nonzero(batch[0] != params["pad_id"])) for batch in batches)
-            report(step, loss, learning_rate, tokens)
-            if step % params["save_checkpoints_steps"] == 0 or step == last_step:
-                writer.save(position)
-    return position
+        results |= {"step": self.position.step, "format_version": RESULTS_VERSION}
+        write_json(self.folder / "eval_results.json", results)
+        return results

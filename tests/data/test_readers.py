@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt.data import text_files
-from bigbird_ckpt.data.readers import Split
+from bigbird_ckpt.data.splits import Split
 
 CLEAN = '{"text": "café “au” lait", "label": 1}\n{"text": "=1+1\\nNULL", "label": 0}\n'
 EXAMPLES = [("café “au” lait", 1), ("=1+1\nNULL", 0)]

@@ -103,7 +103,7 @@ def unbroken():
 def test_the_trainer_repeats_a_step_that_ran_out_of_memory(plan, unbroken, assert_same, caplog):
     run = two_updates()
     model, step = next(run)
-    gradients, calls = step.gradients, []
+    gradients, calls = step._passes, []
 
     def fails_on_the_second_batch(*arguments):
         calls.append(gradients(*arguments))  # which advances the dropout state
@@ -111,7 +111,7 @@ def test_the_trainer_repeats_a_step_that_ran_out_of_memory(plan, unbroken, asser
             raise tf.errors.ResourceExhaustedError(None, None, "OOM")
         return calls[-1]
 
-    step.gradients = fails_on_the_second_batch
+    step._passes = fails_on_the_second_batch
     with caplog.at_level(logging.WARNING):
         assert_same(list(run)[-1], unbroken)
     assert model.bert.policy.is_on and "Out of memory; going on with --recompute" in caplog.text

@@ -24,7 +24,7 @@ class WordTask(Task):
         return (record.text("text") for record in split)
 
     def tokenize(self, split, vocabulary, params):
-        examples = ((vocabulary.encode(r.text("text"))[:4], [r.label("label", 9)]) for r in split)
+        examples = ((vocabulary.encode(r.text("text"))[:4], [r.value("label")]) for r in split)
         return TokenStore(examples, [(4,), ()])
 
     def build_model(self, params):

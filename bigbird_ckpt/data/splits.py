@@ -1,0 +1,121 @@
+"""Finds where the examples of a split are, and streams them."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from bigbird_ckpt.core.files import PathLike, local_path
+from bigbird_ckpt.data import readers, tfds_source
+from bigbird_ckpt.data.records import Columns, Reading, Record
+
+_DOCUMENT = re.compile(r"[^.]*|.*\.(txt|text|md|\d+)(\.gz)?", re.IGNORECASE)
+_SPLITS = ("train", "test", "validation")
+
+
+class Split:
+    """The records of `<data_dir>/<name>.*` or of the folder `<name>`, in the order of their names.
+
+    It can be iterated many times, and holds one record in memory at a time. With `plain_text`,
+    `.txt` files with a document on each line count too.
+    """
+
+    def __init__(
+        self, data_dir: PathLike, name: str, columns: Columns, plain_text: bool = False
+    ) -> None:
+        self._reading, self._plain_text = Reading(columns), plain_text
+        self._parts: dict[str, Callable[[], Iterator[Record]]] = {}
+        if str(data_dir).startswith(tfds_source.PREFIX):
+            read = functools.partial(tfds_source.read_tfds, str(data_dir), name, self._reading)
+            self._parts[f"{data_dir} ({name})"] = read
+            return
+        folder = local_path(data_dir, "data_dir")
+        if not folder.is_dir():
+            raise ValueError(
+                f"data_dir {str(data_dir)!r} is not a folder; give the one with {name}.jsonl or "
+                f"{name}.csv in it."
+            )
+        entries = _entries(folder)
+        own = [p for p in entries if re.match(rf"{name}($|\.|[-_]\d)", p.name, re.IGNORECASE)]
+        inner = [path for path in own if path.is_dir()]
+        has_splits = any(path.name.lower().startswith(_SPLITS) for path in entries)
+        if name == "train" and not has_splits and self._label_folders(entries):
+            inner = [folder]
+        if inner and any(map(self._reader, own)):
+            raise ValueError(
+                f"{folder} has both the folder {name} and files of that name; keep one."
+            )
+        for path in inner:
+            content = _entries(path)
+            if labels := self._label_folders(content):
+                self._parts[str(path)] = functools.partial(self._read_labelled, labels)
+                self._skip(
+                    [entry for entry in content if entry not in labels], "in no label's folder"
+                )
+            else:
+                self._add_files(content)
+        self._add_files([path for path in own if path not in inner])
+        if not self._parts:
+            unread = ", ".join(path.name for path in own)
+            raise ValueError(
+                f"{folder} has no {f'{name}.txt, ' * plain_text}{name}.jsonl, .json, .csv, .tsv or "
+                f".tfrecord, and no folder {name} with examples; "
+                + (f"convert {unread}." if unread else "add one.")
+            )
+
+    def _reader(self, path: Path) -> readers.Reader | None:
+        reader = readers.reader_for(path) if path.is_file() else None
+        return reader if self._plain_text or reader is not readers.read_plain_text else None
+
+    def _label_folders(self, entries: Sequence[Path]) -> list[Path]:
+        """A summary cannot be a folder's name."""
+        return [] if "summary" in self._reading.columns else [p for p in entries if p.is_dir()]
+
+    def _add_files(self, paths: Sequence[Path]) -> None:
+        found = {path: reader for path in paths if (reader := self._reader(path))}
+        listed = ", ".join(map(str, found))
+        if len(set(found.values())) > 1:
+            raise ValueError(f"{listed} are in different formats; keep the files of one.")
+        if len({re.sub(r"(\.[a-z]+)?(\.gz)?$", "", p.name.lower()) for p in found}) < len(found):
+            raise ValueError(f"{listed} seem to hold the same examples; keep one.")
+        for path, reader in found.items():
+            self._parts[str(path)] = functools.partial(reader, path, self._reading)
+        if found:
+            self._skip([path for path in paths if path not in found], "in no known format")
+
+    def _skip(self, paths: Sequence[Path], cause: str) -> None:
+        if paths:
+            more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+            names = ", ".join(path.name for path in paths[:3])
+            self._reading.warn(f"Not reading {names}{more} in {paths[0].parent}: {cause}.")
+
+    def _read_labelled(self, folders: Sequence[Path]) -> Iterator[Record]:
+        for folder in folders:
+            others, count = [], 0
+            for path in _entries(folder):
+                if path.is_file() and _DOCUMENT.fullmatch(path.name):
+                    text, count = readers.read_document(path, self._reading), count + 1
+                    yield self._reading.positional([text, folder.name], str(path))
+                else:
+                    others.append(path)
+            self._skip(others, "no text file")
+            if not count:
+                self._reading.warn(f"{folder} has no text file, so it is no label.")
+
+    def __str__(self) -> str:
+        return ", ".join(self._parts)
+
+    def __iter__(self) -> Iterator[Record]:
+        empty = True
+        for read in self._parts.values():
+            for record in read():
+                empty = False
+                yield record
+        if empty:
+            raise ValueError(f"There are no examples in {self}; add some.")
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Lists a folder without what systems and editors hide in it."""
+    hidden = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(hidden))

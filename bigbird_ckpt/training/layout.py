@@ -1,0 +1,147 @@
+"""Where a run's work goes: to which devices and workers, and which rows to each."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bigbird_ckpt.core import planning
+from bigbird_ckpt.recompute.ranks import Ranks, assign_ranks
+from bigbird_ckpt.training.strategies import choose_strategy
+from bigbird_ckpt.training.task import Batch, Params
+
+_log = logging.getLogger(__name__)
+_LOST = (
+    *(tf.errors.UnavailableError, tf.errors.DeadlineExceededError, tf.errors.AbortedError),
+    *(tf.errors.CancelledError, tf.errors.FailedPreconditionError, tf.errors.InternalError),
+)
+
+
+class Layout:
+    """Devices form groups of tensor-parallel ranks. Each group trains one copy of the model.
+
+    Attributes:
+        devices: The number of devices in this process.
+        copies: The number of groups in all processes.
+        own_copies: Those of which this process has a device.
+        is_chief: Whether this is the one process that writes.
+    """
+
+    def __init__(
+        self,
+        strategy: tf.distribute.Strategy | None = None,
+        worker: int = 0,
+        ranks: int = 1,
+        distributes: bool = False,
+        timeout: float = 0,
+    ) -> None:
+        self.strategy, self.is_chief, self._worker = strategy, worker == 0, worker
+        self.devices = len(strategy.extended.worker_devices) if strategy else 1
+        total = strategy.num_replicas_in_sync if strategy else 1
+        if total % ranks:
+            raise ValueError(
+                f"--tensor_parallel_size is {ranks}, which does not divide the number of devices, "
+                f"{total}. To try it on a CPU, give --num_cpu_devices={ranks}."
+            )
+        self.workers, self.copies = total // self.devices, total // ranks
+        first = worker * self.devices
+        self.ranks = Ranks(ranks, distributes, total, first, timeout * (self.workers > 1))
+        self.own_copies = range(first // ranks, (first + self.devices - 1) // ranks + 1)
+
+    @classmethod
+    def from_params(cls, params: Params) -> "Layout":
+        """Call it before anything else uses TensorFlow's devices."""
+        ranks = params["tensor_parallel_size"]
+        if ranks > 1 and (params["use_tpu"] or params["jit_compile"]):
+            flag = "use_tpu" if params["use_tpu"] else "jit_compile"
+            raise ValueError(
+                "Tensor-parallel ranks exchange results between compiled parts, so XLA cannot "
+                f"compile their whole step; leave --{flag} out."
+            )
+        planning.check_distribution(params)
+        distributes, timeout = params["distribute_saved_activations"], params["worker_timeout"]
+        layout = cls(*choose_strategy(params), ranks, distributes, timeout)
+        if params["recompute_memory_budget"] and layout.devices % ranks:
+            raise ValueError(
+                "Ranks in different workers could plan recompute_memory_budget differently; give "
+                "the flags that `bigbird-ckpt plan` chooses."
+            )
+        if layout.strategy:
+            _log.info(
+                "%s: %d data-parallel replicas x %d tensor-parallel ranks.",
+                *(type(layout.strategy).__name__, layout.copies, ranks),
+            )
+        return layout
+
+    def unsplit(self) -> "Layout":
+        """Returns the same devices, each with a whole model."""
+        return self if self.ranks.size == 1 else Layout(self.strategy, self._worker)
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Variables made in this scope lie on all devices."""
+        if self.strategy is None:
+            return contextlib.nullcontext()
+        assign_ranks(self.strategy, self.ranks)
+        return self.strategy.scope()
+
+    def split(self, batch: Batch) -> list[Batch]:
+        """Cuts this process's rows into one batch for each copy, and returns each device's."""
+        if self.devices == 1:
+            return [batch]
+        parts = list(zip(*(tf.split(field, len(self.own_copies)) for field in batch), strict=True))
+        replicas = range(self.ranks.first, self.ranks.first + self.devices)
+        return [parts[replica // self.ranks.size - self.own_copies.start] for replica in replicas]
+
+    def on_devices(self, function: Callable[..., Any], compiled: bool) -> Callable[..., list[Any]]:
+        """Returns a traced function that takes, and gives, a list with an entry for each device."""
+        strategy = self.strategy
+        if strategy is None:
+            alone = tf.function(function, jit_compile=compiled)
+            return lambda *lists: [alone(*(values[0] for values in lists))]
+        inner = tf.function(function, jit_compile=True) if compiled else function
+
+        @tf.function(autograph=False)
+        def everywhere(*lists: Sequence[Any]) -> Any:
+            assign_ranks(strategy, self.ranks)
+            results = strategy.run(inner, tuple(map(self._spread, lists)))
+            parts = [strategy.experimental_local_results(x) for x in tf.nest.flatten(results)]
+            # A result that is the same object on all devices comes only once.
+            each = ([x[i % len(x)] for x in parts] for i in range(self.devices))
+            return [tf.nest.pack_sequence_as(results, own) for own in each]
+
+        return everywhere
+
+    def _spread(self, values: Sequence[Any]) -> Any:
+        assert self.strategy is not None
+        each = iter(values)
+        return self.strategy.experimental_distribute_values_from_function(lambda _: next(each))
+
+    def gathered(self, values: Sequence[Any]) -> np.ndarray:
+        """Joins an array from each device of each worker along axis 0. All workers must call."""
+        arrays = [np.asarray(value) for value in values]
+        if self.strategy is None or self.workers == 1:
+            return np.concatenate(arrays)
+        # GPUs exchange neither booleans nor every kind of integer. Doubles hold all of ours.
+        own = self._spread([tf.constant(array, tf.float64) for array in map(np.float64, arrays)])
+        return self.strategy.gather(own, 0).numpy().astype(arrays[0].dtype)
+
+    def of_workers(self, *numbers: float) -> np.ndarray:
+        """Returns a row with each worker's numbers, once all have given theirs."""
+        return self.gathered([np.array([numbers], np.float64)] * self.devices)[:: self.devices]
+
+    @contextlib.contextmanager
+    def watching_workers(self) -> Iterator[None]:
+        """Explains the loss of a worker."""
+        try:
+            yield
+        except _LOST as error:
+            if self.workers == 1:
+                raise
+            raise ConnectionError(
+                "Another worker has stopped, or has not answered within --worker_timeout "
+                f"({type(error).__name__}). Start all workers again; they resume from the last "
+                "checkpoint."
+            ) from error

@@ -1,0 +1,126 @@
+"""Picks the `tf.distribute` strategy that a run's flags and `TF_CONFIG` ask for."""
+
+import functools
+import json
+import logging
+import os
+
+import tensorflow as tf
+
+from bigbird_ckpt.core import flag_table
+from bigbird_ckpt.training.task import Params
+
+_log = logging.getLogger(__name__)
+
+
+def choose_strategy(params: Params) -> tuple[tf.distribute.Strategy | None, int]:
+    """Returns the strategy, or None for one device, and the number of this worker."""
+    workers, worker = _cluster()
+    if params["use_tpu"]:
+        for name, clashes in (
+            ("TF_CONFIG", workers > 1),
+            ("--num_cpu_devices", params["num_cpu_devices"]),
+        ):
+            if clashes:
+                raise ValueError(f"--use_tpu and {name} both choose the devices; give one of them.")
+        return _tpu_strategy(params), 0
+    for flag in flag_table.GROUPS["TPU"]:
+        if params[flag.name] != flag.default:
+            raise ValueError(f"--{flag.name} has no effect without --use_tpu; leave it out.")
+    if workers > 1:
+        if (params["num_cpu_devices"] or 1) > 1:
+            raise ValueError(
+                "MultiWorkerMirroredStrategy uses one CPU device in each worker; leave "
+                "--num_cpu_devices out and start more workers."
+            )
+        return _multi_worker_strategy(params["worker_timeout"]), worker
+    if count := params["num_cpu_devices"]:
+        devices = _cpu_devices(count)
+        # Without a strategy, TensorFlow would prefer a GPU.
+        is_plain = count == 1 and not tf.config.get_visible_devices("GPU")
+        cpu_ops = tf.distribute.ReductionToOneDevice()
+        return None if is_plain else tf.distribute.MirroredStrategy(devices, cpu_ops), 0
+    return _gpu_strategy() if len(tf.config.get_visible_devices("GPU")) > 1 else None, 0
+
+
+@functools.cache  # two in a process would reuse each other's collective keys
+def _gpu_strategy() -> tf.distribute.Strategy:
+    return tf.distribute.MirroredStrategy()
+
+
+def _cpu_devices(count: int) -> list[str]:
+    try:
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0],
+            [tf.config.LogicalDeviceConfiguration()] * count,
+        )
+    except RuntimeError as error:
+        if (have := len(tf.config.list_logical_devices("CPU"))) < count:
+            raise ValueError(
+                f"num_cpu_devices is {count}, but TensorFlow has already started with {have}; "
+                "restart Python and train before anything else uses TensorFlow."
+            ) from error
+    return [device.name for device in tf.config.list_logical_devices("CPU")[:count]]
+
+
+def _cluster() -> tuple[int, int]:
+    """Returns the number of workers in `TF_CONFIG`, and this one's place. A chief comes first."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        jobs = config.get("cluster", {})
+        if not jobs:
+            return 1, 0
+        if others := jobs.keys() - {"chief", "worker"}:
+            raise ValueError(f"there is no use for {', '.join(sorted(others))} jobs")
+        if not all(isinstance(addresses, list) for addresses in jobs.values()):
+            raise ValueError("each job needs a list of addresses")
+        tasks = [(job, i) for job in ("chief", "worker") for i in range(len(jobs.get(job, [])))]
+        own = config["task"]["type"], int(config["task"]["index"])
+        if own not in tasks:
+            raise ValueError(f"the cluster has no {own[0]} {own[1]}")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"TF_CONFIG is not valid ({type(error).__name__}: {error}); write it as in "
+            '{"cluster": {"worker": ["a:1234", "b:1234"]}, "task": {"type": "worker", "index": 0}}.'
+        ) from error
+    return len(tasks), tasks.index(own)
+
+
+@functools.cache  # a process can join a cluster only once
+def _multi_worker_strategy(timeout: int) -> tf.distribute.Strategy:
+    _log.info("Waiting for the other workers in TF_CONFIG.")
+    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    except (RuntimeError, tf.errors.OpError) as error:
+        raise ValueError(
+            f"Cannot join the workers in TF_CONFIG ({str(error).splitlines()[0]}). Check that all "
+            "run, that the ports are free, and that nothing used TensorFlow before the trainer."
+        ) from error
+
+
+def _tpu_strategy(params: Params) -> tf.distribute.Strategy:
+    if params["tpu_name"] and params["master"]:
+        raise ValueError("--tpu_name and --master both name the TPU; give one of them.")
+    if "iterations_per_loop" in params[flag_table.GIVEN]:
+        _log.warning("--iterations_per_loop has no effect: each step is a call of its own.")
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(
+            tpu=params["tpu_name"] or params["master"] or "local",
+            zone=params["tpu_zone"],
+            project=params["gcp_project"],
+            job_name=params["tpu_job_name"] or "worker",
+        )
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+        strategy = tf.distribute.TPUStrategy(resolver)
+    except (RuntimeError, ValueError, ImportError, tf.errors.OpError) as error:
+        raise ValueError(
+            f"Cannot use the TPU ({error}); check --tpu_name, --tpu_zone and --gcp_project."
+        ) from error
+    cores = strategy.num_replicas_in_sync
+    if "num_tpu_cores" in params[flag_table.GIVEN] and params["num_tpu_cores"] != cores:
+        raise ValueError(
+            f"--num_tpu_cores is {params['num_tpu_cores']}, but the TPU has {cores}; leave it out."
+        )
+    return strategy
