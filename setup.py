@@ -25,7 +25,7 @@ setup(
         "sentencepiece>=0.2",
         "tensorboard>=2.20",
         "tensorflow>=2.20,<2.23",
-        "tokenizers>=0.20",
+        "tokenizers>=0.20,<1",  # 1.0 has another interface, which transformers does not take
         "tqdm>=4.66",
     ],
     extras_require={

@@ -75,10 +75,9 @@ def _messages_on_stderr() -> Iterator[None]:
 
 
 def _import_tensorflow() -> ModuleType:
-    """Imports TensorFlow without its start-up messages, unless `TF_CPP_MIN_LOG_LEVEL` is set."""
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or "tensorflow" in sys.modules:
+    """Imports TensorFlow without its start-up messages, unless `TF_CPP_MIN_LOG_LEVEL` is 0."""
+    if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
         return importlib.import_module("tensorflow")
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     # Some messages are written to the descriptor before that setting is read.
     stderr = os.dup(2)
     with tempfile.TemporaryFile() as sink:

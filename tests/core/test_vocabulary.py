@@ -3,7 +3,8 @@ import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bigbird_ckpt.core.vocabulary import UNKNOWN_ID, Vocabulary
+from bigbird_ckpt.core.tokenization import UNKNOWN_ID
+from bigbird_ckpt.core.vocabulary import Vocabulary
 
 TEXTS = ["the quick brown fox jumps over the lazy dog\n" * 300, "pack my box with five dozen jugs"]
 

@@ -1,5 +1,11 @@
+import csv
+import gzip
+import io
 import json
+import sys
 import tempfile
+import tracemalloc
+import types
 from pathlib import Path
 
 import pytest
@@ -7,19 +13,37 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bigbird_ckpt.classifier.labels import Labels
 from bigbird_ckpt.data import text_files
 from bigbird_ckpt.data.splits import Split
+from bigbird_ckpt.data.store import TokenStore
 
 CLEAN = '{"text": "café “au” lait", "label": 1}\n{"text": "=1+1\\nNULL", "label": 0}\n'
 EXAMPLES = [("café “au” lait", 1), ("=1+1\nNULL", 0)]
+COLUMNS = {"text": ["text"], "label": ["label"]}
 
 
-def read(folder, content=None):
+def saved(examples, ending, escape=False):
+    objects = [{"text": text, "label": label} for text, label in examples]
+    if ending == "jsonl":
+        return "".join(json.dumps(x, ensure_ascii=escape) + "\n" for x in objects)
+    if ending == "json":
+        return json.dumps(objects, ensure_ascii=escape, indent=1)
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="," if ending == "csv" else "\t", lineterminator="\n")
+    writer.writerows([("text", "label"), *examples])
+    return text.getvalue()
+
+
+ENDINGS = ["jsonl", "json", "csv", "tsv"]
+TABLE = saved(EXAMPLES, "csv")
+
+
+def read(folder, content=None, ending="jsonl"):
     if content is not None:
-        Path(folder, "train.jsonl").write_bytes(
-            content.encode() if isinstance(content, str) else content
-        )
-    return [(record.text("text"), record.label("label", 2)) for record in Split(folder, "train")]
+        content = content.encode() if isinstance(content, str) else content
+        Path(folder, f"train.{ending}").write_bytes(content)
+    return [(r.text("text"), Labels(2).number(r)) for r in Split(folder, "train", COLUMNS)]
 
 
 def write_tfrecords(path, examples):
@@ -32,29 +56,94 @@ def write_tfrecords(path, examples):
 
 
 SAVED_AS = {
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
-    "crlf": CLEAN.replace("\n", "\r\n"),
-    "cr": CLEAN.replace("\n", "\r"),
-    "blank lines": "\n" + CLEAN.replace("\n", "\n \n"),
-    "no last newline": CLEAN.rstrip(),
-    "joined files with marks": "\ufeff" + CLEAN.replace("\n", "\n\ufeff"),
-    "spelling of keys": CLEAN.replace('"text"', '" Text"').replace("label", "LABEL"),
-    "spelling of labels": CLEAN.replace("1}", "1.0}").replace(" 0}", '"0"}'),
+    **{
+        name: lambda text, name=name: text.encode(name)
+        for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")
+    },
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "blank lines": lambda text: f"\n \n{text}\n\n",
+    "no last newline": str.rstrip,
+    "spelling of names": lambda text: text.replace("text", " Text").replace("label", "LABEL "),
 }
 
 
+@pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("name", SAVED_AS)
-def test_files_as_people_save_them(tmp_path, name):
-    assert read(tmp_path, SAVED_AS[name]) == EXAMPLES
+def test_files_as_people_save_them(tmp_path, name, ending):
+    content = SAVED_AS[name](saved(EXAMPLES, ending))
+    assert read(tmp_path, content, ending + ".gz" * (name == "gzip")) == EXAMPLES
+
+
+@pytest.mark.parametrize(
+    ("ending", "content"),
+    [
+        ("jsonl", "\ufeff" + CLEAN.replace("\n", "\n\ufeff")),
+        ("jsonl", CLEAN.replace("1}", "1.0}").replace(" 0}", '"0"}')),
+        ("csv", TABLE.replace(",", ";").replace(";1", ";1,0")),
+        ("csv", "Reviews, May\n\n" + TABLE),
+        ("csv", TABLE.replace(",1\n", ",1.0\n,\n\n")),
+        ("csv", TABLE.replace(",1\n", ",1\ntext,label\n")),
+    ],
+    ids=["joined", "labels", "semicolons", "title", "empty rows", "joined tables"],
+)
+def test_habits_of_one_format(tmp_path, ending, content):
+    assert read(tmp_path, content, ending) == EXAMPLES
+
+
+def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
+    examples = [('"No," she said', 1), ('5" tall', 0)]
+    content = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in examples)
+    assert read(tmp_path, content, "tsv") == examples
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_document_of_several_megabytes(tmp_path, ending):
+    examples = [('a "long" é,\n' * 400_000, 1), *EXAMPLES]
+    assert read(tmp_path, saved(examples, ending), ending) == examples
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_memory_is_flat_at_ten_times_the_size(tmp_path, ending):
+    def peak(count):
+        (tmp_path / f"train.{ending}").write_text(saved([("word " * 4000, 1)] * count, ending))
+        tracemalloc.start()
+        try:
+            split = Split(tmp_path, "train", COLUMNS)
+            store = TokenStore(([[len(r.text("text"))] * 999] for r in split), [(999,)])
+            assert len(store) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(1500) < 1.2 * peak(150)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TABLE + "a, b,1\n", "line 5: the row has 3 fields"),
+        (TABLE + "a\n", "line 5: the row has 1 fields"),
+        (TABLE + '"a,1\nb,0\n', "line 5: a quoted field does not end"),
+        (TABLE + ",1\n", "line 5: 'text' is empty"),
+        (TABLE + "a,\n", "line 5: 'label' is empty"),
+        (TABLE.replace("text", "body"), "line 1: there is no column 'text'.*--text_column"),
+        ("text,label,label\na,0,1", "line 2: the field 'label' appears 2 times"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, content, message):
+    with pytest.raises(ValueError, match=f"train.csv, {message}"):
+        read(tmp_path, content, "csv")
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         (b'{"text": "a", "label": 0', "not JSON"),
-        (b"[", "a JSON array is not a JSON object"),
-        (b"# a comment", "'# a comment' is not a JSON object"),
-        (b'{"text": ' + b"[" * 100_000, "too deeply nested"),
+        (b"[", "expected a JSON object"),
+        (b"# a comment", "found '# a comment'"),
+        (b'{"text": ' + b"[" * 100_000, "more than 100 levels"),
         (b'{"label": 0}', "no 'text' among the fields"),
         (b'{"text": " ", "label": 0}', "'text' is empty"),
         (b'{"text": 12, "label": 0}', "must be a string"),
@@ -64,7 +153,7 @@ def test_files_as_people_save_them(tmp_path, name):
         (b'{"text": "a", "label": 2}', "raise --num_labels"),
         (b'{"text": "a", "label": -1}', "from 0 to 1"),
         (b'{"text": "a", "label": 0.5}', "from 0 to 1"),
-        (b'{"text": "a", "label": null}', "from 0 to 1"),
+        (b'{"text": "a", "label": null}', "'label' is empty"),
         (b'{"text": "a", "label": "good"}', "'good'; use a whole number"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -74,34 +163,76 @@ def test_a_bad_line_is_named(tmp_path, line, message):
         read(tmp_path, CLEAN.encode() + line)
 
 
-def test_an_overlong_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_LINE_LENGTH", 20)
-    with pytest.raises(ValueError, match="line 1: longer than 20"):
-        read(tmp_path, CLEAN)
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_overlong_record_is_refused(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(text_files, "MAX_RECORD_LENGTH", 99)
+    with pytest.raises(ValueError, match=r"line \d: the record is longer than 99"):
+        read(tmp_path, saved([("a\n" * 60, 1)], ending), ending)
 
 
-@settings(derandomize=True, deadline=None)
+def test_a_file_that_decompresses_without_end_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "ALWAYS_DECOMPRESSED", 2**20)
+    with pytest.raises(ValueError, match="grows over 200 times"):
+        read(tmp_path, gzip.compress(b" " * 2**23), "jsonl.gz")
+
+
+# Tables cannot hold these as text: they end lines or files, or mark an encoding.
+TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")).filter(str.strip)
+
+
+@settings(max_examples=200)
 @given(
-    st.lists(st.tuples(st.text().filter(str.strip), st.integers(0, 1)), min_size=1, max_size=4),
+    st.lists(st.tuples(TEXTS, st.integers(0, 1)), min_size=1, max_size=4),
+    st.sampled_from(ENDINGS),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     st.booleans(),
 )
-def test_any_text_comes_back_unchanged(examples, encoding, escape):
-    lines = [json.dumps({"text": t, "label": n}, ensure_ascii=escape) for t, n in examples]
+def test_any_text_comes_back_unchanged(examples, ending, encoding, escape):
     with tempfile.TemporaryDirectory() as folder:
-        assert read(folder, "\n".join(lines).encode(encoding)) == examples
+        assert read(folder, saved(examples, ending, escape).encode(encoding), ending) == examples
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.sampled_from(["utf-8", "utf-16"]), st.integers(0, 160), st.binary(max_size=4))
-def test_damage_gives_every_example_or_an_error_with_the_file(encoding, place, noise):
-    content = CLEAN.encode(encoding)
+@settings(max_examples=600)
+@given(
+    st.sampled_from(ENDINGS),
+    st.sampled_from([str.encode, SAVED_AS["utf-16"], SAVED_AS["gzip"]]),
+    st.floats(0, 1),
+    st.binary(max_size=3) | st.sampled_from([bytes([x]) for x in b'"\n,\t[]{}\\']),
+)
+def test_damage_gives_every_example_or_an_error_with_the_file(ending, encode, share, noise):
+    content = encode(saved(EXAMPLES, ending))
+    place = int(share * len(content))
     with tempfile.TemporaryDirectory() as folder:
         try:
-            assert len(read(folder, content[:place] + noise + content[place + 1 :])) == 2
+            assert len(read(folder, content[:place] + noise + content[place + 1 :], ending)) == 2
         except ValueError as error:
-            assert "train.jsonl" in str(error)
+            assert f"train.{ending}" in str(error)
             assert "\n" not in str(error)
+
+
+def test_a_folder_for_each_label(tmp_path, caplog):
+    for text, label in EXAMPLES:
+        (tmp_path / f"train/{label}").mkdir(parents=True)
+        (tmp_path / f"train/{label}/a.txt").write_bytes(text.encode("utf-16"))
+    for stray in ("0/.DS_Store", "1/photo.png", "urls.txt"):
+        (tmp_path / "train" / stray).touch()
+    assert read(tmp_path) == EXAMPLES[::-1]
+    assert "Not reading photo.png" in caplog.text and "Not reading urls.txt" in caplog.text
+
+
+def test_tfds_names_with_a_stand_in_for_the_library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+    with pytest.raises(ValueError, match="tfds extra"):
+        read("tfds://reviews")
+
+    def load(name, split, shuffle_files, with_info):
+        assert (name, split, shuffle_files, with_info) == ("reviews", "train", False, True)
+        fields = dict(zip(("body", "stars"), map(list, zip(*EXAMPLES, strict=True)), strict=True))
+        info = types.SimpleNamespace(supervised_keys=tuple(fields))
+        return tf.data.Dataset.from_tensor_slices(fields), info
+
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", types.SimpleNamespace(load=load))
+    assert read("tfds://reviews") == EXAMPLES
 
 
 def test_tfrecord_shards_are_read_in_order(tmp_path):
@@ -122,7 +253,8 @@ def test_a_truncated_tfrecord_is_named(tmp_path):
     ("names", "message"),
     [
         ([], "has no train.jsonl"),
-        (["train.csv"], "convert train.csv"),
+        (["train.xlsx"], "convert train.xlsx"),
+        (["train.csv", "train.csv.gz"], "the same examples"),
         (["train.jsonl"], "no examples"),
         (["train.jsonl", "train.tfrecord"], "different formats"),
     ],

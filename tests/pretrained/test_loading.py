@@ -1,4 +1,5 @@
 import json
+import types
 import zipfile
 
 import keras
@@ -14,7 +15,9 @@ VALUES = {"dense/kernel": np.full((2, 3), 5, "float32"), "dense/bias": np.full(3
 
 def write_ours(folder, step, values):
     path = archive.archive_path(folder / "checkpoints", step)
-    archive.write_archive(path, ((archive.WEIGHTS + k, v) for k, v in values.items()), {}, b"")
+    arrays = ((archive.WEIGHTS + name, value) for name, value in values.items())
+    vocabulary = types.SimpleNamespace(file_name="vocab.model", serialized=b"")
+    archive.write_archive(path, arrays, {"params": {}}, vocabulary)
     return path, path
 
 

@@ -127,6 +127,22 @@ def test_merge_calls_are_seen(strategy):
     assert strategy.experimental_local_results(strategy.run(step))[0] == 3
 
 
+def test_updated_replica(strategy):
+    with strategy.scope():
+        variable = tf.Variable(-1)
+        strategy.extended.update(variable, lambda own: own.assign(internals.updated_replica()))
+    assert [int(own) for own in variable.values] == [0, 1]
+
+
+def test_leave_gradients_unreduced(strategy):
+    with strategy.scope():
+        variable, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        optimizer.build([variable])
+    internals.leave_gradients_unreduced(optimizer)
+    strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [variable]))
+    assert [float(own) for own in variable.value.values] == [-1, -1]
+
+
 def test_functional_models_run_their_graph_in_one_method(x):
     model = small_model()
     assert isinstance(model, internals.Functional)

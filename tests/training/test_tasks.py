@@ -1,6 +1,7 @@
 """The three tasks as a user chains them: pre-train, fine-tune, predict and serve."""
 
 import contextlib
+import csv
 import io
 import json
 import os
@@ -145,6 +146,15 @@ def test_predict_and_the_exports_agree_in_a_process_without_this_package(root, t
     assert served["pretrain"] == ANIMALS
 
 
+def test_predict_from_csv_to_csv(root, tmp_path):
+    (tmp_path / "new.csv").write_text("ID;Body\n=1+1;dog dog dog dog dog dog dog\n")
+    files = f"--input_file={tmp_path}/new.csv --output_file={tmp_path}/out.csv --text_column=body"
+    assert command(f"predict --run_dir={root}/classify {files}")[0] == 0
+    header, row = csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert header == ["id", "label", "probability of 0", "probability of 1", "format_version"]
+    assert row[:2] == ["'=1+1", "1"] and float(row[3]) > 0.5
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -169,10 +179,14 @@ def test_refusals_spoil_nothing(root, monkeypatch, line, message):
     monkeypatch.chdir(root)
     Path("bad.jsonl").write_text('{"text": "cat"}\n{"body": "dog"}')
     Path("kept").write_text("earlier results")
-    before = {path: path.stat().st_mtime_ns for path in root.rglob("*") if path.is_file()}
+
+    def times():
+        return {path: path.stat().st_mtime_ns for path in root.rglob("[!.]*") if path.is_file()}
+
+    before = times()
     status, output = command(line)
     assert status == 1 and message in output.splitlines()[-1]
-    assert {path: path.stat().st_mtime_ns for path in root.rglob("*") if path.is_file()} == before
+    assert times() == before
 
 
 @pytest.mark.slow

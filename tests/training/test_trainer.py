@@ -1,6 +1,9 @@
 """The trainer, on a bag-of-words task that takes no time to compile."""
 
+import errno
 import json
+import os
+import signal
 
 import keras
 import numpy as np
@@ -11,7 +14,7 @@ from bigbird_ckpt.core import flags
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrained.archive import Archive, list_archives
-from bigbird_ckpt.training import checkpoints, steps, trainer
+from bigbird_ckpt.training import checkpoints, run_folder, steps, trainer
 from bigbird_ckpt.training.task import Task
 
 WORDS = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu"]
@@ -82,7 +85,7 @@ def last_state(folder):
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -109,6 +112,56 @@ def test_a_run_stopped_during_a_save_resumes_exactly(run, monkeypatch, changes):
     resumed = run(**changes)
     assert len(drawn) == 4
     np.testing.assert_equal(last_state(resumed), last_state(run("unbroken", **changes)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(run, tmp_path, monkeypatch, number):
+    step, handler = steps.TrainStep.__call__, signal.signal(number, signal.default_int_handler)
+
+    def signalled(self, batches):
+        if int(self.optimizer.iterations) == 2:
+            signal.raise_signal(number)
+        return step(self, batches)
+
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as stop:
+            patch.setattr(steps.TrainStep, "__call__", signalled)
+            run()
+    finally:
+        assert signal.signal(number, handler) is signal.default_int_handler
+    assert f"{number.name} after saving step 3" in str(stop.value)
+    assert stop.value.status == 128 + number
+    assert list_archives(tmp_path / "run/checkpoints")[-1].name == "ckpt-3.npz"
+    np.testing.assert_equal(last_state(run()), last_state(run("unbroken")))
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:-9], lambda x: x[:9000] + b"??" + x[9002:]])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, caplog, damage):
+    folder = run()
+    unbroken, newest = last_state(folder), folder / "checkpoints/ckpt-6.npz"
+    newest.write_bytes(spoilt := damage(newest.read_bytes()))
+    np.testing.assert_equal(last_state(run()), unbroken)
+    assert "ckpt-6.npz is damaged" in caplog.text and "Using ckpt-4.npz" in caplog.text
+    assert (folder / "checkpoints/ckpt-6.npz.damaged").read_bytes() == spoilt
+
+
+def test_a_full_disk_spoils_no_checkpoint(run, monkeypatch):
+    folder = run(num_train_steps=2, keep_checkpoint_max=1) / "checkpoints"
+    before = files(folder)
+
+    def write(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(np.lib.format, "write_array", write)
+    with pytest.raises(OSError, match="Cannot write .*ckpt-4.npz: No space left"):
+        run(keep_checkpoint_max=1)
+    assert files(folder) == before
+
+
+def test_a_second_run_in_the_folder_is_refused(run, tmp_path):
+    with run_folder.locked(tmp_path / "run"), pytest.raises(ValueError, match="Another run"):
+        run()
+    assert not (tmp_path / "run").exists()
 
 
 def test_accumulation_equals_a_larger_batch(run):

@@ -1,0 +1,197 @@
+"""Replicas and tensor-parallel ranks, on the logical devices of one process, train one model."""
+
+import json
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from bigbird_ckpt.core import flag_table, shards
+from bigbird_ckpt.tasks import TASKS
+from bigbird_ckpt.training import steps, strategies, trainer
+from bigbird_ckpt.training.layout import Layout
+
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+TILED, FULL = {"use_gradient_checkpointing": True}, {"recompute_granularity": "full"}
+SPREAD = {"distribute_saved_activations": True}
+OWN = {
+    "classifier": {},
+    "summarization": {"max_decoder_length": 8, "beam_size": 1, "optimizer": "Adafactor"},
+    "pretraining": {"use_nsp": True},
+}
+SPARSE = {"max_encoder_length": 576, "max_position_embeddings": 576}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def ranks(size, replicas=1):
+    return {"tensor_parallel_size": size, "num_cpu_devices": size * replicas}
+
+
+def named(value):
+    return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
+
+
+@pytest.fixture
+def run(tiny, tmp_path, state_of):
+    def run(task, name, settings):
+        params = tiny | OWN[task] | settings | {"output_dir": str(tmp_path / name)}
+        return trainer.run(TASKS[task], params), state_of(tmp_path / name)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("task", "layout"),
+    [
+        ("classifier", ranks(1, 2)),
+        slow("summarization", ranks(1, 2)),
+        slow("pretraining", ranks(1, 2) | {"jit_compile": True}),
+        slow("classifier", ranks(2, 2) | TILED | SPREAD),
+        slow("summarization", ranks(2, 2) | FULL),
+        slow("pretraining", ranks(2, 2) | TILED),
+    ],
+    ids=named,
+)
+def test_two_replicas_reach_the_weights_and_scores_of_one_device(run, assert_same, task, layout):
+    same = NO_DROPOUT | {"do_eval": True}
+    one = run(task, "one", same)
+    assert_same(run(task, "two", same | layout | {"train_batch_size": 2}), one)
+    assert one[0]["step"] == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "policy",
+    [
+        TILED,
+        FULL | {"jit_compile": True},
+        {"recompute_granularity": "selective", "recompute_modules": "core_attn,mlp,layernorm"},
+        FULL | {"recompute_method": "uniform", "recompute_num_layers": 2},
+        TILED | {"recompute_method": "block", "recompute_num_layers": 1},
+        TILED | {"recompute_nested_groups": "2", "offload_saved_activations": True},
+        {"recompute_memory_budget": "1GiB"},
+    ],
+    ids=named,
+)
+@pytest.mark.filterwarnings("ignore:offload_saved_activations has no effect")
+def test_no_policy_changes_what_replicas_train_with_dropout(run, assert_same, policy):
+    same = ranks(1, 2) | {"num_hidden_layers": 3, "num_train_steps": 3}
+    assert_same(run("classifier", "on", same | policy), run("classifier", "off", same))
+
+
+def step_of(task, params):
+    params = flag_table.completed(task, params | {"vocab_size": 40, "pad_id": 0, "start_id": 2})
+    layout = Layout.from_params(params)
+    with layout.scope():
+        model = steps.build_model(TASKS[task], params)
+    return steps.TrainStep(TASKS[task], model, params, layout), model
+
+
+def gradients(task, params):
+    """Returns each rank's loss, and each rank's view of the whole gradients."""
+    step, model = step_of(task, params)
+    rng = np.random.default_rng(0)
+    ids = rng.integers(3, 40, (2, params["max_encoder_length"]), "int32")
+    ids[1, 9:] = 0
+    targets = [0, 1] if task == "classifier" else rng.integers(3, 40, (2, 8), "int32")
+    results = step.gradients((tf.constant(ids), tf.constant(targets)))
+    joined = {
+        weight.path: np.concatenate([own[weight.path] for _, own in results], sharding.axis)
+        for weight in model.weights
+        if (sharding := shards.sharding_of(weight))
+    }
+    assert bool(joined) == (len(results) > 1)
+    return [(loss, own | joined) for loss, own in results]
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "layout"),
+    [
+        ("summarization", {}, ranks(2) | FULL | SPREAD),
+        slow("summarization", {"norm_type": "prenorm"}, ranks(4) | TILED),
+        slow("summarization", {"couple_encoder_decoder": True}, ranks(2) | TILED | SPREAD),
+        slow("summarization", {}, ranks(4) | {"recompute_granularity": "selective"}),
+        slow("classifier", SPARSE, ranks(2)),
+        slow("classifier", SPARSE, ranks(2) | TILED),
+        slow("classifier", SPARSE, ranks(4) | TILED | SPREAD),
+        slow("classifier", {"num_hidden_layers": 3}, ranks(4) | FULL | SPREAD | {
+            "recompute_nested_groups": "2"
+        }),
+    ],
+    ids=named,
+)
+def test_ranks_give_the_gradients_of_one_device_with_dropout(
+    tiny, assert_same, task, model, layout
+):
+    params = tiny | OWN[task] | model
+    [whole] = gradients(task, params)
+    assert_same(gradients(task, params | layout), [whole] * layout["tensor_parallel_size"])
+
+
+def test_replicas_draw_different_masks(tiny):
+    step, _ = step_of("classifier", tiny | ranks(1, 2) | FULL)
+    (first, _), (second, _) = step.gradients((tf.fill([2, 16], 5), tf.constant([1, 1])))
+    assert abs(first - second) > 1e-3
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", slow("Adafactor")])
+def test_a_checkpoint_resumes_under_another_layout(run, tmp_path, assert_same, optimizer):
+    same = {"optimizer": optimizer, "use_bias": False}
+    whole = run("classifier", "whole", same)
+    for source, name, layout in (("whole", "split", ranks(2)), ("split", "joined", {})):
+        shutil.copytree(tmp_path / source, tmp_path / name)
+        (tmp_path / name / "checkpoints/ckpt-10.npz").unlink()
+        resumed = run("classifier", name, same | layout | {"save_checkpoints_steps": 4})
+        assert_same(resumed, whole)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (ranks(3), "num_attention_heads"),
+        (ranks(2) | {"jit_compile": True}, "leave --jit_compile out"),
+        ({"num_cpu_devices": 5}, "already started with 4"),
+    ],
+)
+def test_impossible_layouts(run, changes, message):
+    with pytest.raises(ValueError, match=message):
+        run("classifier", "run", changes)
+
+
+@pytest.mark.parametrize(
+    "config",
+    ["{", {"cluster": {"ps": ["a:1"]}}, {"cluster": {"worker": ["a:1"]}, "task": {"index": 0}}],
+)
+def test_a_bad_tf_config_is_explained(monkeypatch, config):
+    monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
+    with pytest.raises(ValueError, match="TF_CONFIG is not valid"):
+        strategies.choose_strategy(flag_table.defaults())
+
+
+def test_tpu_flags_reach_a_mock_of_tensorflow(monkeypatch):
+    monkeypatch.setattr(strategies, "tf", fake := mock.Mock(errors=tf.errors))
+    resolver = fake.distribute.cluster_resolver.TPUClusterResolver
+    fake.distribute.TPUStrategy.return_value.num_replicas_in_sync = 4
+    given = {"use_tpu": True, "tpu_name": "n", "tpu_zone": "z", "gcp_project": "p"}
+
+    def choose(**more):
+        return strategies.choose_strategy(flag_table.completed(None, given | more))
+
+    assert choose(num_tpu_cores=4) == (fake.distribute.TPUStrategy.return_value, 0)
+    resolver.assert_called_once_with(tpu="n", zone="z", project="p", job_name="worker")
+    for call in (
+        fake.config.experimental_connect_to_cluster,
+        fake.tpu.experimental.initialize_tpu_system,
+        fake.distribute.TPUStrategy,
+    ):
+        call.assert_called_once_with(resolver.return_value)
+    with pytest.raises(ValueError, match="num_tpu_cores"):
+        choose(num_tpu_cores=8)
+    resolver.side_effect = ValueError("no such TPU")
+    with pytest.raises(ValueError, match="no such TPU.*check --tpu_name"):
+        choose()
