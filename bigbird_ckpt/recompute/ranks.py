@@ -6,6 +6,7 @@ need a traced function.
 
 import collections
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -103,15 +104,23 @@ def exchange(x: tf.Tensor, channel: dict[str, Any] | None, gather: bool = False)
     """Runs one collective op. A region runs it again in its replay, and keeps nothing of it."""
     if channel is None or channel["group_size"] == 1:
         return tf.identity(x)
+    channel = channel | {"ordering_token": [_token(internals.current_device())]}
     # Auto-clustering must leave it out, since XLA's collectives do not span CPU devices.
     with tf.xla.experimental.jit_scope(compile_ops=False):
         if gather:
-            return tf.raw_ops.CollectiveGatherV2(input=x, ordering_token=[], **channel)
+            return tf.raw_ops.CollectiveGatherV2(input=x, **channel)
         wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
         total = tf.raw_ops.CollectiveReduceV2(
-            input=wide, ordering_token=[], merge_op="Add", final_op="Id", **channel
+            input=wide, merge_op="Add", final_op="Id", **channel
         )
         return tf.cast(total, x.dtype)
+
+
+@functools.cache
+def _token(device: str) -> tf.Tensor:
+    """Orders one device's exchanges. Without it `tf.function` chains all devices', which hangs."""
+    with tf.init_scope(), tf.device(device):
+        return tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name="bigbird_ckpt_order")
 
 
 class _Rehearsal(threading.local):
