@@ -50,7 +50,10 @@ def from_pretrained(
             f"{source.path} does not record its sizes; build the model and call load_weights."
         )
     length = params.get("max_encoder_length") or source.params["max_position_embeddings"]
-    own = {"max_encoder_length": length} | inherited(source, params, length) | params
+    own = {"max_encoder_length": length} | inherited(source, params, length)
+    if source.adapted and task != "classifier":
+        own.pop("pooler_act", None)  # which is that of the file's classifier
+    own |= params
     if "num_decoder_layers" in own:
         own.setdefault("max_decoder_length", min(256, own["max_position_embeddings"]))
     if task is None:

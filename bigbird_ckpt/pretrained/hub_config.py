@@ -39,9 +39,8 @@ _BERT: dict[str, tuple[str, Any]] = {
         "max_position_embeddings": 512,
         "type_vocab_size": 2,
         "initializer_range": 0.02,
-        "layer_norm_epsilon": 1e-12,
     }.items()
-} | {"pad_id": ("pad_token_id", 0)}
+} | {"pad_id": ("pad_token_id", 0), "layer_norm_epsilon": ("layer_norm_eps", 1e-12)}
 _KEYS: dict[str, Mapping[str, tuple[str, Any]]] = {
     "bert": _BERT,
     "roberta": _BERT | {"vocab_size": ("vocab_size", 50265), "pad_id": ("pad_token_id", 1)},

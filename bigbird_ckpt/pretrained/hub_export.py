@@ -76,7 +76,8 @@ def save_pretrained(
         write_json(partial / "config.json", config)
         write_json(partial / _MARK, {"format_version": FORMAT_VERSION})
         if vocabulary is not None:
-            write_tokenizer(vocabulary, partial, backbone.config.max_encoder_length)
+            length = backbone.config.max_encoder_length
+            write_tokenizer(vocabulary, partial, length, framed=family != PEGASUS)
 
 
 def _weights(model: keras.layers.Layer) -> dict[str, keras.Variable]:

@@ -22,14 +22,14 @@ def open_hub_model(files: ModelFiles) -> WeightSource:
     origin, config = str(files), read_json(files.get("config.json"))
     family, params = hub_config.family_of(config, origin), hub_config.to_params(config, origin)
     tensors, offset = Tensors(files), hub_config.position_offset(family, params["pad_id"])
-    names, zeros = _find(family, config, params, tensors, origin)
-    if "classifier/kernel" in names:
-        params |= _labels(config, tensors.shapes[names["classifier/kernel"]][0])
+    body, zeros = _find(family, config, params, tensors, origin)
+    if head := _classifier(family, config, tensors):
+        params |= _labels(config, tensors.shapes[head["classifier/kernel"]][0])
         params["pooler_act"] = params["hidden_act"] if family == "big_bird" else "tanh"
     if (serialized := read_tokenizer(files)) is not None:
         params["pad_id"] = Vocabulary(serialized, f"The tokenizer of {origin}").special("pad")
 
-    def read(path: str, shape: tuple[int, ...]) -> np.ndarray:
+    def read(names: hub_names.Names, path: str, shape: tuple[int, ...]) -> np.ndarray:
         if path in zeros:
             return np.zeros(shape, np.float32)
         value = hub_names.oriented(path, tensors.read(names[path]))
@@ -40,12 +40,13 @@ def open_hub_model(files: ModelFiles) -> WeightSource:
 
     def adapted(shapes: Shapes) -> WeightSource:
         scope, readers = hub_names.scope_of(shapes), {}
+        names = body | head if f"{scope}classifier/bias" in shapes else body
         fitting = [path for path in [*names, *zeros] if hub_names.scoped(scope, path) in shapes]
         if shapes.get(f"{scope}classifier/bias") != (params.get("num_labels"),):
             fitting = [path for path in fitting if not path.startswith("classifier/")]
         for path in fitting:
             full = hub_names.scoped(scope, path)
-            readers[full] = functools.partial(read, path, shapes[full])
+            readers[full] = functools.partial(read, names, path, shapes[full])
         unused = sorted(tensors.shapes.keys() - {names.get(path) for path in fitting})
         return dataclasses.replace(source, names=[*readers, *unused], read=lambda n: readers[n]())
 
@@ -72,11 +73,14 @@ def _find(
         )
     if config.get("tie_word_embeddings", True):  # our heads score with the word table itself
         wanted |= hub_names.language_head_names(family)
-    # Heads for tokens or for multiple choice have the same names, and mean something else.
-    if "ForSequenceClassification" in str(config.get("architectures", "ForSequenceClassification")):
-        head = hub_names.classifier_names(family)
-        wanted |= head if all(name in stored for name in head.values()) else {}
     return {path: name for path, name in wanted.items() if name in stored}, zeros
+
+
+def _classifier(family: str, config: Mapping[str, Any], tensors: Tensors) -> hub_names.Names:
+    """Heads for tokens or for multiple choice have the same names, and mean something else."""
+    kind, head = "ForSequenceClassification", hub_names.classifier_names(family)
+    is_whole = all(name in tensors.shapes for name in head.values())
+    return head if is_whole and kind in str(config.get("architectures", kind)) else {}
 
 
 def _labels(config: Mapping[str, Any], count: int) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class SummarizationTask(PredictingTask):
         loss.smoothing_entropy(params["label_smoothing"], params["vocab_size"])
 
     def adapt(self, source: WeightSource, params: Params) -> dict[str, Any]:
-        """Any source serves: what it has of the decoder is loaded, and the rest starts new."""
+        """Any source serves: weights that it lacks start new."""
         return {}
 
     def columns(self, params: Params) -> Columns:
