@@ -31,7 +31,7 @@ setup(
     extras_require={
         "test": [
             *("pytest>=8", "pytest-xdist", "hypothesis>=6.100", "ruff", "mypy"),
-            *("matplotlib", "nbclient", "ipykernel"),
+            *("matplotlib", "nbclient", "ipykernel", "build"),
         ],
         "tfds": ["tensorflow-datasets>=4.9"],
         "transformers": ["torch", "transformers>=5"],

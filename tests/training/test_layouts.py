@@ -1,7 +1,9 @@
 """Replicas and tensor-parallel ranks, on the logical devices of one process, train one model."""
 
+import gc
 import json
 import shutil
+import time
 from unittest import mock
 
 import numpy as np
@@ -195,3 +197,48 @@ def test_tpu_flags_reach_a_mock_of_tensorflow(monkeypatch):
     resolver.side_effect = ValueError("no such TPU")
     with pytest.raises(ValueError, match="no such TPU.*check --tpu_name"):
         choose()
+
+
+@pytest.mark.xdist_group("memory")
+@pytest.mark.parametrize(
+    ("size", "policy"), [slow(2, TILED), slow(4, TILED)], ids=named
+)
+def test_bytes_on_each_rank(tiny, size, policy):
+    """Reads the allocator between the passes of a real step. `pytest -s` shows the figures."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 12}
+    sizes |= {"max_encoder_length": 4096, "max_position_embeddings": 4096, "num_rand_blocks": 0}
+    batch = (tf.fill([1, 4096], 5), tf.constant([1]))
+
+    def held():
+        time.sleep(0.5)  # for what the forward pass is still freeing
+        return np.float64(tf.config.experimental.get_memory_info("CPU:0")["current"])
+
+    def measured(layout):
+        step, model = step_of("classifier", tiny | sizes | policy | layout)
+
+        def between(_, losses):
+            losses = tf.nest.flatten(losses, expand_composites=True)
+            return tf.numpy_function(lambda *_: held(), losses, tf.float64, stateful=False)
+
+        def passes(batch):
+            with tf.GradientTape() as tape:
+                loss = TASKS["classifier"].loss(model, batch)
+            now = tf.distribute.get_replica_context().merge_call(between, [loss])
+            one = tf.cast(tf.reshape(now, []) > 0, tf.float32)  # so that the backward pass waits
+            return now, tf.linalg.global_norm(tape.gradient(loss, model.trainable_weights, one))
+
+        run = step.layout.on_devices(passes, False)
+        for _ in range(2):
+            gc.collect()
+            before = held()
+            growth = float(run(step.layout.split(batch))[0][0]) - before
+        state = [*model.weights, *step.optimizer.variables]
+        return growth / step.layout.devices, state  # logical CPUs share one allocator
+
+    saved, whole = measured({})
+    own, parts = measured(ranks(size) | SPREAD)
+    pairs = zip(whole, parts, strict=True)
+    split = [(a.value, b.value.values[-1]) for a, b in pairs if shards.sharding_of(b)]
+    state, share = (sum(v.numpy().nbytes for v in side) for side in zip(*split, strict=True))
+    print(f"{size} ranks, KiB:", *(round(x / 1024) for x in (saved, own, state, share)))
+    assert own == pytest.approx(saved / size, rel=0.1) and share == state / size
