@@ -19,11 +19,13 @@ from bigbird_ckpt.recompute.transform import recompute_grad
 from bigbird_ckpt.recompute.vocabulary_loss import vocabulary_loss
 from bigbird_ckpt.recompute.wrapper import Recompute
 from bigbird_ckpt.tasks import from_pretrained
+from bigbird_ckpt.training.strategies import MultiWorkerStrategy
 
 __all__ = [
     "BertModel",
     "BudgetError",
     "MemoryPlan",
+    "MultiWorkerStrategy",
     "Recompute",
     "RecomputeContext",
     "RecomputeError",

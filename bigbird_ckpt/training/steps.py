@@ -153,7 +153,8 @@ class TrainStep:
         if split and self._params["precision"] == "mixed_float16":
             # All ranks must skip an update if one overflows. Infinity times zero is not finite.
             whole[min(whole)] += tf.add_n([tf.reduce_sum(g * 0) for g in split.values()])
-        totals = tf.distribute.get_replica_context().all_reduce("SUM", (loss, whole))
+        placed = tf.nest.map_structure(tf.identity, (loss, whole))  # an argument has no device
+        totals = tf.distribute.get_replica_context().all_reduce("SUM", placed)
         if ranks.size > 1:
             totals = tf.nest.map_structure(lambda x: x / ranks.size, totals)
         return totals[0], totals[1] | split

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import os
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,6 +12,22 @@ from bigbird_ckpt.core import flag_table
 from bigbird_ckpt.training.task import Params
 
 _log = logging.getLogger(__name__)
+
+
+class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
+    """A `MultiWorkerMirroredStrategy` under which Keras 3 can `fit` and `evaluate` any model.
+
+    Keras reduces whole batches, and scalars along an axis. TensorFlow's own class takes neither.
+    """
+
+    def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
+        reduce_one = super().reduce
+
+        def reduced(x: Any) -> Any:
+            is_scalar = tf.convert_to_tensor(self.experimental_local_results(x)[0]).shape.rank == 0
+            return reduce_one(reduce_op, x, None if is_scalar else axis)
+
+        return tf.nest.map_structure(reduced, value)
 
 
 def choose_strategy(params: Params) -> tuple[tf.distribute.Strategy | None, int]:

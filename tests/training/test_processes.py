@@ -20,8 +20,9 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 COMMANDS = {"classifier": "classify", "summarization": "summarize", "pretraining": "pretrain"}
 FIT = """
 import keras, numpy as np, tensorflow as tf
-strategy = tf.distribute.MultiWorkerMirroredStrategy()
-from bigbird_ckpt import BertModel
+from bigbird_ckpt import BertModel, MultiWorkerStrategy
+
+strategy = MultiWorkerStrategy()
 
 def fit(**policy):
     keras.utils.set_random_seed(0)
