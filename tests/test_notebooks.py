@@ -22,6 +22,12 @@ def test_runs(path, tmp_path, monkeypatch):
     import nbformat
 
     monkeypatch.setenv("BIGBIRD_CKPT_SMALL", "1")
+    monkeypatch.setenv("BIGBIRD_CKPT_DATA", str(tmp_path))
+    examples = [
+        {"text": t, "label": t, "document": t * 99, "summary": t} for t in ("good ", "bad ")
+    ]
+    for split in ("train", "test", "validation"):
+        (tmp_path / f"{split}.json").write_text(json.dumps(examples))
     notebook = nbformat.read(path, as_version=4)
     resources = {"metadata": {"path": str(tmp_path)}}
     nbclient.NotebookClient(notebook, timeout=600, resources=resources).execute()

@@ -5,10 +5,14 @@ import doctest
 import importlib
 import pathlib
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
+
+from bigbird_ckpt.commands import COMMANDS
+from bigbird_ckpt.core import flag_parsing
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "bigbird_ckpt").rglob("*.py"))
@@ -66,6 +70,8 @@ def test_links_lead_somewhere(page):
         "docs/models.md",
         "docs/recomputation.md",
         "docs/policies.md",
+        "docs/scaling.md",
+        pytest.param("docs/pretrained.md", marks=pytest.mark.slow),
     ],
 )
 def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
@@ -75,6 +81,19 @@ def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
     scope = {}
     for block in blocks:
         exec(block, scope)
+
+
+def test_the_manual_lists_every_public_name():
+    listed = re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text())
+    assert set(importlib.import_module("bigbird_ckpt").__all__) - set(listed) == set()
+
+
+def test_every_command_in_the_manual_has_valid_flags():
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    lines = re.findall(r"^(?:\$ )?bigbird-ckpt (\w+)(.*)", text, re.MULTILINE)
+    assert len(lines) > 8
+    for name, rest in lines:
+        flag_parsing.parse(COMMANDS[name].groups, shlex.split(rest, comments=True))
 
 
 def test_importing_defines_no_flag():

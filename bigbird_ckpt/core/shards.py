@@ -1,7 +1,8 @@
 """Variables of which each tensor-parallel rank holds a slice. Files always hold them whole."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -76,6 +77,23 @@ def assign_whole(variable: keras.Variable, value: np.ndarray) -> None:
             own.assign(slices[replica % len(slices)])
 
 
+def gather(strategy: tf.distribute.Strategy, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Joins equal arrays, one from each device of each worker, along axis 0. All must call."""
+    tensors = [tf.constant(array) for array in arrays]
+    return _gathering(strategy, tf.TensorSpec.from_tensor(tensors[0]))(*tensors).numpy()
+
+
+@functools.cache  # called eagerly, the strategy would trace a new function each time
+def _gathering(strategy: tf.distribute.Strategy, spec: tf.TensorSpec) -> Callable[..., tf.Tensor]:
+    def joined(*tensors: tf.Tensor) -> tf.Tensor:
+        each = iter(tensors)
+        own = strategy.experimental_distribute_values_from_function(lambda _: next(each))
+        return strategy.gather(strategy.run(tf.identity, [own]), 0)
+
+    specs = [spec] * len(strategy.extended.worker_devices)
+    return tf.function(joined, autograph=False).get_concrete_function(*specs)
+
+
 def read_whole(variable: keras.Variable) -> np.ndarray:
     """Joins the slices. Where a group spans workers, all workers must call this together."""
     sharding = sharding_of(variable)
@@ -83,9 +101,5 @@ def read_whole(variable: keras.Variable) -> np.ndarray:
         return np.asarray(variable.numpy())
     slices, size = [own.numpy() for own in _local(variable)], sharding.ranks.size
     if len(slices) % size:
-        strategy, each = variable.value.distribute_strategy, iter(slices)
-        own = strategy.experimental_distribute_values_from_function(
-            lambda _: tf.constant(next(each)[None])
-        )
-        slices = list(strategy.gather(own, 0).numpy())
+        slices = list(gather(variable.value.distribute_strategy, [own[None] for own in slices]))
     return np.concatenate(slices[:size], sharding.axis)

@@ -41,7 +41,9 @@ def read_tokenizer(files: ModelFiles) -> bytes | None:
             tokenizer = tokenizers.ByteLevelBPETokenizer(str(pairs), str(merges), prefix)
             tokenizer.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
             ends = [(token, tokenizer.token_to_id(token)) for token in ("</s>", "<s>")]
-            tokenizer.post_processor = tokenizers.processors.RobertaProcessing(ends[0], ends[1], True, prefix)
+            tokenizer.post_processor = tokenizers.processors.RobertaProcessing(
+                ends[0], ends[1], True, prefix
+            )
         else:
             return None
     except Exception as error:  # which is what the library raises

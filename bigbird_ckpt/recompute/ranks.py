@@ -110,9 +110,7 @@ def exchange(x: tf.Tensor, channel: dict[str, Any] | None, gather: bool = False)
         if gather:
             return tf.raw_ops.CollectiveGatherV2(input=x, **channel)
         wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
-        total = tf.raw_ops.CollectiveReduceV2(
-            input=wide, merge_op="Add", final_op="Id", **channel
-        )
+        total = tf.raw_ops.CollectiveReduceV2(input=wide, merge_op="Add", final_op="Id", **channel)
         return tf.cast(total, x.dtype)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.core import planning
+from bigbird_ckpt.core import planning, shards
 from bigbird_ckpt.recompute.ranks import Ranks, assign_ranks
 from bigbird_ckpt.training.strategies import choose_strategy
 from bigbird_ckpt.training.task import Batch, Params
@@ -125,8 +125,8 @@ class Layout:
         if self.strategy is None or self.workers == 1:
             return np.concatenate(arrays)
         # GPUs exchange neither booleans nor every kind of integer. Doubles hold all of ours.
-        own = self._spread([tf.constant(array, tf.float64) for array in map(np.float64, arrays)])
-        return self.strategy.gather(own, 0).numpy().astype(arrays[0].dtype)
+        doubles = [array.astype(np.float64) for array in arrays]
+        return shards.gather(self.strategy, doubles).astype(arrays[0].dtype)
 
     def of_workers(self, *numbers: float) -> np.ndarray:
         """Returns a row with each worker's numbers, once all have given theirs."""

@@ -121,9 +121,11 @@ def gradients(task, params):
         slow("classifier", SPARSE, ranks(2)),
         slow("classifier", SPARSE, ranks(2) | TILED),
         slow("classifier", SPARSE, ranks(4) | TILED | SPREAD),
-        slow("classifier", {"num_hidden_layers": 3}, ranks(4) | FULL | SPREAD | {
-            "recompute_nested_groups": "2"
-        }),
+        slow(
+            "classifier",
+            {"num_hidden_layers": 3},
+            ranks(4) | FULL | SPREAD | {"recompute_nested_groups": "2"},
+        ),
     ],
     ids=named,
 )
@@ -200,9 +202,7 @@ def test_tpu_flags_reach_a_mock_of_tensorflow(monkeypatch):
 
 
 @pytest.mark.xdist_group("memory")
-@pytest.mark.parametrize(
-    ("size", "policy"), [slow(2, TILED), slow(4, TILED)], ids=named
-)
+@pytest.mark.parametrize(("size", "policy"), [slow(2, TILED), slow(4, TILED)], ids=named)
 def test_bytes_on_each_rank(tiny, size, policy):
     """Reads the allocator between the passes of a real step. `pytest -s` shows the figures."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 12}

@@ -120,6 +120,7 @@ def test_two_workers_reach_the_weights_and_scores_of_one_device(
     finish(workers)
     assert_same(state_of(tmp_path / "two"), state_of(tmp_path / "one"))
     assert_same(json.loads((tmp_path / "two/eval_results.json").read_text()), scores)
+    assert "retracing" not in workers[0].log.read_text()
     assert len(list((tmp_path / "two/logs").iterdir())) == 1
 
 
