@@ -106,7 +106,8 @@ class Layout:
         @tf.function(autograph=False)
         def everywhere(*lists: Sequence[Any]) -> Any:
             assign_ranks(strategy, self.ranks)
-            results = strategy.run(inner, tuple(map(self._spread, lists)))
+            # Given a `tf.function`, the strategy would compile all replicas as one program.
+            results = strategy.run(lambda *own: inner(*own), tuple(map(self._spread, lists)))
             parts = [strategy.experimental_local_results(x) for x in tf.nest.flatten(results)]
             # A result that is the same object on all devices comes only once.
             each = ([x[i % len(x)] for x in parts] for i in range(self.devices))

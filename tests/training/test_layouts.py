@@ -20,7 +20,8 @@ TILED, FULL = {"use_gradient_checkpointing": True}, {"recompute_granularity": "f
 SPREAD = {"distribute_saved_activations": True}
 OWN = {
     "classifier": {},
-    "summarization": {"max_decoder_length": 8, "beam_size": 1, "optimizer": "Adafactor"},
+    # A key's bias has a gradient of zero, whose rounding Adafactor would scale up.
+    "summarization": {"optimizer": "Adafactor", "use_bias": False, "max_decoder_length": 8},
     "pretraining": {"use_nsp": True},
 }
 SPARSE = {"max_encoder_length": 576, "max_position_embeddings": 576}
@@ -35,7 +36,7 @@ def ranks(size, replicas=1):
 
 
 def named(value):
-    return ",".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else None
+    return ",".join(f"{k}:{v}" for k, v in value.items()) if isinstance(value, dict) else None
 
 
 @pytest.fixture
@@ -50,9 +51,9 @@ def run(tiny, tmp_path, state_of):
 @pytest.mark.parametrize(
     ("task", "layout"),
     [
-        ("classifier", ranks(1, 2)),
+        ("classifier", ranks(1, 2) | {"jit_compile": True}),
         slow("summarization", ranks(1, 2)),
-        slow("pretraining", ranks(1, 2) | {"jit_compile": True}),
+        slow("pretraining", ranks(1, 2)),
         slow("classifier", ranks(2, 2) | TILED | SPREAD),
         slow("summarization", ranks(2, 2) | FULL),
         slow("pretraining", ranks(2, 2) | TILED),
@@ -132,7 +133,7 @@ def gradients(task, params):
 def test_ranks_give_the_gradients_of_one_device_with_dropout(
     tiny, assert_same, task, model, layout
 ):
-    params = tiny | OWN[task] | model
+    params = tiny | OWN[task] | {"use_bias": True} | model
     [whole] = gradients(task, params)
     assert_same(gradients(task, params | layout), [whole] * layout["tensor_parallel_size"])
 
