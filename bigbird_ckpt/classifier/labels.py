@@ -4,6 +4,7 @@ import collections
 import logging
 import re
 import reprlib
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ def class_number(value: Any) -> float | None:
 
 
 def _key(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")
 
 
 def _name(record: Record) -> str:

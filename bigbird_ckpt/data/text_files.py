@@ -73,7 +73,12 @@ def read_pieces(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
     with open_bytes(path) as file, io.TextIOWrapper(file, encoding, "surrogateescape") as text:
         try:
             while piece := text.readline(_PIECE):
-                if "\0" in piece or (not piece.isascii() and _UNDECODED.search(piece)):
+                if "\0" in piece:
+                    raise ValueError(
+                        f"{path}, line {number}: there is a NUL character; remove it, or save the "
+                        "file as UTF-8 text."
+                    )
+                if not piece.isascii() and _UNDECODED.search(piece):
                     raise ValueError(
                         f"{path}, line {number}: not valid {encoding} text; save the file as UTF-8."
                     )

@@ -22,6 +22,7 @@ def survey(folder, train, test=(), **given):
     [
         ([0, "1.0", True], {}, (2, None)),
         (["pos", "neg", " POS", "mixed"], {}, (3, ["mixed", "neg", "pos"])),
+        (["é", "e\u0301", "no", "No."], {}, (2, ["no", "é"])),
         (["good", 1], {"label_names": ["good", "bad"]}, (2, ["good", "bad"])),
         ([-1, 1], {"label_names": ["-1", "1"]}, (2, ["-1", "1"])),
     ],
