@@ -46,7 +46,7 @@ _PLAN = {
 }
 _PREDICT = (
     Flag("run_dir", None, "The output_dir of a classifier or summarizer, or a checkpoint in it."),
-    Flag("input_file", None, "Documents in any format of data_dir, or .txt with one on each line."),
+    Flag("input_file", None, "A JSON, CSV, TSV or TFRecord file, or .txt with a document a line."),
     Flag("text_column", None, "The column or field of the documents. Unset, as in the run."),
     Flag("output_file", None, "A .csv, or else JSON Lines, to write. Unset, standard output."),
     Flag("eval_batch_size", None, "Documents at a time. Unset, as in the run.", int, low=1),

@@ -49,18 +49,21 @@ def from_pretrained(
         raise ValueError(
             f"{source.path} does not record its sizes; build the model and call load_weights."
         )
-    length = params.get("max_encoder_length") or source.params["max_position_embeddings"]
+    length = params.get("max_encoder_length") or source.length
+    length = length or source.params["max_position_embeddings"]
     own = {"max_encoder_length": length} | inherited(source, params, length)
     if source.adapted and task != "classifier":
         own.pop("pooler_act", None)  # which is that of the file's classifier
     own |= params
     if "num_decoder_layers" in own:
         own.setdefault("max_decoder_length", min(256, own["max_position_embeddings"]))
+    skipped = []
     if task is None:
         model = (TransformerModel if "num_decoder_layers" in source.params else BertModel)(own)
     else:
         own = defaults | own | {flag_table.GIVEN: list(params)}
         model = TASKS[task].build_model(own | TASKS[task].adapt(source, own))
-    report = load_source(model, source)
+        skipped = TASKS[task].unfit(source, own)
+    report = load_source(model, source, skipped)
     _log.log(logging.WARNING if report.new else logging.INFO, "%s: %s.", source.path, report)
     return model

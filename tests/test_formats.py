@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-import bigbird_ckpt  # noqa: F401 (it registers the layers)
+import bigbird_ckpt
 from bigbird_ckpt.classifier import run_classifier
 from bigbird_ckpt.pretrained.archive import FORMAT_VERSION, Archive
 
@@ -25,6 +25,15 @@ def test_a_stored_run_resumes_to_its_stored_end(folder, tmp_path, monkeypatch, a
     run_classifier.run({name: config[name] for name in config["given_flags"]})
     resumed, stored = Archive(last), Archive(folder / last)
     assert_same(*([end.read(name) for name in stored.names] for end in (resumed, stored)), 1e-4)
+
+
+@pytest.mark.parametrize("names", ["cat,mole,ox", "ox,cat,mole", "a,b"])
+def test_a_run_hands_on_its_head_only_for_the_same_classes(names):
+    run, names = FOLDERS[0] / "run", names.split(",")
+    options = {"label_names": names, "num_labels": len(names)}
+    model = bigbird_ckpt.from_pretrained(run, "classifier", **options)
+    stored = Archive(run / "checkpoints/ckpt-4.npz").read("weights/bert/classifier/kernel")
+    assert np.array_equal(model.head.kernel, stored) == (names == ["cat", "mole", "ox"])
 
 
 @every_version

@@ -59,9 +59,17 @@ class Labels:
                 "name for each of at least two classes."
             )
 
+    def matches(self, other: "Labels") -> bool:
+        """Tells whether each class may mean the same in both."""
+        names = list(self._by_name), list(other._by_name)
+        return self.count == other.count and (not all(names) or names[0] == names[1])
+
     def number(self, record: Record) -> int:
         """Returns a record's class. `1`, `1.0`, `"1"` and `true` all mean the same."""
-        number = class_number(record.value("label"))
+        value = record.value("label")
+        if isinstance(value, str) and _key(value) in self._by_name:  # 1.1 and 1.10 may be two
+            return self._by_name[_key(value)]
+        number = class_number(value)
         if number in self._by_number:
             return self._by_number[number]
         if number is None and _key(_name(record)) in self._by_name:
@@ -91,10 +99,8 @@ def find_labels(
     for record in split:
         record.text("text")
         number = class_number(record.value("label"))
-        key = _key(_name(record)) if number is None else number
+        key = _key(_name(record)) if number is None else labels.number(record)
         if key not in firsts:
-            if number is not None:
-                labels.number(record)
             kept = [(record.column("label"), record.value("label"))]
             firsts[key] = Record(kept, record.place, record.columns)
         counts[key] += 1
@@ -103,6 +109,8 @@ def find_labels(
     named = {key: record for key, record in firsts.items() if isinstance(key, str)}
     if not fixed_names and named.keys() - set(map(_key, labels.names or ())):
         labels = _own_names(named, firsts, labels.count if fixed_count else None)
+    elif labels.names and not (fixed_names or named):
+        _log.warning("The numbers stand for the starting model's labels, or give --label_names.")
     sizes: collections.Counter[int] = collections.Counter()
     for key, record in firsts.items():
         sizes[labels.number(record)] += counts[key]

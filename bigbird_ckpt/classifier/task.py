@@ -1,5 +1,6 @@
 """Classification as a task for the trainer."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,6 +18,8 @@ from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.training.task import Batch, Params, PredictingTask, Rows
 
+_log = logging.getLogger(__name__)
+
 
 class ClassifierTask(PredictingTask):
     """Learns `label` from `text`, and reports `loss` and `accuracy`."""
@@ -33,6 +36,14 @@ class ClassifierTask(PredictingTask):
         if is_new and is_bigbird and params["attention_rules"] == "huggingface":
             found["pooler_act"] = params["hidden_act"]
         return found
+
+    def unfit(self, source: WeightSource, params: Params) -> list[str]:
+        """A head is of use only for the same classes in the same order."""
+        ours, theirs = _labels(params), _labels({**params, **source.params})
+        if "num_labels" not in source.params or ours.matches(theirs):
+            return []
+        _log.warning("%s has other classes, so the classifier's last layer is new.", source.path)
+        return [f"{params['scope']}/classifier/{name}" for name in ("kernel", "bias")]
 
     def check(self, params: Params) -> None:
         if params["label_names"] and "num_labels" in params[GIVEN]:

@@ -67,7 +67,17 @@ def write_folder(folder: Path) -> Iterator[Path]:
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    _keep_others(old, folder)
     shutil.rmtree(old, ignore_errors=True)
+
+
+def _keep_others(old: Path, new: Path) -> None:
+    """Moves over what the user added to a folder that has been replaced."""
+    for path in list(old.iterdir()) if old.is_dir() and not old.is_symlink() else ():
+        if (new / path.name).exists():
+            _keep_others(path, new / path.name)
+        else:
+            path.rename(new / path.name)
 
 
 def check_replaceable(folder: Path, mark: str) -> None:

@@ -55,13 +55,15 @@ class Split:
             else:
                 self._add_files(content)
         self._add_files([path for path in own if path not in inner])
+        similar = [p for p in entries if p.name.lower().startswith(name) and p not in own]
         if not self._parts:
-            unread = ", ".join(path.name for path in own)
+            unread = ", ".join(path.name for path in own + similar)
             raise ValueError(
                 f"{folder} has no {f'{name}.txt, ' * plain_text}{name}.jsonl, .json, .csv, .tsv or "
                 f".tfrecord, and no folder {name} with examples; "
-                + (f"convert {unread}." if unread else "add one.")
+                + (f"convert or rename {unread}." if unread else "add one.")
             )
+        self._skip(similar, f"further parts need names such as {name}.2.csv")
 
     def _reader(self, path: Path) -> readers.Reader | None:
         reader = readers.reader_for(path) if path.is_file() else None

@@ -51,12 +51,14 @@ def _find_header(path: Path, reading: Reading) -> tuple[int, str, list[str]]:
             names = [name.strip().strip('"') for name in names]
             have = set(map(folded, names))
             lacks = [n for n, ways in reading.columns.items() if not have & set(map(folded, ways))]
-            if not lacks:
+            # One name alone may as well be a value, under a header that lacks it.
+            is_row = len(reading.columns) == 1 and nearest and len(nearest[2]) == len(names) > 1
+            if not lacks and not (titles and is_row):
                 if titles:
                     reading.warn(f"{path}: the header is line {number}; not reading what is above.")
                 return number, delimiter, names
             closeness = len(lacks), -len(names) * (not titles)
-            if nearest is None or closeness < nearest[0]:
+            if lacks and (nearest is None or closeness < nearest[0]):
                 nearest = closeness, number, names, lacks[0]
         titles += 1
     if nearest is None:

@@ -105,19 +105,21 @@ def read_lines(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
 
 
 def _detect_encoding(path: Path, reading: Reading) -> str:
-    """Picks UTF-8, -16 or -32, or Windows-1252 if no non-ASCII character is valid UTF-8."""
+    """Picks UTF-8, -16 or -32, or Windows-1252, whose bytes are valid UTF-8 only by chance."""
     with open_bytes(path) as file:
         encoding = json.detect_encoding(file.read(4))
     if encoding != "utf-8":
         return encoding
     with open_bytes(path) as file:
-        undecoded = False
+        decoded = undecoded = 0
         chunks = iter(lambda: file.read(_PIECE), b"")
         for text in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
             if not text.isascii():
-                if _DECODED_NON_ASCII.search(text):
-                    return "utf-8"
-                undecoded = True
-    if undecoded:
-        reading.warn(f"{path} is not UTF-8; reading it as Windows-1252.")
-    return "cp1252" if undecoded else "utf-8"
+                decoded += len(_DECODED_NON_ASCII.findall(text))
+                undecoded += len(_UNDECODED.findall(text))
+                if decoded > undecoded + 100:
+                    break
+    if undecoded <= 3 * decoded:
+        return "utf-8"
+    reading.warn(f"{path} is not UTF-8; reading it as Windows-1252.")
+    return "cp1252"

@@ -2,12 +2,16 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
+# What a spreadsheet would run, or would turn into a date or a number that is spelt otherwise.
+_CHANGED = re.compile(r"[\t\r\n]|\s*[-+=@]|(?!(0|[1-9]\d{0,10})\Z)\.?\d[-+\d.,:/%eE ]*\Z")
+
 
 def write_csv(file: BinaryIO, rows: Iterable[Sequence[Any]]) -> None:
-    """Writes UTF-8 with the mark by which Excel knows it. Text never becomes a formula."""
+    """Writes UTF-8 with the mark by which Excel knows it. Text becomes no formula or date."""
     text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
     try:
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in rows)
@@ -16,7 +20,4 @@ def write_csv(file: BinaryIO, rows: Iterable[Sequence[Any]]) -> None:
 
 
 def _inert(value: Any) -> Any:
-    is_formula = isinstance(value, str) and (
-        value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(("=", "+", "-", "@"))
-    )
-    return f"'{value}" if is_formula else value
+    return f"'{value}" if isinstance(value, str) and _CHANGED.match(value) else value

@@ -77,7 +77,8 @@ def save_pretrained(
         write_json(partial / _MARK, {"format_version": FORMAT_VERSION})
         if vocabulary is not None:
             length = backbone.config.max_encoder_length
-            write_tokenizer(vocabulary, partial, length, framed=family != PEGASUS)
+            newline = backbone.params.get("substitute_newline")
+            write_tokenizer(vocabulary, partial, length, family != PEGASUS, newline)
 
 
 def _weights(model: keras.layers.Layer) -> dict[str, keras.Variable]:

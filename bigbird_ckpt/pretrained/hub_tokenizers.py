@@ -51,10 +51,13 @@ def read_tokenizer(files: ModelFiles) -> bytes | None:
     return tokenizer.to_str().encode()
 
 
-def write_tokenizer(vocabulary: Vocabulary, folder: Path, length: int, framed: bool) -> None:
+def write_tokenizer(
+    vocabulary: Vocabulary, folder: Path, length: int, framed: bool, newline: str | None = None
+) -> None:
     """Writes the files from which `transformers.AutoTokenizer` gives the ids that our tasks do.
 
     An encoder's input is `framed` by [CLS] and [SEP]. A summarizer's has no special id.
+    `newline` is the run's `substitute_newline`.
     """
     pieces = vocabulary.special_pieces()
     if vocabulary.file_name == TOKENIZER_FILE:
@@ -64,6 +67,9 @@ def write_tokenizer(vocabulary: Vocabulary, folder: Path, length: int, framed: b
         tokenizer.add_special_tokens(list(pieces.values()))
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    if newline:
+        steps = [tokenizers.normalizers.Replace("\n", newline), tokenizer.normalizer]
+        tokenizer.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
     if not framed:
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing("$A")
     elif tokenizer.post_processor is None:

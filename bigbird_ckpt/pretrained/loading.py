@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import keras
 import numpy as np
@@ -44,13 +44,16 @@ def load_weights(model: keras.layers.Layer, path: PathLike) -> LoadReport:
     return load_source(model, open_source(path))
 
 
-def load_source(model: keras.layers.Layer, source: WeightSource) -> LoadReport:
-    """Does what `load_weights` does, with a checkpoint that is open."""
+def load_source(
+    model: keras.layers.Layer, source: WeightSource, skipped: Collection[str] = ()
+) -> LoadReport:
+    """Does what `load_weights` does, with a checkpoint that is open. `skipped` paths stay new."""
     weights = weights_by_path(model)
     if source.adapted:
         source = source.adapted({name: whole_shape(weight) for name, weight in weights.items()})
     stored = set(source.names)
-    found = {name: key for name in weights for key in _spellings(name) if key in stored}
+    wanted = [name for name in weights if name not in skipped]
+    found = {name: key for name in wanted for key in _spellings(name) if key in stored}
     matched = {key: weights[name] for name, key in found.items()}
     if not matched:
         raise ValueError(

@@ -46,7 +46,12 @@ def open_source(path: PathLike) -> WeightSource:
     saved = archive.manifest["params"]
     params = {name: saved[name] for name in _HANDED_ON if name in saved}
     return WeightSource(
-        found, names, lambda name: archive.read(WEIGHTS + name), archive.vocabulary, params
+        found,
+        names,
+        lambda name: archive.read(WEIGHTS + name),
+        archive.vocabulary,
+        params,
+        length=saved.get("max_encoder_length"),
     )
 
 

@@ -18,6 +18,7 @@ class WeightSource:
         vocabulary: The content of its SentencePiece model or `tokenizer.json`.
         params: The settings that its model needs.
         adapted: For a foreign format, gives the source under the names of a model of these shapes.
+        length: The `max_encoder_length` that a run trained with.
     """
 
     path: Path | str
@@ -26,3 +27,4 @@ class WeightSource:
     vocabulary: bytes | None = None
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     adapted: Callable[[Shapes], "WeightSource"] | None = None
+    length: int | None = None

@@ -40,9 +40,13 @@ def train(
             position = Position(step, position.examples_seen + stride * count)
             own = sum(int(np.count_nonzero(b[0].numpy() != params["pad_id"])) for b in batches)
             tokens, stops = layout.of_workers(own, max(signals, default=0)).T
-            report(step, loss, learning_rate, int(tokens.mean() * stride / own_size))
-            if stops.any() or step % params["save_checkpoints_steps"] == 0 or step == last_step:
-                writer.save(position)
+            is_due = step % params["save_checkpoints_steps"] == 0 or step == last_step
+            try:
+                report(step, loss, learning_rate, int(tokens.mean() * stride / own_size))
+            finally:  # Ctrl-C also ends a `tee` that the bar writes to
+                if is_due or stops.any():
+                    writer.save(position)
+            if is_due:
                 stops = layout.of_workers(max(signals, default=0))
             if stops.any():
                 raise run_folder.Stopped(int(stops.max()), step)

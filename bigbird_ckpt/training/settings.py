@@ -1,6 +1,9 @@
 """Settles a run's settings: from its flags, its starting weights and what its folder holds."""
 
+import difflib
 import logging
+import os
+from pathlib import Path
 from typing import Any
 
 from bigbird_ckpt.core import flag_table
@@ -16,6 +19,24 @@ from bigbird_ckpt.training.task import Params, Task
 _log = logging.getLogger(__name__)
 _DERIVED = "derived_flags"  # those that came from the starting weights or from the data
 _SHAPING = ("max_encoder_length", "max_decoder_length", "substitute_newline")
+
+
+def plain(params: Params) -> dict[str, Any]:
+    """Returns the settings with paths as text, and warns of names that look mistyped."""
+    known = flag_table.defaults()
+    for name in params.keys() - known.keys():
+        if near := difflib.get_close_matches(name, list(known), 1, 0.85):
+            _log.warning("There is no setting %r; did you mean %r?", name, near[0])
+    return {n: os.fspath(x) if isinstance(x, os.PathLike) else x for n, x in params.items()}
+
+
+def check_folder(folder: Path) -> None:
+    """Refuses a folder that holds a model in another format, whose files a run could replace."""
+    for path in (*folder.glob("*.index"), *folder.glob("*.safetensors")):
+        raise ValueError(
+            f"{folder} holds another model ({path.name}); give it as --init_checkpoint, with "
+            "another --output_dir."
+        )
 
 
 def check_request(params: Params) -> None:
@@ -94,7 +115,7 @@ def check_same_run(checkpoint: Archive, task: str, params: Params) -> None:
     if params["do_train"]:
         fixed += ["optimizer", "num_frozen_layers"]
         free += [*names_in("Optimization", "Dropout and initialization", own.group), "seed"]
-        free += ["precision", "init_checkpoint"]
+        free += ["precision", "init_checkpoint", "replicas"]
         free = [name for name in free if name not in ("eval_batch_size", "beam_size", "alpha")]
     if conflicts := changed(fixed if saved["task"] == task else ["task"]):
         raise ValueError(

@@ -61,6 +61,10 @@ class Task(abc.ABC):
             raise ValueError(f"{source.path} is an encoder and a decoder; give it to summarize.")
         return {}
 
+    def unfit(self, source: WeightSource, params: Params) -> list[str]:
+        """Returns the paths of the weights that must start new, though the source has them."""
+        return []
+
     def columns(self, params: Params) -> Columns:
         """Returns the name in the files of each field that the task reads."""
         return {"text": [params["text_column"] or "text"]}

@@ -34,10 +34,12 @@ def run(task: Task, params: Params) -> dict[str, float] | None:
     Returns:
         The content of `eval_results.json` with `do_eval`, in the chief worker, and otherwise None.
     """
-    params = flag_table.completed(task.name, as_flags(params))
+    params = flag_table.completed(task.name, settings.plain(as_flags(params)))
     settings.check_request(params)
     folder = local_path(params["output_dir"], "output_dir").absolute()
+    settings.check_folder(folder)
     layout = Layout.from_params(params)
+    params |= {"replicas": layout.copies}  # with which the batch grows
     lock = run_folder.locked(folder) if layout.is_chief else contextlib.nullcontext()
     with lock, layout.watching_workers():
         return _Run(task, params, folder, layout).finish()
@@ -115,7 +117,8 @@ class _Run:
             self.position = checkpoints.restore(self.checkpoint, state)
             _log.info("Restored step %d from %s.", self.position.step, self.checkpoint.path)
         elif self.source:
-            _log.info("%s: %s.", self.source.path, load_source(model, self.source))
+            report = load_source(model, self.source, self.task.unfit(self.source, self.params))
+            _log.info("%s: %s.", self.source.path, report)
 
     def _train(self, model: keras.layers.Layer, examples: Examples) -> None:
         task, params, folder, layout = self.task, self.params, self.folder, self.layout
@@ -144,7 +147,7 @@ class _Run:
         names += ["seed", "save_checkpoints_steps", "max_encoder_length", "tensor_parallel_size"]
         own: dict[str, Any] = {
             "checkpoints; give all the same --output_dir, on a disk that they share": self.position,
-            "training data; give all the same files": examples.fingerprint,
+            "data; give all the same files": examples.fingerprint,
             "flags; give all the same command": [self.params[name] for name in names],
         }
         codes = self.layout.of_workers(*(zlib.crc32(repr(x).encode()) for x in own.values()))
@@ -156,6 +159,7 @@ class _Run:
         self, model: keras.layers.Layer, examples: Examples, layout: Layout
     ) -> dict[str, float] | None:
         assert self.eval_split is not None
+        self._check_workers_agree(examples)
         scores = inference.score(self.task, model, examples, self.params, layout)
         if not layout.is_chief:
             return None

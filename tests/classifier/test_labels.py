@@ -24,11 +24,14 @@ def survey(folder, train, test=(), **given):
         (["pos", "neg", " POS", "mixed"], {}, (3, ["mixed", "neg", "pos"])),
         (["é", "e\u0301", "no", "No."], {}, (2, ["no", "é"])),
         (["good", 1], {"label_names": ["good", "bad"]}, (2, ["good", "bad"])),
+        (["1.1", "1.10"], {"label_names": ["1.1", "1.10"]}, (2, ["1.1", "1.10"])),
         ([-1, 1], {"label_names": ["-1", "1"]}, (2, ["-1", "1"])),
     ],
 )
-def test_names_or_numbers(tmp_path, train, given, found):
+def test_names_or_numbers(tmp_path, caplog, train, given, found):
+    caplog.set_level("INFO", "bigbird_ckpt")
     assert survey(tmp_path, train, **given) == found
+    assert caplog.messages[-1].count("(") == found[0]  # each class has its count
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bigbird_ckpt import cli
+from bigbird_ckpt import cli, from_pretrained
 from bigbird_ckpt.pretrained.archive import Archive
 
 pytestmark = pytest.mark.xdist_group("classifier")  # they share trained runs
@@ -34,7 +34,8 @@ def trained(data_dir, tmp_path_factory):
 
 
 def test_it_learns(trained):
-    _, results = trained
+    folder, results = trained
+    assert from_pretrained(folder).config.max_encoder_length == 640
     assert (results["accuracy"], results["examples"]) == (1, 7)
     assert results["loss"] < 0.2
 

@@ -92,6 +92,17 @@ def test_habits_of_one_format(tmp_path, ending, content):
     assert read(tmp_path, content, ending) == EXAMPLES
 
 
+def test_windows_1252_that_looks_like_utf_8_in_one_place(tmp_path):
+    examples = [("„groß“, schön, müde, später", 1)]
+    assert read(tmp_path, saved(examples, "csv").encode("cp1252"), "csv") == examples
+
+
+def test_a_value_is_not_taken_for_the_header(tmp_path):
+    (tmp_path / "train.csv").write_text("content,kind\nhello,text\nbye,text\n")
+    with pytest.raises(ValueError, match="line 1: there is no column 'text'"):
+        list(Split(tmp_path, "train", {"text": ["text"]}))
+
+
 def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
     examples = [('"No," she said', 1), ('5" tall', 0)]
     content = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in examples)
@@ -253,7 +264,7 @@ def test_a_truncated_tfrecord_is_named(tmp_path):
     ("names", "message"),
     [
         ([], "has no train.jsonl"),
-        (["train.xlsx"], "convert train.xlsx"),
+        (["train.xlsx"], "convert or rename train.xlsx"),
         (["train.csv", "train.csv.gz"], "the same examples"),
         (["train.jsonl"], "no examples"),
         (["train.jsonl", "train.tfrecord"], "different formats"),
@@ -266,7 +277,8 @@ def test_unusable_folders(tmp_path, names, message):
         read(tmp_path)
 
 
-def test_a_backup_is_reported_and_not_read(tmp_path, caplog):
-    (tmp_path / "train.jsonl.bak").write_bytes(CLEAN.encode())
+@pytest.mark.parametrize("name", ["train.jsonl.bak", "train (1).jsonl", "train_old.jsonl"])
+def test_a_backup_is_reported_and_not_read(tmp_path, caplog, name):
+    (tmp_path / name).write_bytes(CLEAN.encode())
     assert read(tmp_path, CLEAN) == EXAMPLES
-    assert "Not reading train.jsonl.bak" in caplog.text
+    assert f"Not reading {name}" in caplog.text

@@ -96,10 +96,10 @@ def test_an_exported_sentencepiece_model_gives_the_same_ids(tmp_path, kind):
         options = {"model_writer": (file := io.BytesIO()), "vocab_size": 300, "minloglevel": 2}
         sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), **options)
         vocabulary = Vocabulary(file.getvalue())
-    write_tokenizer(vocabulary, tmp_path, 99, framed=False)
+    write_tokenizer(vocabulary, tmp_path, 99, framed=False, newline=" json ")
     exported = Vocabulary.from_file(tmp_path / "tokenizer.json")
     for text in ("  The \ufb01rst caf\u00e9,\n\tthe  encoder 東京 ", "Decode a JSON document."):
-        assert exported.encode(text) == vocabulary.encode(text)
+        assert exported.encode(text) == vocabulary.encode(text.replace("\n", " json "))
     assert exported.decode(vocabulary.encode(text)) == text
 
 

@@ -158,6 +158,14 @@ def test_a_full_disk_spoils_no_checkpoint(run, monkeypatch):
     assert files(folder) == before
 
 
+def test_a_folder_with_upstreams_checkpoint_is_refused(run, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/model.ckpt-0.index").touch()
+    with pytest.raises(ValueError, match="holds another model"):
+        run()
+    assert os.listdir(tmp_path / "run") == ["model.ckpt-0.index"]
+
+
 def test_a_second_run_in_the_folder_is_refused(run, tmp_path):
     with run_folder.locked(tmp_path / "run"), pytest.raises(ValueError, match="Another run"):
         run()
@@ -220,7 +228,8 @@ def test_another_model_or_vocabulary_spoils_nothing(run, tmp_path):
 def test_changed_data_and_settings_are_reported(run, tmp_path, caplog):
     run()
     (tmp_path / "train.jsonl").write_text('{"text": "ant", "label": 1}')
-    run(learning_rate=0.5)
+    run(learning_rate=0.5, num_cpu_devices=2, learning_rte=1, data_dir=tmp_path)
+    assert "replicas=1 (now 2)" in caplog.text and "did you mean 'learning_rate'" in caplog.text
     assert "training examples differ" in caplog.text
     assert "learning_rate=0.01 (now 0.5)" in caplog.text
 
@@ -254,8 +263,10 @@ def test_an_export_needs_no_data_and_replaces_only_an_export(run, tmp_path):
     assert list(files(tmp_path / "run")) == [tmp_path / "run/export/notes.txt"]
     (tmp_path / "run/export/notes.txt").unlink()
     run(do_export=True, num_train_steps=2)
-    run(num_train_steps=3)
+    (tmp_path / "run/export/assets.extra/notes.txt").write_text("mine")
+    run(num_train_steps=3, data_dir=tmp_path)
     folder = run(do_train=False, do_export=True, data_dir=None)
+    assert (folder / "export/assets.extra/notes.txt").read_text() == "mine"
     assert [path.name for path in folder.glob("export*")] == ["export"]
     manifest = json.loads((folder / "export/assets.extra/bigbird_ckpt.json").read_text())
     assert (manifest["step"], manifest["format_version"]) == (3, 1)
