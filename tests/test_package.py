@@ -70,8 +70,6 @@ def test_links_lead_somewhere(page):
         "docs/models.md",
         "docs/recomputation.md",
         "docs/policies.md",
-        "docs/scaling.md",
-        pytest.param("docs/pretrained.md", marks=pytest.mark.slow),
     ],
 )
 def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
@@ -81,6 +79,14 @@ def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
     scope = {}
     for block in blocks:
         exec(block, scope)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flags", "pretrained", "scaling"])
+def test_examples_that_need_a_process_of_their_own(name, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text(), re.DOTALL)
+    assert blocks
+    subprocess.run([sys.executable, "-c", "".join(blocks)], cwd=tmp_path, check=True)
 
 
 def test_the_manual_lists_every_public_name():
