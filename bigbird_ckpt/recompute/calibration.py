@@ -100,13 +100,14 @@ def measure(
     def timed() -> None:
         read()
         start = time.perf_counter()
-        gradients[:] = [tensor_bytes(step(x, given)[0])]
+        gradients[:] = [tensor_bytes(traced(x, given)[0])]
         times.append(time.perf_counter() - start - _SETTLE)
 
     given = list(sources)
     sizes: list[int] = []
     gradients: list[int] = []
     times: list[float] = []
+    traced = step.get_concrete_function(x, given)  # a call would warn of retracing
     peak = step_memory(timed)
     kept = readings[-1] - readings[-2] - sizes[0]
     del times[: 1 if is_counted else 2]  # the first run compiles; measuring resident memory is slow
