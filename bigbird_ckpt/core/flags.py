@@ -101,8 +101,12 @@ def load(path: PathLike) -> dict[str, Any]:
         parsed = _parse_config(config)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"Cannot load the config {path}: {error}") from error
+    given = config[GIVEN] if isinstance(config.get(GIVEN), list) else parsed
     for name, value in parsed.items():
-        setattr(FLAGS, name, value)
+        if name in given or value != FLAGS[name].default:
+            setattr(FLAGS, name, value)
+        else:  # a pretrained model may still bring its own value
+            FLAGS[name].unparse()
     return config
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.core import modeling, optimization
 from bigbird_ckpt.core.files import json_line, write_atomically
+from bigbird_ckpt.core.tokenization import PAD_ID
 from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.records import Columns
 from bigbird_ckpt.data.splits import Split
@@ -74,7 +75,7 @@ class SummarizationTask(PredictingTask):
         )
 
     def counts(self, batch: Batch, params: Params) -> int:
-        return int(np.count_nonzero(batch[1] != params["pad_id"]))
+        return int(np.count_nonzero(batch[1] != params.get("pad_id", PAD_ID)))
 
     def score(self, model: keras.layers.Layer, batch: Batch) -> dict[str, tf.Tensor]:
         document, summary = batch

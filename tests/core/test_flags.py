@@ -22,7 +22,8 @@ def parse(*arguments, task="classifier"):
 def test_flags_can_be_set_and_read_without_parsing():
     assert flags.FLAGS.use_gradient_checkpointing is False
     flags.FLAGS.use_gradient_checkpointing = True
-    assert flags.as_dictionary() == flags.defaults() | {"use_gradient_checkpointing": True}
+    changed = {"use_gradient_checkpointing": True}
+    assert flags.as_dictionary() == flags.defaults() | changed | {"given_flags": list(changed)}
 
 
 def test_a_script_may_define_flags_of_the_same_name_and_parse_its_command_line():
@@ -82,7 +83,7 @@ def test_hyphens_are_respelled_in_names_only(tmp_path):
         *("--recompute-granularity", "full", "--data-dir=a-b", "--no-do-train", "--norm-type"),
         *("prenorm", "--use-gradient-checkpointing=true", f"--flagfile={tmp_path / 'flags'}"),
     )
-    assert params == flags.defaults("classifier") | {
+    changed = {
         "recompute_granularity": "full",
         "data_dir": "a-b",
         "do_train": False,
@@ -90,6 +91,7 @@ def test_hyphens_are_respelled_in_names_only(tmp_path):
         "use_gradient_checkpointing": True,
         "block_size": 32,
     }
+    assert params == flags.defaults("classifier") | changed | {"given_flags": sorted(changed)}
 
 
 def test_saved_flags_load_back(tmp_path):

@@ -13,6 +13,9 @@ CLS, SEP, MASK, FIRST, SIZE = 65, 66, 67, 102, 4000
 class EvenStarts:
     """A vocabulary in which the even ids start words."""
 
+    def special(self, role):
+        return {"pad": 0, "cls": CLS, "sep": SEP, "mask": MASK}[role]
+
     def word_starts(self):
         return [i % 2 == 0 for i in range(SIZE)]
 
