@@ -87,6 +87,13 @@ def test_no_policy_changes_what_replicas_train_with_dropout(run, assert_same, po
     assert_same(run("classifier", "on", same | policy), run("classifier", "off", same))
 
 
+@pytest.mark.slow
+def test_loss_scaling_on_replicas_of_ranks(run, assert_same):
+    same = NO_DROPOUT | {"precision": "mixed_float16", "optimizer": "SGD", "learning_rate": 0.1}
+    split = run("classifier", "split", same | ranks(2, 2) | {"train_batch_size": 2})
+    assert_same(split, run("classifier", "one", same), 2e-3)
+
+
 def step_of(task, params):
     params = flag_table.completed(task, params | {"vocab_size": 40, "pad_id": 0, "start_id": 2})
     layout = Layout.from_params(params)
