@@ -36,9 +36,14 @@ COMPILERS = {
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(
-        key=lambda item: ("memory",) not in [m.args for m in item.iter_markers("xdist_group")]
-    )
+    """Tests of memory go first: the most exact before those that leave the largest gaps."""
+
+    def place(item):
+        if ("memory",) not in [mark.args for mark in item.iter_markers("xdist_group")]:
+            return (1,)
+        return 0, item.path.parent.name != "recompute", item.path.name == "test_decoder.py"
+
+    items.sort(key=place)
 
 
 @pytest.fixture(autouse=True)
