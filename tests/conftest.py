@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(items):
     def place(item):
         if ("memory",) not in [mark.args for mark in item.iter_markers("xdist_group")]:
             return (1,)
-        return 0, item.path.parent.name != "recompute", item.path.name == "test_decoder.py"
+        return 0, item.path.parent.name != "recompute"
 
     items.sort(key=place)
 
