@@ -39,6 +39,21 @@ def _average(probabilities: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return tf.matmul(tf.cast(probabilities, values.dtype), values)
 
 
+def _softmax_parts(scores: tf.Tensor, values: tf.Tensor) -> Tensors:
+    """Returns what attention gives as `share` / `total`, both relative to exp(`peak`).
+
+    Dividing the result is less work than dividing every weight.
+    """
+    peak = tf.stop_gradient(tf.reduce_max(scores, -1, keepdims=True))
+    weights = tf.exp(scores - peak)
+    total = tf.reduce_sum(weights, -1, keepdims=True)
+    if values.dtype == tf.float16:  # which the sum over many keys could overflow
+        share = widened(_average(weights / total, values)) * total
+    else:
+        share = widened(_average(weights, values))
+    return {"share": share, "total": total, "peak": peak}
+
+
 def heads_first(x: tf.Tensor) -> tf.Tensor:
     """Exchanges the length and head axes."""
     return tf.transpose(x, [0, 2, 1, 3])
@@ -113,21 +128,18 @@ def global_share(
         for x in (keys, values)
     )
     bias = tf.reshape(tf.where(key_mask == REAL, 0.0, _MASKED), [batch, 1, 1, blocks * size])
-    scores = _scores(heads_first(queries), keys, bias)
-    peak = tf.stop_gradient(tf.reduce_max(scores, -1, keepdims=True))
-    weights = tf.exp(scores - peak)
-    total = tf.reduce_sum(weights, -1, keepdims=True)
-    share = widened(_average(weights, values)) / total
-    return {"share": share[:, None], "total": total[:, None], "peak": peak[:, None]}
+    parts = _softmax_parts(_scores(heads_first(queries), keys, bias), values)
+    return {name: x[:, None] for name, x in parts.items()}
 
 
 def join_shares(shares: Tensors) -> tf.Tensor:
     """Returns the global rows' result, (batch, heads, 2 x block size, head size)."""
-    skipped = shares["total"] == 0
-    total = tf.where(skipped, tf.ones_like(shares["total"]), shares["total"])
-    log_total = tf.where(skipped, tf.cast(_EXCLUDED, total.dtype), tf.stop_gradient(shares["peak"]))
-    weights = tf.nn.softmax(log_total + tf.math.log(total), axis=1)
-    return tf.reduce_sum(weights * shares["share"], axis=1)
+    skipped, peaks = shares["total"] == 0, tf.stop_gradient(shares["peak"])
+    peaks = tf.where(skipped, tf.cast(_EXCLUDED, peaks.dtype), peaks)
+    weights = tf.exp(peaks - tf.reduce_max(peaks, 1, keepdims=True))
+    total = tf.reduce_sum(weights * shares["total"], axis=1)
+    # The total is at least 1, unless the example is all padding.
+    return tf.reduce_sum(weights * shares["share"], axis=1) / tf.maximum(total, 0.5)
 
 
 def sparse_attention(
@@ -160,7 +172,8 @@ def sparse_attention(
     is_real = tf.gather(tf.reshape(shared["key_mask"], [-1, size]), chosen) == REAL
     bias = tf.where(is_real & exists[..., None], 0.0, _MASKED)
     bias = tf.reshape(bias, [batch, own_blocks, heads, 1, key_count])
-    result = _average(tf.nn.softmax(_scores(blocked, gather("keys"), bias)), gather("values"))
+    parts = _softmax_parts(_scores(blocked, gather("keys"), bias), gather("values"))
+    result = tf.cast(parts["share"] / parts["total"], queries.dtype)
 
     first, final = tf.split(tf.cast(tile.own(shared["global"]), result.dtype)[:, None], 2, axis=3)
     place = query_blocks[:, None, None, None]

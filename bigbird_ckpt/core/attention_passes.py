@@ -1,13 +1,20 @@
 """The two passes of attention over a sequence: first all keys and values, then the queries."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import keras
 import tensorflow as tf
 
 from bigbird_ckpt.core import attention_math as math
 from bigbird_ckpt.core.attention_math import ABSENT, AttentionSpec
-from bigbird_ckpt.recompute.tiling import Tensors, Tile, fit_tile_size, map_tiles, pad_to_multiple
+from bigbird_ckpt.recompute.tiling import (
+    Tensors,
+    Tile,
+    default_tile_size,
+    fit_tile_size,
+    map_tiles,
+    pad_to_multiple,
+)
 
 # What attention reads besides queries, keys and values. The first two are always there.
 CONSTANTS = ("mask", "key_mask", "pair_mask", "table", "attention_seed", "first_head")
@@ -37,14 +44,17 @@ def remember(
     global_queries: tf.Tensor | None,
     tile_size: int | None = None,
     wanted: tf.Tensor | None = None,
+    handed_on: Sequence[str] = (),
 ) -> Tensors:
     """Returns what `attend` needs to know of the whole `source` sequence.
 
     That includes the result of block-sparse attention's global rows, which see every key.
+    `wanted` and `handed_on` are those of `map_tiles`.
     """
     if tile_size:  # a token costs less in this pass, and each tile leaves a share of those rows
         tiles = (key_mask.shape[1] or tile_size) // tile_size
-        tile_size *= next(factor for factor in (4, 3, 2, 1) if tiles % factor == 0)
+        most = min(max(4 * default_tile_size() // tile_size, 1), 4)
+        tile_size *= next(factor for factor in range(most, 0, -1) if tiles % factor == 0)
 
     def keys_values(_: Tile, rows: Tensors, shared: Tensors) -> Tensors:
         pair = project(shared, rows)
@@ -52,9 +62,11 @@ def remember(
             return pair
         return {name: math.to_blocks(spec, x) for name, x in pair.items()}
 
-    memory = map_tiles(keys_values, source, weights, tile_size if weights else None, wanted)
+    size = tile_size if weights else None
+    memory = map_tiles(keys_values, source, weights, size, wanted, handed_on=handed_on)
+    others = {name: memory.pop(name) for name in handed_on}
     if global_queries is None:
-        return {name: math.heads_first(x) for name, x in memory.items()}
+        return others | {name: math.heads_first(x) for name, x in memory.items()}
 
     def share(tile: Tile, rows: Tensors, shared: Tensors) -> Tensors:
         return math.global_share(
@@ -68,9 +80,10 @@ def remember(
         {"queries": global_queries},
         tile_size and tile_size // spec.block_size,
         tf.reduce_any(blocked_mask == math.REAL, 2),
+        handed_on=list(memory),
     )
-    rows = {name: tf.reshape(x, [-1, *x.shape[-2:]]) for name, x in memory.items()}
-    return rows | {"global": math.join_shares(shares)}
+    rows = {name: tf.reshape(shares.pop(name), [-1, *x.shape[-2:]]) for name, x in memory.items()}
+    return others | rows | {"global": math.join_shares(shares)}
 
 
 def attend(

@@ -184,6 +184,7 @@ def transformer_layer(
         )["x"]
     size = fit_tile_size(tile_size, x.shape[1], spec.attention.block_size)
     rows = {"x": pad_to_multiple(x, size), "mask": pad_to_multiple(constants["mask"], size, ABSENT)}
+    is_filled = rows["x"] is x
     shared = prefixed(FEED_FORWARD, part_of(weights | constants, FEED_FORWARD))
     for prefix in _attentions(spec):
         w = part_of(weights, prefix)
@@ -192,12 +193,13 @@ def transformer_layer(
         own, masks = attention_passes.padded_masks(part_of(constants, prefix), size, key_size)
         source = pad_to_multiple(source, key_size) if prefix else rows["x"]
         memory = _remember(spec, bool(prefix), w, source, masks, key_size)
+        rows["x"] = memory.pop("x", rows["x"])
         rest = {name: value for name, value in w.items() if not name.startswith(("key/", "value/"))}
         rows |= prefixed(prefix, own)
         shared |= prefixed(prefix, masks | memory | rest)
     wanted = rows["mask"] == REAL if spec.skip_padding else None
     result = map_tiles(functools.partial(finish, spec), rows, shared, size, wanted, {"x": "x"})["x"]
-    return result if rows["x"] is x else result[:, : keras.ops.shape(x)[1]]
+    return result if is_filled else result[:, : keras.ops.shape(x)[1]]
 
 
 def _remember(
@@ -225,4 +227,5 @@ def _remember(
         global_queries,
         tile_size,
         wanted,
+        handed_on=() if is_cross else ["x"],
     )

@@ -18,12 +18,15 @@ from bigbird_ckpt.recompute.ranks import rehearsal
 from bigbird_ckpt.recompute.schedule import LayerPlan
 from bigbird_ckpt.recompute.stacks import Memo
 from bigbird_ckpt.recompute.transform import is_training
+from bigbird_ckpt.recompute.xla_tuning import has_accelerator
 
 # A layer is measured on at most this many tokens and attention scores, and on fewer if a plain
 # one would not fit. The rest is scaled.
 _LEAST_TOKENS = 256
 _PROBE_TOKENS, _PROBE_SCORES = 8192, 2**26
-_TILED_COPIES = 8  # of its input that a tiled layer holds: keys, values, and the gradients
+# On a CPU, a layer with more work than this is measured on fewer tokens still, to save time.
+_QUICK_TOKENS, _QUICK_WORK = 2048, 2**33
+_TILED_COPIES = 7  # of its input that a tiled layer holds: keys, values, and the gradients
 _OPTIMIZER_COPIES = {"SGD": 0, "Adafactor": 0}  # of the weights; Adam has two
 
 
@@ -82,7 +85,8 @@ def _probe_size(layer: TransformerLayer, size: Size) -> Size:
     def is_small(size: Size) -> bool:
         tokens, shape = size.batch * max(size.length, size.target_length), _Shape(layer, size)
         has_room = tokens <= _LEAST_TOKENS or 4 * shape.activations(LayerPlan()) <= free / 3
-        return has_room and tokens <= _PROBE_TOKENS and shape.scores <= _PROBE_SCORES
+        is_quick = has_accelerator() or tokens <= _QUICK_TOKENS or shape.work <= _QUICK_WORK
+        return has_room and is_quick and tokens <= _PROBE_TOKENS and shape.scores <= _PROBE_SCORES
 
     free = planner.free_memory()
     while not is_small(size):
@@ -137,6 +141,7 @@ def layer_costs(layer: TransformerLayer, size: Size, measured_at: Size | None = 
 
     @functools.cache
     def under(plan: LayerPlan) -> Cost:
+        plan = layer.settled(plan)
         cost = _measure(layer, probe, plan)
         growth = real.activations(plan) / small.activations(plan)
         kept, peak = cost.kept * growth, (cost.peak - cost.gradients) * growth + cost.gradients

@@ -7,7 +7,7 @@ tape and adds up the gradients, so TensorFlow never differentiates the loop. Mea
 
 import dataclasses
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -36,9 +36,14 @@ class Tile:
 TileFunction = Callable[[Tile, Tensors, Tensors], Tensors]
 
 
-def default_tile_size() -> int:
-    """Returns a tile size that fits a CPU's caches, or one that keeps an accelerator busy."""
-    return 2048 if has_accelerator() else 256
+def default_tile_size(width: int | None = None) -> int:
+    """Returns a tile size that fits a CPU's caches, or one that keeps an accelerator busy.
+
+    On a CPU, a narrow layer's 256 tokens are too little work for what each tile costs to start.
+    """
+    if has_accelerator():
+        return 2048
+    return 512 if width and width <= 256 else 256
 
 
 def at_least_float32(dtype: tf.DType) -> tf.DType:
@@ -79,6 +84,7 @@ def map_tiles(
     tile_size: int | None,
     wanted: tf.Tensor | None = None,
     final_like: dict[str, str] | None = None,
+    handed_on: Sequence[str] = (),
 ) -> Tensors:
     """Calls `function(tile, rows, shared)` on each tile and joins the results along axis 1.
 
@@ -91,11 +97,13 @@ def map_tiles(
         wanted: Booleans (batch, length). A tile with none set is skipped and gives zeros.
         final_like: For results that a compiled region only returns, the entry of `rows` whose
             shape and dtype each has. Its backward pass then does not trace them at all.
+        handed_on: Entries of `rows` to return as they are. The tiles' gradients are added to
+            that of such a result in place, which saves a buffer of its size.
 
     The backward pass also skips each tile whose incoming gradient is all zero.
     """
     if tile_size is None:
-        return function(Tile(), rows, shared)
+        return function(Tile(), rows, shared) | {name: rows[name] for name in handed_on}
     batch, length = keras.ops.shape(next(iter(rows.values())))[:2]
     per_example = length // tile_size
     count = batch * per_example
@@ -117,6 +125,7 @@ def map_tiles(
     if not (results and internals.is_recording()):
         with internals.stop_recording():
             results = _forward(run, tiles, shared, active, results)
+    results |= {name: tiles[name] for name in handed_on}
     if internals.is_recording():
         names = list(results)
         sources = [*_floats(tiles).values(), *_floats(shared).values()]
@@ -127,7 +136,8 @@ def map_tiles(
                 for n, g in zip(names, grads, strict=True)
                 if g is not None
             }
-            return _backward(run, tiles, shared, active, given)
+            so_far = {name: given.pop(name) for name in handed_on if name in given}
+            return _backward(run, tiles, shared, active, given, so_far)
 
         with internals.stop_recording():
             detached = [tf.identity(y) for y in results.values()]
@@ -147,6 +157,10 @@ def _take(tiles: Tensors, index: tf.Tensor) -> Tensors:
 
 def _put(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
     return tf.tensor_scatter_nd_update(buffer, [[index]], tile)
+
+
+def _add_at(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
+    return tf.tensor_scatter_nd_add(buffer, [[index]], tile)
 
 
 def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
@@ -183,8 +197,14 @@ def _forward(
 
 
 def _backward(
-    run: Callable[..., Tensors], tiles: Tensors, shared: Tensors, active: Any, grads: Tensors
+    run: Callable[..., Tensors],
+    tiles: Tensors,
+    shared: Tensors,
+    active: Any,
+    grads: Tensors,
+    so_far: Tensors,
 ) -> list[tf.Tensor]:
+    """`so_far` holds the gradients that some of `tiles` have from their later uses."""
     moved = [tf.reduce_any(g != 0, list(range(1, g.shape.rank))) for g in grads.values()]
 
     def step(index: tf.Tensor, state: Any) -> Any:
@@ -200,14 +220,20 @@ def _backward(
                 [results[n] for n in incoming], sources, [*incoming.values()]
             )
         return (
-            [x if d is None else _put(x, index, d) for x, d in zip(state[0], d_rows, strict=True)],
+            [
+                x if d is None else (_add_at if n in so_far else _put)(x, index, d)
+                for n, x, d in zip(_floats(tiles), state[0], d_rows, strict=True)
+            ],
             [_add(total, d) for total, d in zip(state[1], d_whole, strict=True)],
         )
 
     floats = list(_floats(shared).values())
     zeros = _zeros_after(list(grads.values()))
     empty = (
-        [zeros(keras.ops.shape(x), x.dtype) for x in _floats(tiles).values()],
+        [
+            so_far[name] if name in so_far else zeros(keras.ops.shape(x), x.dtype)
+            for name, x in _floats(tiles).items()
+        ],
         [zeros(keras.ops.shape(x), at_least_float32(x.dtype)) for x in floats],
     )
     d_tiles, totals = _each_active(active & tf.reduce_any(moved, 0), step, empty)

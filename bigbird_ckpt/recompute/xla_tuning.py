@@ -30,6 +30,18 @@ def _stored_by_rows(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(materialized(tf.reshape(x, [-1])), keras.ops.shape(x))
 
 
+def _transposed(x: tf.Tensor) -> tf.Tensor:
+    return _stored_by_rows(tf.linalg.matrix_transpose(_stored_by_rows(x)))
+
+
+def _is_small(right: tf.Tensor, left: tf.Tensor) -> bool:
+    """Tells whether transposing `right` and the product moves fewer values than `left` has."""
+    if not (left.shape.is_fully_defined() and right.shape.is_fully_defined()):
+        return False
+    (inner, rows), columns = left.shape, right.shape[1]
+    return bool((inner + rows) * columns < inner * rows)
+
+
 @contextlib.contextmanager
 def untransposed_products() -> Iterator[None]:
     """Gives the matrix products traced in the block a left operand that is already transposed.
@@ -44,13 +56,13 @@ def untransposed_products() -> Iterator[None]:
             if op_type in _TRANSPOSED_LEFT
             else None
         )
-        if flag is not None and flag.b and inputs[0].dtype.is_floating:
-            flag.b = False
-            inputs = [
-                _stored_by_rows(tf.linalg.matrix_transpose(_stored_by_rows(inputs[0]))),
-                inputs[1],
-            ]
-        return proceed(op_type, inputs, *args, **kwargs)
+        if flag is None or not flag.b or not inputs[0].dtype.is_floating:
+            return proceed(op_type, inputs, *args, **kwargs)
+        left, right = inputs
+        if op_type == "MatMul" and not kwargs["attrs"]["transpose_b"].b and _is_small(right, left):
+            return tf.identity(_transposed(tf.matmul(_transposed(right), left))).op
+        flag.b = False
+        return proceed(op_type, [_transposed(left), right], *args, **kwargs)
 
     if has_accelerator() or not internals.in_xla_context():
         yield
