@@ -172,6 +172,7 @@ def seconds(function: Callable[[], Any]) -> float:
 def measure_memory(step: Step) -> dict[str, float]:
     step()
     gc.collect()
+    time.sleep(1)  # other threads may still be freeing the first step's tensors
     before = resident("VmRSS")
     pathlib.Path("/proc/self/clear_refs").write_text("5")
     _, size = step()

@@ -16,14 +16,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import keras
-import psutil
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.memory import step_memory, tensor_bytes
+from bigbird_ckpt.recompute.memory import Meter, tensor_bytes
 from bigbird_ckpt.recompute.schedule import LayerPlan, Step
 from bigbird_ckpt.recompute.stacks import run_stack
 
-FORMAT_VERSION = 1  # raise it whenever a layer's program changes what it costs
+FORMAT_VERSION = 2  # raise it whenever a layer's program changes what it costs
 _SETTLE, _ENOUGH, _MOST_RUNS = 0.02, 0.5, 5  # seconds, seconds, runs
 _SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", "TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC")
 _T = TypeVar("_T")
@@ -56,13 +55,6 @@ def aside(function: Callable[[], _T]) -> _T:
         random.setstate(state)
 
 
-def _counted_bytes() -> int | None:
-    device = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
-    with contextlib.suppress(ValueError):
-        return int(tf.config.experimental.get_memory_info(device)["current"]) or None
-    return None
-
-
 def measure(
     call: Callable[[LayerPlan, Any, Any], Any],
     weights: Sequence[keras.Variable],
@@ -75,12 +67,11 @@ def measure(
 
     `sources` are the tensors of `context` that get gradients.
     """
-    is_counted = _counted_bytes() is not None
-    readings: list[int] = []
+    meter = Meter()
 
     def read(_: Any = None) -> bool:
         time.sleep(_SETTLE)  # lets every op run that does not wait for the backward pass
-        readings.append((is_counted and _counted_bytes()) or psutil.Process().memory_info().rss)
+        meter.mark()
         return True
 
     @tf.function(autograph=False)
@@ -97,23 +88,21 @@ def measure(
         grad = tf.where(tf.reshape(went_on, []), y, tf.zeros([], y.dtype))
         return tape.gradient(y, [list(weights), inputs], grad)
 
-    def timed() -> None:
-        read()
-        start = time.perf_counter()
+    def run() -> None:
         gradients[:] = [tensor_bytes(traced(x, given)[0])]
-        times.append(time.perf_counter() - start - _SETTLE)
 
     given = list(sources)
     sizes: list[int] = []
     gradients: list[int] = []
-    times: list[float] = []
     traced = step.get_concrete_function(x, given)  # a call would warn of retracing
-    peak = step_memory(timed)
-    kept = readings[-1] - readings[-2] - sizes[0]
-    del times[: 1 if is_counted else 2]  # the first run compiles; measuring resident memory is slow
+    usage = meter.measure(run)  # which slows it
+    times: list[float] = []
     while sum(times) < _ENOUGH and len(times) < _MOST_RUNS:
-        timed()
-    return Cost(max(kept, 0), peak, gradients[0], max(statistics.median(times), 0))
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start - _SETTLE)
+    kept = max(usage.marks[-1] - sizes[0], 0)
+    return Cost(kept, usage.peak, gradients[0], max(statistics.median(times), 0))
 
 
 def _cache_file(key: str) -> pathlib.Path:

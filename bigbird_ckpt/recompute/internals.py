@@ -27,6 +27,7 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.ops import control_flow_util, handle_data_util
 from tensorflow.python.saved_model import save_context
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 __all__ = ["Functional", "auto_name", "current_path", "get_keras_mask", "set_keras_mask"]
 
@@ -47,6 +48,7 @@ CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
 # Raised in the fast path, this sends an op to EAGER_EXECUTE with its inputs made tensors.
 TakeSlowPath = core._FallbackException
 EagerTensor = ops.EagerTensor
+Profile = xplane_pb2.XSpace  # the message in a profiler's file
 VariableWatcher = record.VariableWatcher
 pause_recording = pywrap_tfe.TFE_Py_TapeSetStopOnThread
 resume_recording = pywrap_tfe.TFE_Py_TapeSetRestartOnThread

@@ -14,6 +14,10 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
+from bigbird_ckpt.recompute import allocations
+from bigbird_ckpt.recompute.allocations import Usage
+from bigbird_ckpt.recompute.xla_tuning import has_accelerator
+
 _STATUS = pathlib.Path("/proc/self/status")
 _CLEAR_REFS = pathlib.Path("/proc/self/clear_refs")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -43,17 +47,55 @@ def step_memory(step: Callable[[], Any], warm_up: bool = True) -> int:
     """Returns the peak bytes of a warm `step()`, less what was held before and what it returns.
 
     `step` runs twice, or once with `warm_up=False`. It should return its gradients. The bytes are
-    TensorFlow's own count where its allocator keeps one: on a GPU, and on a CPU with oneDNN. Such
-    an allocator never gives memory back. Elsewhere they are the process's resident memory.
+    those of tensors where TensorFlow's allocator counts them: on a GPU, and on a CPU with oneDNN.
+    Such an allocator never gives memory back. Elsewhere they are the process's resident memory.
     """
-    device = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
-    is_counted = _reset_count(device)
-    with contextlib.nullcontext() if is_counted else _prompt_release():
-        if warm_up:
-            step()
-        gc.collect()
-        peak, result = _counted_peak(step, device) if is_counted else _resident_peak(step)
-    return max(peak - tensor_bytes(result), 0)
+    return Meter().measure(step, warm_up).peak
+
+
+class Meter:
+    """Measures as `step_memory` does, and also at the moments when the step calls `mark`."""
+
+    def __init__(self) -> None:
+        self._device = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
+        self.is_counted = _reset_count(self._device)
+        self._marks: list[int] = []
+
+    def mark(self) -> None:
+        """Notes what is held now. Any thread may call it."""
+        allocations.mark()
+        self._marks.append(self._count("current") if self.is_counted else _resident())
+
+    def measure(self, step: Callable[[], Any], warm_up: bool = True) -> Usage:
+        """Runs `step`. The peak leaves out what it returns."""
+        with contextlib.nullcontext() if self.is_counted else _prompt_release():
+            if warm_up:
+                step()
+            gc.collect()
+            self._marks = []
+            usage, result = (self._counted if self.is_counted else self._uncounted)(step)
+        return Usage(max(usage.peak - tensor_bytes(result), 0), usage.marks)
+
+    def _count(self, which: str) -> int:
+        return int(tf.config.experimental.get_memory_info(self._device)[which])
+
+    def _since(self, before: int, peak: int) -> Usage:
+        return Usage(peak - before, [held - before for held in self._marks])
+
+    def _counted(self, step: Callable[[], Any]) -> tuple[Usage, Any]:
+        _reset_count(self._device)
+        before = self._count("current")
+        with contextlib.nullcontext() if has_accelerator() else allocations.recording() as exact:
+            result = step()
+            tf.test.experimental.sync_devices()
+        return exact if exact and exact.peak else self._since(before, self._count("peak")), result
+
+    def _uncounted(self, step: Callable[[], Any]) -> tuple[Usage, Any]:
+        if libc := _glibc():
+            libc.malloc_trim(0)
+        before = _resident()
+        peak, result = _resident_peak(step)
+        return self._since(before, peak), result
 
 
 def _reset_count(device: str) -> bool:
@@ -64,12 +106,8 @@ def _reset_count(device: str) -> bool:
     return True
 
 
-def _counted_peak(step: Callable[[], Any], device: str) -> tuple[int, Any]:
-    _reset_count(device)
-    before = tf.config.experimental.get_memory_info(device)["current"]
-    result = step()
-    tf.test.experimental.sync_devices()
-    return tf.config.experimental.get_memory_info(device)["peak"] - before, result
+def _resident() -> int:
+    return int(psutil.Process().memory_info().rss)
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -94,26 +132,21 @@ def _prompt_release() -> Iterator[None]:
 
 
 def _resident_peak(step: Callable[[], Any]) -> tuple[int, Any]:
-    if libc := _glibc():
-        libc.malloc_trim(0)
-    before = psutil.Process().memory_info().rss
     try:
         _CLEAR_REFS.write_text("5")  # resets the kernel's high-water mark
     except OSError:
-        peak, result = _sampled_peak(step)
-        return peak - before, result
+        return _sampled_peak(step)
     result = step()
-    return peak_memory() - before, result
+    return peak_memory(), result
 
 
 def _sampled_peak(step: Callable[[], Any]) -> tuple[int, Any]:
-    process, done = psutil.Process(), threading.Event()
-    peak = process.memory_info().rss
+    peak, done = _resident(), threading.Event()
 
     def sample() -> None:
         nonlocal peak
         while not done.wait(0.001):
-            peak = max(peak, process.memory_info().rss)
+            peak = max(peak, _resident())
 
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()

@@ -10,7 +10,7 @@ X = np.random.default_rng(0).normal(size=(512, 8)).astype("float32")
 
 
 def deep_model():
-    blocks = [keras.Sequential([layers.Dense(512, "tanh"), layers.Dense(8)]) for _ in range(32)]
+    blocks = [keras.Sequential([layers.Dense(512, "tanh"), layers.Dense(8)]) for _ in range(10)]
     first = keras.Sequential([layers.Dropout(0.1), layers.BatchNormalization()])
     return keras.Sequential([keras.Input([8]), first, *blocks])
 

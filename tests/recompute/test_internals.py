@@ -43,7 +43,7 @@ def private_imports(path):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             found += [prefix + alias.name for alias in node.names]
-    private = ("keras.src", "tensorflow.python", "tensorflow.compiler")
+    private = ("keras.src", "tensorflow.python", "tensorflow.compiler", "tensorflow.tsl")
     return [name for name in found if name.startswith(private)]
 
 
@@ -434,6 +434,14 @@ def test_unscoped_layer():
     with keras.name_scope("outer"):
         args, path = Wrapper()(*given)
     assert path == "outer" and args[0] is given[0] and args[1] == "text"
+
+
+def test_profile(tmp_path):
+    with tf.profiler.experimental.Profile(str(tmp_path)):
+        tf.ones([2**20])
+    (file,) = tmp_path.rglob("*.xplane.pb")
+    planes = internals.Profile.FromString(file.read_bytes()).planes
+    assert "requested_bytes" in {s.name for plane in planes for s in plane.stat_metadata.values()}
 
 
 def test_auto_name():

@@ -9,10 +9,29 @@ MIB = 2**20
 
 
 def test_counts_intermediates_but_not_results():
-    x = tf.ones(
-        [512 * MIB // 4]
-    )  # more than any free block that the allocator would hand out whole
-    assert memory.step_memory(lambda: tf.negative(x + 1)) == pytest.approx(512 * MIB, rel=0.05)
+    x = tf.ones([64 * MIB // 4])
+    assert memory.step_memory(lambda: tf.negative(x + 1)) == pytest.approx(64 * MIB, rel=0.001)
+
+
+def test_a_free_block_that_is_handed_out_whole_counts_as_what_was_asked_for():
+    blocks = [tf.zeros([size * MIB // 4]) for size in (1, 30, 1)]
+    del blocks[1]
+    meter = memory.Meter()
+
+    def step():
+        held = tf.zeros([16 * MIB // 4])
+        meter.mark()
+        del held
+        meter.mark()
+
+    usage = meter.measure(step)
+    assert [usage.peak, *usage.marks] == pytest.approx([16 * MIB, 16 * MIB, 0], abs=4096)
+
+
+def test_the_users_own_profile_goes_on(tmp_path):
+    with tf.profiler.experimental.Profile(str(tmp_path)):
+        found = memory.step_memory(lambda: tf.reduce_sum(tf.ones([16 * MIB // 4])))
+    assert 15 * MIB < found < 33 * MIB and list(tmp_path.rglob("*.xplane.pb"))
 
 
 @pytest.mark.parametrize("kernel_keeps_the_peak", [True, False])
