@@ -8,16 +8,13 @@ import argparse
 import importlib.util
 import itertools
 import json
-import os
 import pathlib
 import re
-import subprocess
-import sys
-import time
+from collections.abc import Iterator
 from typing import Any
 
 import benchmark_report
-import psutil
+from benchmark_processes import in_turns, run
 
 WORKLOADS: dict[str, dict[str, int]] = {
     "small": {"width": 256, "length": 4096},
@@ -37,16 +34,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "tiled-uniform-4": {"recompute_method": "uniform", "recompute_num_layers": 4},
     "tiled-uniform-7": {"recompute_method": "uniform", "recompute_num_layers": 7},
 }
-MODES = ("eager", "function", "jit_compile", "auto_cluster")
-# Freed tensors must leave the process at once: no heap for large blocks, and no oneDNN pool. Huge
-# pages only make that less slow.
-MEMORY_ENV = {
-    "MALLOC_MMAP_THRESHOLD_": "65536",
-    "TF_ENABLE_ONEDNN_OPTS": "0",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
-AUTO_CLUSTER_ENV = {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
-RESERVE = 400 * 2**20
+MODES = ("function", "jit_compile", "eager", "auto_cluster")
 
 
 def cases(steps: int, longest: list[int]) -> dict[str, dict[str, Any]]:
@@ -60,10 +48,10 @@ def cases(steps: int, longest: list[int]) -> dict[str, dict[str, Any]]:
         found[f"{workload}/{case['length']}/{kind}/{mode}{suffix}"] = case
 
     for workload in ("small", "base"):
-        for kind, mode in itertools.product(("plain", "selective", "full", "tiled"), MODES):
-            add(workload, kind, mode)
-        for kind in ("tf.recompute_grad", "hf-off", "hf-on"):
+        for kind in ("hf-off", "hf-on", "tf.recompute_grad"):
             add(workload, kind)
+        for mode, kind in itertools.product(MODES, ("plain", "selective", "full", "tiled")):
+            add(workload, kind, mode)
     for kind in ("selective-all", "full-uniform-3", "full-block-6", "mix", "tiled-uniform-4"):
         add("small", kind)
     add("small", "tiled", suffix="/512-real", tokens=512)
@@ -82,32 +70,21 @@ def cases(steps: int, longest: list[int]) -> dict[str, dict[str, Any]]:
     return found
 
 
-def run(what: str, case: dict[str, Any], script: str = "benchmark_case.py") -> dict[str, Any]:
-    """Runs one measurement, and ends it just before the machine would run out of memory."""
-    env = {k: v for k, v in os.environ.items() if k not in (*MEMORY_ENV, *AUTO_CLUSTER_ENV)}
-    env |= MEMORY_ENV if what == "memory" else {}
-    env |= AUTO_CLUSTER_ENV if case.get("mode") == "auto_cluster" else {}
-    command = [
-        sys.executable,
-        str(pathlib.Path(__file__).with_name(script)),
-        what,
-        json.dumps(case),
-    ]
-    start = time.monotonic()
-    with subprocess.Popen(
-        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as child:
-        while True:
-            try:
-                output, errors = child.communicate(timeout=0.05)
-                break
-            except subprocess.TimeoutExpired:
-                if psutil.virtual_memory().available < RESERVE:
-                    child.kill()
-                    return {"failed": f"out of memory after {time.monotonic() - start:.0f} s"}
-    if child.returncode:
-        return {"failed": errors.decode(errors="replace").strip().rpartition("\n")[2][:200]}
-    return dict(json.loads(output.splitlines()[-1]))
+def measurements(
+    what: str, chosen: dict[str, dict[str, Any]]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each case's result. Cases that do the same work are timed in turns, the flag first."""
+    if what == "memory":
+        yield from ((name, run(what, case)) for name, case in chosen.items() if case["steps"])
+        return
+    alike: dict[Any, dict[str, Any]] = {}
+    for name, case in sorted(chosen.items(), key=lambda c: not c[0].endswith("/tiled/function")):
+        key = (case["workload"], case["length"], case.get("beams")) if case["steps"] else name
+        alike.setdefault(key, {})[name] = case
+    for group in alike.values():
+        has_flag = "/tiled/function" in next(iter(group))
+        for name, found in in_turns(group):
+            yield name, {k: v for k, v in found.items() if k != "relative" or has_flag}
 
 
 def main() -> None:
@@ -136,13 +113,13 @@ def main() -> None:
     if "time" in options.measure and "gflops" not in results:
         results |= run("rate", {})
     for what in options.measure:
-        for name, case in chosen.items():
-            if what == "time" or case["steps"]:
-                found = run(what, case)
-                print(name, found, flush=True)
-                earlier = {k: v for k, v in results["cases"].get(name, {}).items() if k != "failed"}
-                results["cases"][name] = earlier | case | found
-                path.write_text(json.dumps(results, indent=1))
+        for name, found in measurements(what, chosen):
+            print(name, found, flush=True)
+            earlier = results["cases"].get(name, {}).items()
+            stale = ("failed", *(["relative"] if what == "time" else []))
+            kept = {key: value for key, value in earlier if key not in stale}
+            results["cases"][name] = kept | chosen[name] | found
+            path.write_text(json.dumps(results, indent=1))
     print(benchmark_report.write(results, options.output))
 
 

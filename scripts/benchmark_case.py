@@ -1,13 +1,12 @@
-"""Measures one case in this process and prints the result as JSON. `benchmark.py` starts it."""
+"""Measures one case in this process and prints the results as JSON. `benchmark.py` starts it."""
 
 import gc
 import json
 import pathlib
 import re
-import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -179,10 +178,10 @@ def measure_memory(step: Step) -> dict[str, float]:
     return {"step_mib": resident("VmHWM") - before - size / MIB}
 
 
-def measure_time(step: Step, steps: int) -> dict[str, float]:
-    first, *warm = (seconds(step) for _ in range(1 + steps))
-    result = {"first_s": first, "peak_mib": resident("VmHWM")}
-    return result | ({"step_s": statistics.median(warm)} if warm else {})
+def measure_times(step: Step) -> Iterator[dict[str, float]]:
+    """Takes a step for each line of input."""
+    for _ in sys.stdin:
+        yield {"seconds": seconds(step), "peak_mib": resident("VmHWM")}
 
 
 def matrix_product_rate() -> dict[str, float]:
@@ -192,15 +191,16 @@ def matrix_product_rate() -> dict[str, float]:
     return {"gflops": 2 * 3072**3 / min(seconds(lambda: a @ a) for _ in range(8)) / 1e9}
 
 
-def main(what: str, case: Case) -> dict[str, float]:
+def main(what: str, case: Case) -> Iterable[dict[str, float]]:
     if what == "rate":
-        return matrix_product_rate()
+        return [matrix_product_rate()]
     is_long = case["workload"] != "small" or case["length"] > 8192
     if what == "memory" and is_long and case["kind"].startswith("tiled"):
         case |= {"quick_warm_up": True}
     step = torch_step(case) if case["kind"].startswith("hf") else tensorflow_step(case)
-    return measure_memory(step) if what == "memory" else measure_time(step, case["steps"])
+    return [measure_memory(step)] if what == "memory" else measure_times(step)
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1], json.loads(sys.argv[2]))))
+    for answer in main(sys.argv[1], json.loads(sys.argv[2])):
+        print(json.dumps(answer), flush=True)

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import benchmark
 import benchmark_case
+import benchmark_processes
 import numpy as np
 
 MODELS = (
@@ -151,7 +151,7 @@ def fit(name: str) -> dict[str, dict[str, float]]:
 
 
 def measured(what: str, **case: str) -> dict[str, Any]:
-    found = benchmark.run(what, case, "benchmark_models.py")
+    found = benchmark_processes.run(what, case, "benchmark_models.py")
     return sys.exit(f"{case} failed: {found['failed']}") if "failed" in found else found
 
 

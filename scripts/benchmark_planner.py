@@ -1,6 +1,7 @@
 """The planner's predictions beside measured step memory, for varied models and budgets.
 
-Each shape of layer has a process and a calibration of its own. Depths and budgets are seeded.
+Each shape of layer is calibrated and planned in a process with default settings, as a user's is.
+Another process measures resident memory under those plans. Depths and budgets are seeded.
 """
 
 import json
@@ -10,7 +11,7 @@ import sys
 import tempfile
 from typing import Any
 
-import benchmark
+import benchmark_processes
 
 SHAPES: list[dict[str, Any]] = [
     {"hidden_size": 128, "max_encoder_length": 4096, "batch": 1},
@@ -30,37 +31,55 @@ SHAPES: list[dict[str, Any]] = [
         "hidden_act": "relu",
     },
     {"hidden_size": 128, "max_encoder_length": 2048, "batch": 2, "max_decoder_length": 256},
+    {"hidden_size": 768, "max_encoder_length": 4096, "batch": 1},
 ]
 MIB = 2**20
 
 
-def measure(index: int) -> dict[str, Any]:
-    import tensorflow as tf
+def build(shape: dict[str, Any], layers: int, **options: Any) -> Any:
+    from bigbird_ckpt import BertModel, TransformerModel
 
-    from bigbird_ckpt import BertModel, BudgetError, RecomputePolicy, TransformerModel
-    from bigbird_ckpt.core import planning
-    from bigbird_ckpt.recompute import cost_model, planner
-    from bigbird_ckpt.recompute.memory import step_memory
-
-    shape, rng, rows = SHAPES[index], random.Random(index), []
-    width, length, target = (
-        shape.get(name, 0) for name in ("hidden_size", "max_encoder_length", "max_decoder_length")
-    )
+    width, length = shape["hidden_size"], shape["max_encoder_length"]
     params = {"vocab_size": 1000, "block_size": 64, "max_position_embeddings": length} | shape
     params |= {"intermediate_size": 4 * width, "num_attention_heads": width // 64}
-    ids = tf.random.uniform([shape["batch"], length], 3, 1000, tf.int32)
+    model = TransformerModel if "max_decoder_length" in shape else BertModel
+    return model(params | {"num_hidden_layers": layers} | options)
+
+
+def plan(index: int) -> dict[str, Any]:
+    """Plans four depths, for budgets from the least that fits to nearly what a plain step takes."""
+    from bigbird_ckpt import BudgetError, RecomputePolicy
+    from bigbird_ckpt.core import planning
+    from bigbird_ckpt.recompute import cost_model, planner
+
+    shape, rng, plans = SHAPES[index], random.Random(index), []
+    target = shape.get("max_decoder_length", 0)
     for share in (0.0, 0.3, 0.6, 0.9):
         layers = rng.randint(2, 5) if target else rng.randint(4, 10)
-        model = (TransformerModel if target else BertModel)(params | {"num_hidden_layers": layers})
-        workload = model.workload(planning.Size(shape["batch"], length, target))
+        size = planning.Size(shape["batch"], shape["max_encoder_length"], target)
+        workload = build(shape, layers).workload(size)
         try:
             planner.choose(workload, 0)
         except BudgetError as error:
             least = error.smallest
         most = cost_model.predict(workload, RecomputePolicy()).memory
-        budget = round(least * (most / least) ** share / MIB) * MIB
-        chosen = planner.choose(workload, budget)
-        model.policy = RecomputePolicy(memory_budget=budget)
+        budget = round(least * (most / least) ** share / MIB)
+        chosen = planner.choose(workload, budget * MIB)
+        found = {"layers": layers, "budget": budget, "predicted": chosen.memory / MIB}
+        plans.append(found | {"policy": str(chosen.policy), "options": chosen.policy.to_params()})
+    return {"plans": plans}
+
+
+def measure(index: int, plans: list[dict[str, Any]]) -> dict[str, Any]:
+    import tensorflow as tf
+
+    from bigbird_ckpt.recompute.memory import step_memory
+
+    shape, measured = SHAPES[index], []
+    target = shape.get("max_decoder_length", 0)
+    ids = tf.random.uniform([shape["batch"], shape["max_encoder_length"]], 3, 1000, tf.int32)
+    for own in plans:
+        model = build(shape, own["layers"], **own["options"])
 
         @tf.function
         def step(ids: tf.Tensor, model: Any = model) -> Any:
@@ -72,34 +91,34 @@ def measure(index: int) -> dict[str, Any]:
             grads = tape.gradient(loss, model.trainable_weights)
             return [tf.convert_to_tensor(g) for g in grads if g is not None]
 
-        measured = step_memory(lambda step=step: step(ids))
-        rows.append([layers, str(chosen.policy), budget / MIB, chosen.memory / MIB, measured / MIB])
-    return {"rows": rows}
+        measured.append(step_memory(lambda step=step: step(ids)) / MIB)
+    return {"measured": measured}
+
+
+def answer(what: str, **case: Any) -> dict[str, Any]:
+    found = benchmark_processes.run(what, case, "benchmark_planner.py")
+    return sys.exit(found["failed"]) if "failed" in found else found
 
 
 def main(chosen: list[int]) -> None:
-    print(
-        "| Model | Policy | Budget, MiB | Predicted | Measured | Error |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("| Model | Policy | Budget, MiB | Predicted | Measured | Error |")
+    print("|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("BIGBIRD_CKPT_CACHE", folder)
         for index in chosen or range(len(SHAPES)):
-            shape = SHAPES[index]
-            found = benchmark.run("memory", {"index": index}, "benchmark_planner.py")
-            for layers, policy, budget, predicted, measured in found.get("rows") or sys.exit(
-                found["failed"]
-            ):
+            shape, plans = SHAPES[index], answer("plan", index=index)["plans"]
+            sizes = answer("memory", index=index, plans=plans)["measured"]
+            for own, measured in zip(plans, sizes, strict=True):
+                layers, predicted = own["layers"], own["predicted"]
                 name = "{batch} x {max_encoder_length} x {hidden_size}".format(**shape)
                 name += f", {layers}{f' + {layers}' * ('max_decoder_length' in shape)} layers"
-                error = predicted / measured - 1
-                figures = f"{budget:.0f} | {predicted:.0f} | {measured:.0f} | {error:+.0%}"
-                print(
-                    f"| {name} | `{policy.replace('--recompute_', '')}` | {figures} |", flush=True
-                )
+                cells = [name, f"`{own['policy'].replace('--recompute_', '')}`", str(own["budget"])]
+                cells += [f"{predicted:.0f}", f"{measured:.0f}", f"{predicted / measured - 1:+.0%}"]
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["memory"]:
-        print(json.dumps(measure(**json.loads(sys.argv[2]))))
+    if sys.argv[1:2] in (["plan"], ["memory"]):
+        print(json.dumps((plan if sys.argv[1] == "plan" else measure)(**json.loads(sys.argv[2]))))
     else:
         main([int(word) for word in sys.argv[1:]])

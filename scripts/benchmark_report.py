@@ -22,7 +22,14 @@ COLOURS = dict(
         strict=True,
     )
 )
-COLUMNS = {"step_mib": ".0f", "peak_mib": ".0f", "step_s": ".2f", "first_s": ".1f", "share": ".0%"}
+COLUMNS = {
+    "step_mib": ".0f",
+    "peak_mib": ".0f",
+    "step_s": ".2f",
+    "relative": ".2f",
+    "first_s": ".1f",
+    "share": ".0%",
+}
 # A step's matrix products, in forward passes.
 PASSES = {"plain": 3, "hf-off": 3} | dict.fromkeys(
     ["full", "tiled", "tf.recompute_grad", "hf-on"], 4
@@ -35,8 +42,8 @@ def _is_special(case: dict[str, Any]) -> bool:
 
 def table(results: dict[str, Any]) -> str:
     lines = [
-        "| Case | Step memory, MiB | Peak, MiB | Step, s | First step, s | Share of rate |",
-        "|---|--:|--:|--:|--:|--:|",
+        "| Case | Step memory, MiB | Peak, MiB | Step, s | Over the flag's | First, s | Share |",
+        "|---|--:|--:|--:|--:|--:|--:|",
     ]
     for name, case in sorted(
         results["cases"].items(),
