@@ -14,6 +14,7 @@ import tensorflow as tf
 from bigbird_ckpt.core.primitives import widened
 from bigbird_ckpt.recompute.dropout import dropout_at
 from bigbird_ckpt.recompute.tiling import Tensors, Tile
+from bigbird_ckpt.recompute.xla_tuning import has_accelerator
 
 REAL, PADDING, ABSENT = 1, 0, -1
 _MASKED, _EXCLUDED = -10000.0, -1e9
@@ -29,28 +30,41 @@ class AttentionSpec:
     dropout_rate: float = 0.0
 
 
-def _scores(queries: tf.Tensor, keys: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+def keeps_columns(is_tiled: bool) -> bool:
+    """Tells whether block-sparse keys and values are kept transposed, a column for each token.
+
+    Their gradients then come without transposing the scores, which is slow in XLA on a CPU.
+    """
+    return is_tiled and not has_accelerator()
+
+
+def _scores(
+    queries: tf.Tensor, keys: tf.Tensor, bias: tf.Tensor, columns: bool = False
+) -> tf.Tensor:
     scaled = queries * (1 / math.sqrt(queries.shape[-1]))
-    scores = widened(tf.matmul(scaled, keys, transpose_b=True))
+    scores = widened(tf.matmul(scaled, keys, transpose_b=not columns))
     return scores + tf.cast(bias, scores.dtype)
 
 
-def _average(probabilities: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    return tf.matmul(tf.cast(probabilities, values.dtype), values)
+def _average(probabilities: tf.Tensor, values: tf.Tensor, columns: bool = False) -> tf.Tensor:
+    return tf.matmul(tf.cast(probabilities, values.dtype), values, transpose_b=columns)
 
 
-def _softmax_parts(scores: tf.Tensor, values: tf.Tensor) -> Tensors:
+def _softmax_parts(
+    queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, bias: tf.Tensor, columns: bool
+) -> Tensors:
     """Returns what attention gives as `share` / `total`, both relative to exp(`peak`).
 
     Dividing the result is less work than dividing every weight.
     """
+    scores = _scores(queries, keys, bias, columns)
     peak = tf.stop_gradient(tf.reduce_max(scores, -1, keepdims=True))
     weights = tf.exp(scores - peak)
     total = tf.reduce_sum(weights, -1, keepdims=True)
     if values.dtype == tf.float16:  # which the sum over many keys could overflow
-        share = widened(_average(weights / total, values)) * total
+        share = widened(_average(weights / total, values, columns)) * total
     else:
-        share = widened(_average(weights, values))
+        share = widened(_average(weights, values, columns))
     return {"share": share, "total": total, "peak": peak}
 
 
@@ -102,11 +116,11 @@ def _sparse_pairs(spec: AttentionSpec, table: tf.Tensor, places: tf.Tensor, keys
     return tf.transpose(by_key, [1, 0, 2])[None]
 
 
-def to_blocks(spec: AttentionSpec, x: tf.Tensor) -> tf.Tensor:
-    """Returns (batch, blocks, heads, block size, head size)."""
+def to_blocks(spec: AttentionSpec, x: tf.Tensor, columns: bool = False) -> tf.Tensor:
+    """Returns (batch, blocks, heads, block size, head size); `columns` exchanges the last two."""
     batch, length, heads, size = keras.ops.shape(x)
     blocked = tf.reshape(x, [batch, length // spec.block_size, spec.block_size, heads, size])
-    return tf.transpose(blocked, [0, 1, 3, 2, 4])
+    return tf.transpose(blocked, [0, 1, 3, 4, 2] if columns else [0, 1, 3, 2, 4])
 
 
 def global_rows(spec: AttentionSpec, x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
@@ -119,16 +133,18 @@ def global_rows(spec: AttentionSpec, x: tf.Tensor, table: tf.Tensor) -> tf.Tenso
 
 
 def global_share(
-    queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, key_mask: tf.Tensor
+    queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, key_mask: tf.Tensor, columns: bool
 ) -> Tensors:
     """Attends from the global rows to one tile of blocked keys. `join_shares` weighs the tiles."""
-    batch, blocks, heads, size, width = keras.ops.shape(keys)
+    batch, _, heads, width = keras.ops.shape(queries)
+    _, blocks, size = keras.ops.shape(key_mask)
+    order = [0, 2, 3, 1, 4] if columns else [0, 2, 1, 3, 4]
+    matrix = [width, blocks * size] if columns else [blocks * size, width]
     keys, values = (
-        tf.reshape(tf.transpose(x, [0, 2, 1, 3, 4]), [batch, heads, blocks * size, width])
-        for x in (keys, values)
+        tf.reshape(tf.transpose(x, order), [batch, heads, *matrix]) for x in (keys, values)
     )
     bias = tf.reshape(tf.where(key_mask == REAL, 0.0, _MASKED), [batch, 1, 1, blocks * size])
-    parts = _softmax_parts(_scores(heads_first(queries), keys, bias), values)
+    parts = _softmax_parts(heads_first(queries), keys, values, bias, columns)
     return {name: x[:, None] for name, x in parts.items()}
 
 
@@ -151,7 +167,7 @@ def sparse_attention(
 ) -> tf.Tensor:
     """Attends to the key blocks that `table` lists, and puts the global rows in their places.
 
-    `shared` holds `keys` and `values` (batch x blocks x heads, block size, head size),
+    `shared` holds `keys` and `values` as `to_blocks` gives them, with the first three axes as one;
     `key_mask`, `table` and `global`, which is the result of `join_shares`.
     """
     size, table = spec.block_size, shared["table"]
@@ -163,16 +179,19 @@ def sparse_attention(
     exists = (listed >= 0) & (listed < blocks)
     examples = tile.example + tf.range(batch)
     chosen = examples[:, None, None, None] * blocks + tf.where(exists, listed, 0)
-    key_count = table.shape[2] * size
+    key_count, columns = table.shape[2] * size, keeps_columns(not tile.is_whole)
 
     def gather(name: str) -> tf.Tensor:
         rows = tf.gather(shared[name], tf.reshape(chosen * heads + tf.range(heads)[:, None], [-1]))
-        return tf.reshape(rows, [batch, own_blocks, heads, key_count, width])
+        if not columns:
+            return tf.reshape(rows, [batch, own_blocks, heads, key_count, width])
+        rows = tf.transpose(tf.reshape(rows, [-1, table.shape[2], width, size]), [0, 2, 1, 3])
+        return tf.reshape(rows, [batch, own_blocks, heads, width, key_count])
 
     is_real = tf.gather(tf.reshape(shared["key_mask"], [-1, size]), chosen) == REAL
     bias = tf.where(is_real & exists[..., None], 0.0, _MASKED)
     bias = tf.reshape(bias, [batch, own_blocks, heads, 1, key_count])
-    parts = _softmax_parts(_scores(blocked, gather("keys"), bias), gather("values"))
+    parts = _softmax_parts(blocked, gather("keys"), gather("values"), bias, columns)
     result = tf.cast(parts["share"] / parts["total"], queries.dtype)
 
     first, final = tf.split(tf.cast(tile.own(shared["global"]), result.dtype)[:, None], 2, axis=3)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.core import attention_math as math
 from bigbird_ckpt.core.attention_math import ABSENT, AttentionSpec
+from bigbird_ckpt.recompute import internals
 from bigbird_ckpt.recompute.tiling import (
     Tensors,
     Tile,
@@ -15,9 +16,12 @@ from bigbird_ckpt.recompute.tiling import (
     map_tiles,
     pad_to_multiple,
 )
+from bigbird_ckpt.recompute.xla_tuning import has_accelerator
 
 # What attention reads besides queries, keys and values. The first two are always there.
 CONSTANTS = ("mask", "key_mask", "pair_mask", "table", "attention_seed", "first_head")
+# From 32 MiB, glibc maps fresh pages for every tensor. More pieces take longer to trace.
+_PIECE_BYTES, _MOST_PIECES = 28 * 2**20, 8
 # project(weights, rows) gives `keys` and `values`, each (batch, length, heads, head size).
 Projection = Callable[[Tensors, Tensors], Tensors]
 
@@ -51,6 +55,7 @@ def remember(
     That includes the result of block-sparse attention's global rows, which see every key.
     `wanted` and `handed_on` are those of `map_tiles`.
     """
+    columns = math.keeps_columns(bool(tile_size))
     if tile_size:  # a token costs less in this pass, and each tile leaves a share of those rows
         tiles = (key_mask.shape[1] or tile_size) // tile_size
         most = min(max(4 * default_tile_size() // tile_size, 1), 4)
@@ -60,7 +65,7 @@ def remember(
         pair = project(shared, rows)
         if global_queries is None:
             return pair
-        return {name: math.to_blocks(spec, x) for name, x in pair.items()}
+        return {name: math.to_blocks(spec, x, columns) for name, x in pair.items()}
 
     size = tile_size if weights else None
     memory = map_tiles(keys_values, source, weights, size, wanted, handed_on=handed_on)
@@ -70,7 +75,7 @@ def remember(
 
     def share(tile: Tile, rows: Tensors, shared: Tensors) -> Tensors:
         return math.global_share(
-            tile.own(shared["queries"]), rows["keys"], rows["values"], rows["mask"]
+            tile.own(shared["queries"]), rows["keys"], rows["values"], rows["mask"], columns
         )
 
     blocked_mask = tf.reshape(key_mask, keras.ops.shape(memory["keys"])[:2] + (spec.block_size,))
@@ -93,6 +98,34 @@ def attend(
     if spec.attention_type == "block_sparse":
         return math.sparse_attention(spec, tile, queries, rows["mask"], shared)
     return math.full_attention(spec, tile, queries, rows["mask"], shared, rows.get("pair_mask"))
+
+
+def _piece_lengths(spec: AttentionSpec, queries: tf.Tensor, table: tf.Tensor) -> list[int]:
+    batch, length, heads, width = queries.shape
+    if length is None or has_accelerator() or internals.in_xla_context():
+        return [length]
+    blocks, keys = length // spec.block_size, table.shape[2] * spec.block_size
+    block_bytes = 4 * (batch or 1) * heads * keys * max(spec.block_size, width)
+    count = min(blocks * block_bytes // _PIECE_BYTES + 1, _MOST_PIECES, blocks)
+    return [(blocks + i) // count * spec.block_size for i in range(count)]
+
+
+def _in_pieces(spec: AttentionSpec, rows: Tensors, shared: Tensors) -> tf.Tensor:
+    """Runs plain block-sparse attention on a few runs of queries, if one's tensors would be large.
+
+    Nothing is recomputed. On a CPU that saves a fifth of a step, which went to page faults.
+    """
+    lengths = _piece_lengths(spec, rows["queries"], shared["table"])
+    if len(lengths) < 2:
+        return attend(spec, Tile(), rows["queries"], rows, shared)
+    queries, masks = (tf.split(rows[name], lengths, 1) for name in ("queries", "mask"))
+    results = []
+    for i, (own, mask) in enumerate(zip(queries, masks, strict=True)):
+        # A reshape sums each piece's sparse gradient. Else they would be joined, into a large one.
+        memory = {n: tf.reshape(shared[n], keras.ops.shape(shared[n])) for n in ("keys", "values")}
+        tile = Tile(start=sum(lengths[:i]))
+        results.append(attend(spec, tile, own, {"mask": mask}, shared | memory))
+    return tf.concat(results, 1)
 
 
 def core_attention(
@@ -119,7 +152,10 @@ def core_attention(
     def one_tile(tile: Tile, own: Tensors, whole: Tensors) -> Tensors:
         return {"context": attend(spec, tile, own["queries"], own, whole)}
 
-    like = {"context": "queries"}
-    result = map_tiles(one_tile, rows, shared, tile_size and query_unit, None, like)["context"]
+    if tile_size or spec.attention_type != "block_sparse":
+        like = {"context": "queries"}
+        result = map_tiles(one_tile, rows, shared, tile_size and query_unit, None, like)["context"]
+    else:
+        result = _in_pieces(spec, rows, shared)
     length = keras.ops.shape(inputs["queries"])[1]
     return result if queries is inputs["queries"] else result[:, :length]

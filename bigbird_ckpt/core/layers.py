@@ -19,7 +19,7 @@ from bigbird_ckpt.recompute.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.offload import offloading
 from bigbird_ckpt.recompute.ranks import current_ranks
 from bigbird_ckpt.recompute.schedule import LayerPlan
-from bigbird_ckpt.recompute.tiling import Tensors, check_tile_size, default_tile_size
+from bigbird_ckpt.recompute.tiling import Tensors, check_tile_size
 from bigbird_ckpt.recompute.transform import run_region
 
 
@@ -124,20 +124,13 @@ class TransformerLayer(ScopedLayer):
         if x.shape.rank != 3 or x.shape[2] != width:
             raise ValueError(f"{name} must have shape (batch, length, {width}), not {x.shape}.")
 
-    def settled(self, plan: LayerPlan) -> LayerPlan:
-        """Fills in the tile size that a tiled plan leaves to the layer."""
-        if plan.granularity != "tiled" or plan.tile_size:
-            return plan
-        size = default_tile_size(self.projection_layer.kernel.shape[1])
-        return dataclasses.replace(plan, tile_size=size)
-
     def _run(self, inputs: Tensors, constants: Tensors, plan: LayerPlan | None) -> tf.Tensor:
         if plan is None:
             plan = LayerPlan("tiled", self.tile_size) if self.tile_size else LayerPlan()
         if plan.granularity and not may_recompute():
             plan = LayerPlan()
         spec = dataclasses.replace(
-            self.spec, attention=self.attn_layer.spec_for(constants), plan=self.settled(plan)
+            self.spec, attention=self.attn_layer.spec_for(constants), plan=plan
         )
         if self.attn_layer.ranks.size > 1:
             return self._run_split(spec, inputs, constants)

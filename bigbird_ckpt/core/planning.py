@@ -141,7 +141,6 @@ def layer_costs(layer: TransformerLayer, size: Size, measured_at: Size | None = 
 
     @functools.cache
     def under(plan: LayerPlan) -> Cost:
-        plan = layer.settled(plan)
         cost = _measure(layer, probe, plan)
         growth = real.activations(plan) / small.activations(plan)
         kept, peak = cost.kept * growth, (cost.peak - cost.gradients) * growth + cost.gradients

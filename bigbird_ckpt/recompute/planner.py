@@ -97,7 +97,7 @@ def choose(workload: Workload, budget: int) -> Prediction:
     if "tiled" in workload.granularities:
         size = default_tile_size()
         found += candidates(workload, "tiled")
-        first = workload.stacks[0][0].under(LayerPlan("tiled"))
+        first = workload.stacks[0][0].under(LayerPlan("tiled", size))
         if has_accelerator() or first.seconds < _QUICK:
             found += candidates(workload, "tiled", size * 4)
         # Smaller tiles are slower, so they can only win against groups.

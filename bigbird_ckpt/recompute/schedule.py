@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.recompute.tiling import default_tile_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ def schedule(policy: RecomputePolicy, count: int, scatters: bool = False) -> tup
     Only outermost regions offload: inner ones save their inputs just before they need them. With
     `scatters`, those that save a layer's whole input spread it over the ranks instead.
     """
+    tile_size = policy.tile_size or (default_tile_size() if policy.is_tiled else None)
     uniform = (policy.num_layers or 1) if policy.method == "uniform" else 1
     # Megatron's groups of full layers hold plain ones. Tiled layers stay tiled inside theirs.
     plain_inside = uniform > 1 and policy.granularity == "full"
@@ -53,8 +55,9 @@ def schedule(policy: RecomputePolicy, count: int, scatters: bool = False) -> tup
             return Step(index, LayerPlan())
         modules = tuple(policy.modules) if kind == "selective" else ()
         offload = offload and (policy.offload or kind != "selective")
-        tile_size = policy.tile_size if kind == "tiled" else None
-        return Step(index, LayerPlan(kind, tile_size, modules, offload))
+        return Step(
+            index, LayerPlan(kind, tile_size if kind == "tiled" else None, modules, offload)
+        )
 
     def divide(layers: range, sizes: Sequence[int], offload: bool) -> list[Node]:
         if not sizes:

@@ -36,14 +36,9 @@ class Tile:
 TileFunction = Callable[[Tile, Tensors, Tensors], Tensors]
 
 
-def default_tile_size(width: int | None = None) -> int:
-    """Returns a tile size that fits a CPU's caches, or one that keeps an accelerator busy.
-
-    On a CPU, a narrow layer's 256 tokens are too little work for what each tile costs to start.
-    """
-    if has_accelerator():
-        return 2048
-    return 512 if width and width <= 256 else 256
+def default_tile_size() -> int:
+    """Returns a tile size that fits a CPU's caches, or one that keeps an accelerator busy."""
+    return 2048 if has_accelerator() else 256
 
 
 def at_least_float32(dtype: tf.DType) -> tf.DType:

@@ -1,6 +1,7 @@
 """Hints that make XLA's code for a tile faster. None changes a value."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute import hooks, internals
 
 _TRANSPOSED_LEFT = {"MatMul": "transpose_a", "BatchMatMulV2": "adj_x"}
+_STRIP, _ALIASED = 16, 256  # values: a cache line, and a step in row length that is slow
 
 
 def has_accelerator() -> bool:
@@ -31,7 +33,14 @@ def _stored_by_rows(x: tf.Tensor) -> tf.Tensor:
 
 
 def _transposed(x: tf.Tensor) -> tf.Tensor:
-    return _stored_by_rows(tf.linalg.matrix_transpose(_stored_by_rows(x)))
+    """Long rows are first cut into strips: a column of them would all fall in one cache set."""
+    x = _stored_by_rows(x)
+    if not x.shape.is_fully_defined() or x.shape[-1] % _ALIASED:
+        return _stored_by_rows(tf.linalg.matrix_transpose(x))
+    *batch, rows, columns = x.shape
+    strips = tf.reshape(x, [math.prod(batch), rows, columns // _STRIP, _STRIP])
+    strips = _stored_by_rows(tf.transpose(strips, [0, 2, 1, 3]))
+    return tf.reshape(_stored_by_rows(tf.linalg.matrix_transpose(strips)), [*batch, columns, rows])
 
 
 def _is_small(right: tf.Tensor, left: tf.Tensor) -> bool:
