@@ -1,4 +1,7 @@
 import os
+import re
+import subprocess
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # an allocator that counts its bytes
@@ -15,8 +18,8 @@ from hypothesis import HealthCheck, Phase, settings
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
-# The allocator counts a free block whole if it is under twice the request. One large pool, of which
-# no page is touched, and running the tests of memory first, keep such blocks rare.
+# Some tests read the allocator's own count, which takes a free block whole if it is under twice the
+# request. One large pool, never touched, and running the tests of memory first keep those rare.
 tf.raw_ops.Empty(shape=[2**29], dtype=tf.float32)
 settings.register_profile(
     "seeded",
@@ -73,6 +76,21 @@ def compiled(mode):
 def strategy():
     """One for all tests: two strategies in a process would reuse each other's collective keys."""
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture(scope="session")
+def passes_alone():
+    """Runs tests in a process of their own, and returns how many passed. None may fail."""
+
+    def run(*arguments, auto_clustered=False):
+        flags = {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+        env = os.environ | flags if auto_clustered else None
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout
+        return int(re.findall(r"(\d+) passed", done.stdout)[-1])
+
+    return run
 
 
 def _dense(value):

@@ -1,9 +1,5 @@
 """Checkpointing never changes what the BigBird encoder computes."""
 
-import os
-import subprocess
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -12,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt import RecomputingDropout
+from bigbird_ckpt.core import attention_math, attention_passes
 from bigbird_ckpt.core.encoder import EncoderStack, PostnormEncoderLayer
 from bigbird_ckpt.core.modeling import BertModel
 
@@ -58,22 +55,9 @@ def test_same_weights_masks_and_gradients(options, compiled, plain, assert_same)
     assert not np.allclose(plain[1][0][0], plain[2][0][0])  # dropout is on
 
 
-def test_same_under_auto_clustering():
-    flags = {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
+def test_same_under_auto_clustering(passes_alone):
     chosen = "test_same_weights_masks_and_gradients and function"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        chosen,
-    ]
-    done = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
-    assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout
+    assert passes_alone(__file__, "-k", chosen, auto_clustered=True) == 2
 
 
 @settings(max_examples=2)
@@ -102,6 +86,37 @@ def test_any_tile_size_gives_the_plain_result(
     )
     # Scores near -10000 are rounded, and under full attention a padded query has only those.
     assert_same(tiled, whole, 1e-5 if skip or attention == "block_sparse" or mask.all() else 5e-3)
+
+
+@pytest.mark.parametrize("length", [576, 100, 20])
+def test_plain_attention_in_pieces_equals_the_whole(monkeypatch, assert_same, length):
+    def run():
+        return two_steps(lambda: BertModel(PARAMS | {"num_hidden_layers": 1}), [IDS[:, :length]])
+
+    whole, attend, starts = run(), attention_passes.attend, set()
+
+    def noting(spec, tile, *tensors):
+        starts.add(tile.start)
+        return attend(spec, tile, *tensors)
+
+    monkeypatch.setattr(attention_passes, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(attention_passes, "attend", noting)
+    assert_same(run(), whole)
+    assert len(starts) > 1
+
+
+def test_the_layout_for_accelerators_gives_the_plain_result(monkeypatch, assert_same):
+    monkeypatch.setattr(attention_math, "has_accelerator", lambda: True)
+    params = PARAMS | {"num_hidden_layers": 1, "layer_norm_epsilon": 3e-9}  # a program of its own
+    tiled, whole = (two_steps(lambda o=o: BertModel(params | o), [IDS]) for o in (FLAG, {}))
+    assert_same(tiled, whole)
+
+
+def test_float16_holds_an_average_over_many_keys():
+    queries, keys = tf.zeros([1, 2, 1, 4], tf.float16), tf.ones([1, 64, 1, 16, 4], tf.float16)
+    mask = tf.ones([1, 64, 16], tf.int32)
+    shares = attention_math.global_share(queries, keys, 1000 * keys, mask, columns=False)
+    np.testing.assert_allclose(attention_math.join_shares(shares), 1000, rtol=1e-3)
 
 
 def test_tiles_apply_any_attention_mask(assert_same):

@@ -1,8 +1,6 @@
 """The decoder, its cache and the searches."""
 
 import itertools
-import subprocess
-import sys
 
 import keras
 import numpy as np
@@ -152,14 +150,6 @@ def test_a_search_stops_once_it_is_settled(beams):
     assert table_search(tf.constant(table), beams, 0.8, 50) == ([3, 1] + [0] * 48, 2)
 
 
-def test_look_ups_on_a_fresh_allocator():
-    chosen = f"{__file__}::test_look_ups_cost_no_table_of_gradients_each"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "", chosen]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
-
-
-@pytest.mark.slow  # the test above runs it, where earlier tests have left no gaps
 def test_look_ups_cost_no_table_of_gradients_each():
     model = TransformerModel(PARAMS | {"vocab_size": 2**19, "hidden_size": 32})
 

@@ -1,9 +1,5 @@
 """The savings are real. XLA can undo them while every gradient stays right."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import tensorflow as tf
 
@@ -45,12 +41,8 @@ def test_checkpointing_saves(compiled):
 
 
 @pytest.mark.slow
-def test_checkpointing_saves_under_auto_clustering():
-    flags = {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit"}
-    chosen = f"{__file__}::test_checkpointing_saves[function]"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", chosen]
-    done = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
-    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
+def test_checkpointing_saves_under_auto_clustering(passes_alone):
+    assert passes_alone(f"{__file__}::test_checkpointing_saves[function]", auto_clustered=True) == 1
 
 
 @pytest.mark.parametrize("mode", ["jit"])

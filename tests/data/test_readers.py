@@ -81,12 +81,13 @@ def test_files_as_people_save_them(tmp_path, name, ending):
     [
         ("jsonl", "\ufeff" + CLEAN.replace("\n", "\n\ufeff")),
         ("jsonl", CLEAN.replace("1}", "1.0}").replace(" 0}", '"0"}')),
+        ("jsonl", CLEAN.replace("\n", "\n\n \n")),
         ("csv", TABLE.replace(",", ";").replace(";1", ";1,0")),
         ("csv", "Reviews, May\n\n" + TABLE),
         ("csv", TABLE.replace(",1\n", ",1.0\n,\n\n")),
         ("csv", TABLE.replace(",1\n", ",1\ntext,label\n")),
     ],
-    ids=["joined", "labels", "semicolons", "title", "empty rows", "joined tables"],
+    ids=["joined", "labels", "gaps", "semicolons", "title", "empty rows", "joined tables"],
 )
 def test_habits_of_one_format(tmp_path, ending, content):
     assert read(tmp_path, content, ending) == EXAMPLES
@@ -201,6 +202,13 @@ TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")).f
 def test_any_text_comes_back_unchanged(examples, ending, encoding, escape):
     with tempfile.TemporaryDirectory() as folder:
         assert read(folder, saved(examples, ending, escape).encode(encoding), ending) == examples
+
+
+@pytest.mark.parametrize("escape", [False, True])
+@pytest.mark.parametrize("ending", ["jsonl", "json"])
+def test_json_also_holds_what_tables_cannot(tmp_path, ending, escape):
+    examples = [("\ufeffa\0b\r\nc\r\ufeff", 1), ("\0", 0)]
+    assert read(tmp_path, saved(examples, ending, escape), ending) == examples
 
 
 @settings(max_examples=600)

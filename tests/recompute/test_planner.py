@@ -77,7 +77,10 @@ def test_every_kind_of_plan_gets_its_turn():
     assert not policies[4].is_on
 
 
-@pytest.mark.parametrize("damage", [b"", b"[1]", b'{"version": 1, "kept": "x"}', b"\xff\xfe{"])
+WRONG_TYPE = b'{"version": %d, "kept": "x"}' % calibration.FORMAT_VERSION
+
+
+@pytest.mark.parametrize("damage", [b"", b"[1]", WRONG_TYPE, b'{"version": 1}', b"\xff\xfe{"])
 def test_calibrations_are_stored_and_damage_is_measured_again(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("BIGBIRD_CKPT_CACHE", str(tmp_path))
     first, second = Cost(1, 2, 3, 4), Cost(5, 6, 7, 8)

@@ -181,7 +181,8 @@ def test_refusals_spoil_nothing(root, monkeypatch, line, message):
     Path("kept").write_text("earlier results")
 
     def times():
-        return {path: path.stat().st_mtime_ns for path in root.rglob("[!.]*") if path.is_file()}
+        paths = (path for path in root.rglob("*") if path.name != ".lock")
+        return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
     before = times()
     status, output = command(line)

@@ -85,7 +85,8 @@ def last_state(folder):
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+    paths = (path for path in folder.rglob("*") if path.name != ".lock")
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 @pytest.mark.parametrize(

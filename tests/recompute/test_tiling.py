@@ -1,0 +1,58 @@
+"""The loop over tiles, and the hints that speed it up, leave every value as it is."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.tiling import map_tiles
+from bigbird_ckpt.recompute.xla_tuning import untransposed_products
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return tf.constant(RNG.normal(size=shape), tf.float32)
+
+
+@pytest.mark.parametrize("used", ["xy", "x", "y"])
+def test_rows_that_are_handed_on_get_the_gradient_of_both_uses(assert_same, used):
+    x, w = normal(2, 12, 3), normal(3, 3)
+    wanted = tf.sequence_mask([12, 4], 12)  # so two tiles are skipped
+
+    def project(_, rows, shared):
+        return {"y": tf.tanh(rows["x"] @ shared["w"])}
+
+    def gradients(tile_size):
+        with tf.GradientTape() as tape:
+            tape.watch([x, w])
+            results = map_tiles(project, {"x": x}, {"w": w}, tile_size, wanted, handed_on=["x"])
+            results["y"] *= tf.cast(wanted, tf.float32)[..., None]
+            loss = sum(tf.reduce_sum(tf.sin(results[name])) for name in used)
+        return loss, tape.gradient(loss, [x, w], unconnected_gradients="zero")
+
+    assert_same(gradients(4), gradients(None))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((6, 5), (6, 7)),
+        ((40, 30), (40, 2)),
+        ((3, 512), (3, 256)),
+        ((600, 768), (600, 256)),
+        ((2, 3, 5, 256), (2, 3, 5, 4)),
+    ],
+    ids=["left", "right", "left in strips", "right in strips", "batched"],
+)
+def test_products_with_a_transposed_left_operand(assert_same, left, right):
+    left, right = normal(*left) / 30, normal(*right)
+
+    @tf.function(jit_compile=True)
+    def product(left, right):
+        with untransposed_products():
+            return tf.matmul(left, right, transpose_a=True)
+
+    assert_same(product(left, right), tf.matmul(left, right, transpose_a=True))
+    operations = product.get_concrete_function(left, right).graph.get_operations()
+    (node,) = (op.node_def for op in operations if "MatMul" in op.type)
+    assert not any(node.attr[flag].b for flag in {"transpose_a", "adj_x"} & set(node.attr))
