@@ -113,7 +113,7 @@ def main(chosen: list[int]) -> None:
                 name = "{batch} x {max_encoder_length} x {hidden_size}".format(**shape)
                 name += f", {layers}{f' + {layers}' * ('max_decoder_length' in shape)} layers"
                 cells = [name, f"`{own['policy'].replace('--recompute_', '')}`", str(own["budget"])]
-                cells += [f"{predicted:.0f}", f"{measured:.0f}", f"{predicted / measured - 1:+.0%}"]
+                cells += [f"{predicted:.1f}", f"{measured:.1f}", f"{predicted / measured - 1:+.0%}"]
                 print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -64,7 +64,7 @@ class Meter:
     def mark(self) -> None:
         """Notes what is held now. Any thread may call it."""
         allocations.mark()
-        self._marks.append(self._count("current") if self.is_counted else _resident())
+        self._marks.append(self._count("current") if self.is_counted else _resident_in_use())
 
     def measure(self, step: Callable[[], Any], warm_up: bool = True) -> Usage:
         """Runs `step`. The peak leaves out what it returns."""
@@ -91,9 +91,7 @@ class Meter:
         return exact if exact and exact.peak else self._since(before, self._count("peak")), result
 
     def _uncounted(self, step: Callable[[], Any]) -> tuple[Usage, Any]:
-        if libc := _glibc():
-            libc.malloc_trim(0)
-        before = _resident()
+        before = _resident_in_use()
         peak, result = _resident_peak(step)
         return self._since(before, peak), result
 
@@ -108,6 +106,13 @@ def _reset_count(device: str) -> bool:
 
 def _resident() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def _resident_in_use() -> int:
+    """Leaves out the gaps in glibc's heap, which hold freed tensors' pages until it is trimmed."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+    return _resident()
 
 
 def _glibc() -> ctypes.CDLL | None:
