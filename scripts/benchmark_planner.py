@@ -12,6 +12,7 @@ import tempfile
 from typing import Any
 
 import benchmark_processes
+from benchmark_case import measure_memory
 
 SHAPES: list[dict[str, Any]] = [
     {"hidden_size": 128, "max_encoder_length": 4096, "batch": 1},
@@ -73,7 +74,7 @@ def plan(index: int) -> dict[str, Any]:
 def measure(index: int, plans: list[dict[str, Any]]) -> dict[str, Any]:
     import tensorflow as tf
 
-    from bigbird_ckpt.recompute.memory import step_memory
+    from bigbird_ckpt.recompute.memory import tensor_bytes
 
     shape, measured = SHAPES[index], []
     target = shape.get("max_decoder_length", 0)
@@ -91,7 +92,8 @@ def measure(index: int, plans: list[dict[str, Any]]) -> dict[str, Any]:
             grads = tape.gradient(loss, model.trainable_weights)
             return [tf.convert_to_tensor(g) for g in grads if g is not None]
 
-        measured.append(step_memory(lambda step=step: step(ids)) / MIB)
+        found = measure_memory(lambda step=step: (grads := step(ids), tensor_bytes(grads)))
+        measured.append(found["step_mib"])
     return {"measured": measured}
 
 

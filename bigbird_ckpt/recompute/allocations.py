@@ -1,7 +1,7 @@
 """The bytes that tensors ask TensorFlow's CPU allocator for, as its profiler records them.
 
-The allocator's own count takes a free block whole if that is under twice the request. So it
-depends on what ran before, and includes pages that are never touched.
+The other measures depend on what ran before. A pooling allocator's count takes a free block whole
+if that is under twice the request, and resident memory includes the gaps in the heap.
 """
 
 import contextlib

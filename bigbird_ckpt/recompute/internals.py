@@ -5,7 +5,9 @@ A new release of either library can break only this module. Each name has a test
 
 import contextlib
 import copy
+import ctypes
 import functools
+import pathlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -61,6 +63,35 @@ next_tensor_id = ops.uid
 op_definition = op_def_registry.get
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@contextlib.contextmanager
+def cpu_allocations_reported() -> Iterator[bool]:
+    """Has the plain CPU allocator report to the profiler. Gives False if this build cannot."""
+    try:
+        folder = pathlib.Path(tf.__file__).parent
+        library = ctypes.CDLL(str(next(folder.glob("libtensorflow_framework.*2*"))))
+        is_on, enable, disable = (
+            library[f"_ZN3tsl{len(name)}{name}Ev"]
+            for name in (
+                "CPUAllocatorStatsEnabled",
+                "EnableCPUAllocatorStats",
+                "DisableCPUAllocatorStats",
+            )
+        )
+    except (OSError, AttributeError, StopIteration):
+        is_on = None
+    if is_on is None:
+        yield False
+        return
+    is_on.restype = ctypes.c_bool
+    was_on = is_on()
+    enable()
+    try:
+        yield True
+    finally:
+        if not was_on:
+            disable()
 
 
 def unconverted(function: _F) -> _F:

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from bigbird_ckpt.recompute import allocations
+from bigbird_ckpt.recompute import allocations, internals
 from bigbird_ckpt.recompute.allocations import Usage
 from bigbird_ckpt.recompute.xla_tuning import has_accelerator
 
@@ -47,8 +47,7 @@ def step_memory(step: Callable[[], Any], warm_up: bool = True) -> int:
     """Returns the peak bytes of a warm `step()`, less what was held before and what it returns.
 
     `step` runs twice, or once with `warm_up=False`. It should return its gradients. The bytes are
-    those of tensors where TensorFlow's allocator counts them: on a GPU, and on a CPU with oneDNN.
-    Such an allocator never gives memory back. Elsewhere they are the process's resident memory.
+    those of tensors. Where TensorFlow cannot report them, they are the process's resident memory.
     """
     return Meter().measure(step, warm_up).peak
 
@@ -64,16 +63,15 @@ class Meter:
     def mark(self) -> None:
         """Notes what is held now. Any thread may call it."""
         allocations.mark()
-        self._marks.append(self._count("current") if self.is_counted else _resident_in_use())
+        self._marks.append(self._count("current") if self.is_counted else _resident())
 
     def measure(self, step: Callable[[], Any], warm_up: bool = True) -> Usage:
         """Runs `step`. The peak leaves out what it returns."""
-        with contextlib.nullcontext() if self.is_counted else _prompt_release():
-            if warm_up:
-                step()
-            gc.collect()
-            self._marks = []
-            usage, result = (self._counted if self.is_counted else self._uncounted)(step)
+        if warm_up:
+            step()
+        gc.collect()
+        self._marks = []
+        usage, result = (self._counted if self.is_counted else self._uncounted)(step)
         return Usage(max(usage.peak - tensor_bytes(result), 0), usage.marks)
 
     def _count(self, which: str) -> int:
@@ -91,8 +89,17 @@ class Meter:
         return exact if exact and exact.peak else self._since(before, self._count("peak")), result
 
     def _uncounted(self, step: Callable[[], Any]) -> tuple[Usage, Any]:
-        before = _resident_in_use()
-        peak, result = _resident_peak(step)
+        with (
+            internals.cpu_allocations_reported() as is_reported,
+            allocations.recording() if is_reported else contextlib.nullcontext() as exact,
+        ):
+            if exact:  # which is filled in as the block ends, so the peak is read after that
+                return exact, step()
+        with _prompt_release():
+            if libc := _glibc():
+                libc.malloc_trim(0)
+            before = _resident()
+            peak, result = _resident_peak(step)
         return self._since(before, peak), result
 
 
@@ -106,13 +113,6 @@ def _reset_count(device: str) -> bool:
 
 def _resident() -> int:
     return int(psutil.Process().memory_info().rss)
-
-
-def _resident_in_use() -> int:
-    """Leaves out the gaps in glibc's heap, which hold freed tensors' pages until it is trimmed."""
-    if libc := _glibc():
-        libc.malloc_trim(0)
-    return _resident()
 
 
 def _glibc() -> ctypes.CDLL | None:

@@ -444,6 +444,11 @@ def test_profile(tmp_path):
     assert "requested_bytes" in {s.name for plane in planes for s in plane.stat_metadata.values()}
 
 
+def test_cpu_allocations_reported():
+    with internals.cpu_allocations_reported() as is_reported:
+        assert is_reported
+
+
 def test_auto_name():
     assert [internals.auto_name("OnlyHere") for _ in range(2)] == ["only_here", "only_here_1"]
 

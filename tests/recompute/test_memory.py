@@ -1,8 +1,13 @@
+import contextlib
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt.recompute import memory
+from bigbird_ckpt.recompute import internals, memory
 
 pytestmark = pytest.mark.xdist_group("memory")
 MIB = 2**20
@@ -28,6 +33,18 @@ def test_a_free_block_that_is_handed_out_whole_counts_as_what_was_asked_for():
     assert [usage.peak, *usage.marks] == pytest.approx([16 * MIB, 16 * MIB, 0], abs=4096)
 
 
+def test_an_allocator_without_a_pool_reports_its_tensors():
+    program = """
+import tensorflow as tf
+from bigbird_ckpt.recompute.memory import Meter
+meter = Meter()
+print(meter.is_counted, meter.measure(lambda: tf.reduce_sum(tf.ones([2**22]))).peak // 4096)
+"""
+    env = os.environ | {"TF_CPU_ALLOCATOR_USE_BFC": "false", "TF_ENABLE_ONEDNN_OPTS": "0"}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert done.stdout.split() == ["False", str(16 * MIB // 4096)], done.stderr
+
+
 def test_the_users_own_profile_goes_on(tmp_path):
     with tf.profiler.experimental.Profile(str(tmp_path)):
         found = memory.step_memory(lambda: tf.reduce_sum(tf.ones([16 * MIB // 4])))
@@ -39,6 +56,7 @@ def test_resident_memory_stands_in_for_an_allocator_that_does_not_count(
     monkeypatch, tmp_path, kernel_keeps_the_peak
 ):
     monkeypatch.setattr(memory, "_reset_count", lambda device: False)
+    monkeypatch.setattr(internals, "cpu_allocations_reported", contextlib.nullcontext)
     if not kernel_keeps_the_peak:
         monkeypatch.setattr(memory, "_CLEAR_REFS", tmp_path / "missing" / "clear_refs")
     found = memory.step_memory(lambda: np.ones(128 * MIB // 8).std())  # the array and one copy
