@@ -216,7 +216,8 @@ class TransformerModel(BigBirdModel):
             [
                 dataclasses.replace(words, peak=words.peak + table),  # `TiedTable` copies once
                 *self.encoder.workload(size, measured_at).parts,
-                Cost(2 * encoded, 2 * encoded),  # the encoder's output, and its gradient so far
+                # The encoder's output, its gradient so far, and the share that is being added.
+                Cost(3 * encoded, 3 * encoded),
                 *self.decoder.workload(size, measured_at).parts,
                 Cost(0, table + 4 * tile, table),
             ]
