@@ -168,14 +168,18 @@ def seconds(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def measure_memory(step: Step) -> dict[str, float]:
-    step()
+def one_steps_memory(step: Step) -> float:
     gc.collect()
-    time.sleep(1)  # other threads may still be freeing the first step's tensors
+    time.sleep(1)  # other threads may still be freeing the last step's tensors
     before = resident("VmRSS")
     pathlib.Path("/proc/self/clear_refs").write_text("5")
     _, size = step()
-    return {"step_mib": resident("VmHWM") - before - size / MIB}
+    return resident("VmHWM") - before - size / MIB
+
+
+def measure_memory(step: Step) -> dict[str, float]:
+    step()
+    return {"step_mib": one_steps_memory(step)}
 
 
 def measure_times(step: Step) -> Iterator[dict[str, float]]:

@@ -1,9 +1,11 @@
 """The planner's predictions beside measured step memory, for varied models and budgets.
 
 Each shape of layer is calibrated and planned in a process with default settings, as a user's is.
-Another process measures resident memory under those plans. Depths and budgets are seeded.
+Another process measures resident memory under those plans, the most of three steps. Depths and
+budgets are seeded.
 """
 
+import ctypes
 import json
 import os
 import random
@@ -12,7 +14,7 @@ import tempfile
 from typing import Any
 
 import benchmark_processes
-from benchmark_case import measure_memory
+from benchmark_case import one_steps_memory
 
 SHAPES: list[dict[str, Any]] = [
     {"hidden_size": 128, "max_encoder_length": 4096, "batch": 1},
@@ -79,6 +81,11 @@ def measure(index: int, plans: list[dict[str, Any]]) -> dict[str, Any]:
     shape, measured = SHAPES[index], []
     target = shape.get("max_decoder_length", 0)
     ids = tf.random.uniform([shape["batch"], shape["max_encoder_length"]], 3, 1000, tf.int32)
+
+    def resident_memory(step: Any) -> float:
+        ctypes.CDLL(None).malloc_trim(0)  # or the gaps that compiling left would hide tensors
+        return one_steps_memory(lambda: (grads := step(ids), tensor_bytes(grads)))
+
     for own in plans:
         model = build(shape, own["layers"], **own["options"])
 
@@ -92,8 +99,8 @@ def measure(index: int, plans: list[dict[str, Any]]) -> dict[str, Any]:
             grads = tape.gradient(loss, model.trainable_weights)
             return [tf.convert_to_tensor(g) for g in grads if g is not None]
 
-        found = measure_memory(lambda step=step: (grads := step(ids), tensor_bytes(grads)))
-        measured.append(found["step_mib"])
+        step(ids)
+        measured.append(max(resident_memory(step) for _ in range(3)))
     return {"measured": measured}
 
 

@@ -24,6 +24,7 @@ from bigbird_ckpt.recompute.stacks import run_stack
 
 FORMAT_VERSION = 2  # raise it whenever a layer's program changes what it costs
 _SETTLE, _ENOUGH, _MOST_RUNS = 0.02, 0.5, 5  # seconds, seconds, runs
+_PEAK_RUNS = 3
 _SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", "TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC")
 _T = TypeVar("_T")
 
@@ -95,8 +96,10 @@ def measure(
     sizes: list[int] = []
     gradients: list[int] = []
     traced = step.get_concrete_function(x, given)  # a call would warn of retracing
-    usage = meter.measure(run)  # which slows it
-    times: list[float] = []
+    # The order of ops, and with it the peak, differs between runs. A tiled pass is a single op.
+    tries = range(1 if plan.granularity == "tiled" else _PEAK_RUNS)
+    usage = max((meter.measure(run, warm_up=not i) for i in tries), key=lambda own: own.peak)
+    times: list[float] = []  # apart, since the meter slows a run
     while sum(times) < _ENOUGH and len(times) < _MOST_RUNS:
         start = time.perf_counter()
         run()
