@@ -208,7 +208,7 @@ class DecoderStack(TakesCache, Stack):
 
     def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
         """Describes a step for the planner."""
-        return Workload(self._parts(self.decoder_layers, size, measured_at))
+        return planning.workload(self._parts(self.decoder_layers, size, measured_at))
 
     @unconverted
     def call(

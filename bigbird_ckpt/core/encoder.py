@@ -151,7 +151,7 @@ class EncoderStack(Stack):
 
     def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
         """Describes a step for the planner."""
-        return Workload(self._parts(self.encoder_layers, size, measured_at))
+        return planning.workload(self._parts(self.encoder_layers, size, measured_at))
 
     @unconverted
     def call(

@@ -84,7 +84,7 @@ class BertModel(BigBirdModel):
                 gradients + table,
             )
         head = Cost(0, 4 * output + gradients, gradients)
-        return Workload([words, *self.encoder.workload(size, measured_at).parts, head])
+        return planning.workload([words, *self.encoder.workload(size, measured_at).parts, head])
 
     def compute_output_spec(self, input_ids: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
         pooled = keras.KerasTensor(

@@ -27,6 +27,7 @@ _PROBE_TOKENS, _PROBE_SCORES = 8192, 2**26
 # On a CPU, a layer with more work than this is measured on fewer tokens still, to save time.
 _QUICK_TOKENS, _QUICK_WORK = 2048, 2**33
 _TILED_COPIES = 7  # of its input that a tiled layer holds: keys, values, and the gradients
+_CPU_SCRATCH = 4 * 2**20  # XLA's own buffers and gaps in the heap, which measure 2 to 9 MiB
 _OPTIMIZER_COPIES = {"SGD": 0, "Adafactor": 0}  # of the weights; Adam has two
 
 
@@ -152,6 +153,11 @@ def layer_costs(layer: TransformerLayer, size: Size, measured_at: Size | None = 
         return Cost(kept, peak, cost.gradients, cost.seconds * real.work / small.work)
 
     return LayerCosts(input_bytes, under, ranks.size if ranks.distributes else 1)
+
+
+def workload(parts: Sequence[Cost | Sequence[LayerCosts]]) -> Workload:
+    """Returns the workload of BigBird's parts, on the device in use."""
+    return Workload(parts, scratch=0 if has_accelerator() else _CPU_SCRATCH)
 
 
 def check_distribution(params: Mapping[str, Any]) -> None:

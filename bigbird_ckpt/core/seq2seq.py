@@ -212,7 +212,7 @@ class TransformerModel(BigBirdModel):
         words = self._embedding_cost(size, 0)
         scored = (size.batch * size.target_length, self.config.vocab_size)
         tile = 4 * math.prod(min(count, 4 * default_tile_size()) for count in scored)
-        return Workload(
+        return planning.workload(
             [
                 dataclasses.replace(words, peak=words.peak + table),  # `TiedTable` copies once
                 *self.encoder.workload(size, measured_at).parts,

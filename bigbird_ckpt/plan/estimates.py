@@ -68,7 +68,9 @@ class _Specimen:
     def workload(self, size: Size) -> Workload:
         counts = iter(self.counts)
         parts = self.backbone.workload(size, self.size).parts
-        return Workload([p if isinstance(p, Cost) else [p[0]] * next(counts) for p in parts])
+        return planning.workload(
+            [p if isinstance(p, Cost) else [p[0]] * next(counts) for p in parts]
+        )
 
 
 def _most(fits: Callable[[int], bool], unit: int, limit: int) -> int:

@@ -27,10 +27,12 @@ class Workload:
     Attributes:
         parts: In the order of the forward pass, stacks of layers and the fixed costs around them.
         granularities: Those that the layers can run under.
+        scratch: Bytes that a step takes besides its tensors, but at most a fifth of theirs.
     """
 
     parts: Sequence[Cost | Sequence[LayerCosts]]
     granularities: Sequence[str] = ("tiled", "full", "selective")
+    scratch: int = 0
 
     @property
     def stacks(self) -> list[Sequence[LayerCosts]]:
@@ -98,4 +100,5 @@ def predict(workload: Workload, policy: RecomputePolicy) -> Prediction:
             nodes = schedule(next(policies), len(part), part[0].sharers > 1)
             costs += [_cost(node, part) for node in nodes]
     whole = _in_sequence(costs)
-    return Prediction(policy, max(round(whole.peak - whole.gradients), 0), whole.seconds)
+    tensors = max(whole.peak - whole.gradients, 0)
+    return Prediction(policy, round(tensors + min(workload.scratch, tensors / 5)), whole.seconds)

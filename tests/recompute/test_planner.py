@@ -77,6 +77,14 @@ def test_every_kind_of_plan_gets_its_turn():
     assert not policies[4].is_on
 
 
+def test_scratch_is_added_but_stays_in_proportion():
+    def memory(scratch):
+        return predict(Workload(workload(6).parts, scratch=scratch), RecomputePolicy()).memory
+
+    assert memory(MIB) == memory(0) + MIB
+    assert memory(2**40) == pytest.approx(1.2 * memory(0))
+
+
 WRONG_TYPE = b'{"version": %d, "kept": "x"}' % calibration.FORMAT_VERSION
 
 
