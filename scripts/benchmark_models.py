@@ -14,9 +14,10 @@ from typing import Any
 from unittest import mock
 
 import benchmark_case
-import benchmark_processes
 import numpy as np
+from benchmark_processes import answer
 
+SCRIPT = "benchmark_models.py"
 MODELS = (
     "EfficientNetB0",
     "KerasHub transformer",
@@ -150,11 +151,6 @@ def fit(name: str) -> dict[str, dict[str, float]]:
     }
 
 
-def measured(what: str, **case: str) -> dict[str, Any]:
-    found = benchmark_processes.run(what, case, "benchmark_models.py")
-    return sys.exit(f"{case} failed: {found['failed']}") if "failed" in found else found
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the models' names")
@@ -168,11 +164,11 @@ def main() -> None:
     print("|---|---|--:|--:|--:|--:|--:|")
     styles = {"moved": ".1e", "gap": ".1e", "state_gap": ".1e", "step_mib": ".0f", "seconds": ".2f"}
     for name in (name for name in MODELS if re.search(options.only, name)):
-        fitted = measured("fit", name=name) if "fit" in options.measure else {}
+        fitted = answer(SCRIPT, "fit", name=name) if "fit" in options.measure else {}
         for way in WAYS:
             row = fitted.get(way, {})
             if "memory" in options.measure:
-                row |= measured("memory", name=name, way=way)
+                row |= answer(SCRIPT, "memory", name=name, way=way)
             cells = [format(row[key], style) if key in row else "" for key, style in styles.items()]
             print(f"| {' | '.join([name, way, *cells])} |", flush=True)
 

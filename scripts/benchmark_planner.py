@@ -13,9 +13,10 @@ import sys
 import tempfile
 from typing import Any
 
-import benchmark_processes
 from benchmark_case import one_steps_memory
+from benchmark_processes import answer
 
+SCRIPT = "benchmark_planner.py"
 SHAPES: list[dict[str, Any]] = [
     {"hidden_size": 128, "max_encoder_length": 4096, "batch": 1},
     {
@@ -104,19 +105,14 @@ def measure(index: int, plans: list[dict[str, Any]]) -> dict[str, Any]:
     return {"measured": measured}
 
 
-def answer(what: str, **case: Any) -> dict[str, Any]:
-    found = benchmark_processes.run(what, case, "benchmark_planner.py")
-    return sys.exit(found["failed"]) if "failed" in found else found
-
-
 def main(chosen: list[int]) -> None:
     print("| Model | Policy | Budget, MiB | Predicted | Measured | Error |")
     print("|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("BIGBIRD_CKPT_CACHE", folder)
         for index in chosen or range(len(SHAPES)):
-            shape, plans = SHAPES[index], answer("plan", index=index)["plans"]
-            sizes = answer("memory", index=index, plans=plans)["measured"]
+            shape, plans = (SHAPES[index], answer(SCRIPT, "plan", index=index)["plans"])
+            sizes = answer(SCRIPT, "memory", index=index, plans=plans)["measured"]
             for own, measured in zip(plans, sizes, strict=True):
                 layers, predicted = own["layers"], own["predicted"]
                 name = "{batch} x {max_encoder_length} x {hidden_size}".format(**shape)

@@ -76,6 +76,12 @@ def run(what: str, case: Case, script: str = "benchmark_case.py") -> dict[str, A
         return child.ask()
 
 
+def answer(script: str, what: str, **case: Any) -> dict[str, Any]:
+    """Like `run`, but a failure ends the program."""
+    found = run(what, case, script)
+    return sys.exit(f"{case} failed: {found['failed']}") if "failed" in found else found
+
+
 def in_turns(cases: dict[str, Case]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Times the cases' steps in turn, so that a slow minute of the machine hits them all.
 
