@@ -7,6 +7,7 @@ import contextlib
 import copy
 import ctypes
 import functools
+import inspect
 import pathlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -338,6 +339,13 @@ def unrecorded_symbolic_call(layer: keras.layers.Layer, args: Any, kwargs: Any) 
     return outputs
 
 
+class _Unchecked(inspect.Signature):
+    """Hides arguments from Keras, which refuses `**kwargs` that hold tensors and other values."""
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        return self.bind_partial()
+
+
 class UnscopedLayer(keras.layers.Layer):
     """A base for wrappers: it adds nothing to weight paths and passes arguments on untouched.
 
@@ -348,6 +356,8 @@ class UnscopedLayer(keras.layers.Layer):
         super().__init__(**kwargs)
         self._convert_input_args = False
         self._allow_non_tensor_positional_args = True
+        if inspect.getfullargspec(self.call).varargs:
+            self._call_signature = _Unchecked.from_callable(self.call)
 
     @property
     def built(self) -> bool:

@@ -430,7 +430,7 @@ def test_unscoped_layer():
         def call(self, *args):
             return args, internals.current_path()
 
-    given = (np.ones(1), "text")
+    given = (np.ones(1), "text", tf.ones(1))
     with keras.name_scope("outer"):
         args, path = Wrapper()(*given)
     assert path == "outer" and args[0] is given[0] and args[1] == "text"

@@ -132,6 +132,28 @@ def test_a_wrapper_inside_another_layer_is_built_and_saved(make, tmp_path, asser
     assert_same([loaded.get_weights(), plain.get_weights()], [model.get_weights()] * 2)
 
 
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_wrapper_passes_on_tensors_beside_other_arguments(functional, x, assert_same):
+    rows, mask = x[None], tf.random.stateless_uniform([1, len(x), len(x)], [0, 0]) < 0.7
+
+    def step(wrap):
+        keras.utils.set_random_seed(0)
+        layer = wrap(layers.MultiHeadAttention(2, 2, dropout=0.3, seed=1))
+
+        def run(inputs, **kwargs):
+            a, allowed = inputs
+            return layer(a, a, attention_mask=allowed, use_causal_mask=True, **kwargs)
+
+        if functional:
+            inputs = [keras.Input(t.shape[1:], dtype=t.dtype.name) for t in (rows, mask)]
+            run = keras.Model(inputs, run(inputs))
+        with tf.GradientTape() as tape:
+            y = run([rows, mask], training=True)
+        return y, tape.gradient(y, layer.trainable_weights)
+
+    assert_same(step(bb.Recompute), step(lambda layer: layer))
+
+
 def test_a_cell_with_dropout_is_refused():
     cell = layers.LSTMCell(2, recurrent_dropout=0.5)
     for layer in (cell, layers.StackedRNNCells([layers.GRUCell(2), cell])):
