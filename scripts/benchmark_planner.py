@@ -111,7 +111,7 @@ def main(chosen: list[int]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("BIGBIRD_CKPT_CACHE", folder)
         for index in chosen or range(len(SHAPES)):
-            shape, plans = (SHAPES[index], answer(SCRIPT, "plan", index=index)["plans"])
+            shape, plans = SHAPES[index], answer(SCRIPT, "plan", index=index)["plans"]
             sizes = answer(SCRIPT, "memory", index=index, plans=plans)["measured"]
             for own, measured in zip(plans, sizes, strict=True):
                 layers, predicted = own["layers"], own["predicted"]

@@ -14,6 +14,7 @@ from bigbird_ckpt.core.caches import TakesCache, opened
 from bigbird_ckpt.core.config import head_size
 from bigbird_ckpt.core.layer_math import CROSS, LayerSpec, prefixed
 from bigbird_ckpt.core.layers import TransformerLayer
+from bigbird_ckpt.core.norm_shift import Shifted
 from bigbird_ckpt.core.stack import Stack
 from bigbird_ckpt.recompute.cost_model import Workload
 from bigbird_ckpt.recompute.dropout import RecomputingDropout
@@ -21,7 +22,7 @@ from bigbird_ckpt.recompute.internals import unconverted
 from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
 from bigbird_ckpt.recompute.policy import RecomputePolicy
 from bigbird_ckpt.recompute.schedule import LayerPlan
-from bigbird_ckpt.recompute.stacks import linked, run_stack
+from bigbird_ckpt.recompute.stacks import linked
 from bigbird_ckpt.recompute.tiling import Tensors
 from bigbird_ckpt.recompute.transform import is_training
 
@@ -115,7 +116,7 @@ class DecoderLayer(TakesCache, TransformerLayer):
         cache: Any = None,
         decode_i: Any = None,
         training: bool | None = None,
-        recompute: LayerPlan | None = None,
+        recompute: LayerPlan | Shifted | None = None,
     ) -> tf.Tensor:
         """Returns (batch, length, hidden size).
 
@@ -239,7 +240,7 @@ class DecoderStack(TakesCache, Stack):
         policy = policy or planning.definite_policy(self, shapes, training)
         layers, trains = self.decoder_layers, is_training({"training": training})
 
-        def call(index: int, plan: LayerPlan, x: tf.Tensor, context: Any) -> tf.Tensor:
+        def call(index: int, plan: LayerPlan | Shifted, x: tf.Tensor, context: Any) -> tf.Tensor:
             own = None if caches is None else caches[f"layer_{index}"]
             return layers[index](
                 x, *context, cache=own, decode_i=decode_i, training=training, recompute=plan
@@ -248,8 +249,5 @@ class DecoderStack(TakesCache, Stack):
         def relay(context: Any) -> Any:
             return linked(context[0]), *context[1:]
 
-        prenorm = self.config.norm_type == "prenorm"
-        x = decoder_inputs if prenorm else self._own_norm(decoder_inputs, policy, trains)
         context = (encoder_outputs, self_attention_mask, encoder_mask)
-        x = run_stack(self._nodes(policy, len(layers)), call, x, context, trains, relay)
-        return self._own_norm(x, policy, trains) if prenorm else x
+        return self._run(layers, call, decoder_inputs, context, policy, trains, relay=relay)

@@ -11,13 +11,13 @@ from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.core.base import constructor_arguments
 from bigbird_ckpt.core.config import head_size
 from bigbird_ckpt.core.layers import TransformerLayer
+from bigbird_ckpt.core.norm_shift import Shifted
 from bigbird_ckpt.core.stack import Stack
 from bigbird_ckpt.recompute.cost_model import Workload
 from bigbird_ckpt.recompute.internals import unconverted
 from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
 from bigbird_ckpt.recompute.policy import RecomputePolicy
 from bigbird_ckpt.recompute.schedule import LayerPlan
-from bigbird_ckpt.recompute.stacks import run_stack
 from bigbird_ckpt.recompute.transform import is_training
 
 __all__ = [
@@ -88,7 +88,7 @@ class EncoderLayer(TransformerLayer):
         to_mask: Any = None,
         input_blocked_mask: Any = None,
         training: bool | None = None,
-        recompute: LayerPlan | None = None,
+        recompute: LayerPlan | Shifted | None = None,
     ) -> tf.Tensor:
         """Returns (batch, length, hidden size). `band_mask` adds nothing and is unused."""
         self._check_input("The input", layer_input)
@@ -162,21 +162,14 @@ class EncoderStack(Stack):
         policy: RecomputePolicy | None = None,
     ) -> tf.Tensor:
         """Encodes (batch, length, hidden size). The mask is (batch, length), 1 for a real token."""
-        masks = {}
+        masks, real = {}, None
         if encoder_inputs_mask is not None:
             real = self._real_tokens("encoder_inputs_mask", encoder_inputs_mask, encoder_inputs)
             masks = {"from_mask": real[:, None, :, None], "to_mask": real[:, None, None, :]}
         policy = policy or planning.definite_policy(self, [encoder_inputs.shape], training)
         layers, trains = self.encoder_layers, is_training({"training": training})
 
-        def call(index: int, plan: LayerPlan, x: tf.Tensor, masks: Any) -> tf.Tensor:
+        def call(index: int, plan: LayerPlan | Shifted, x: tf.Tensor, masks: Any) -> tf.Tensor:
             return layers[index](x, **masks, training=training, recompute=plan)
 
-        prenorm = self.config.norm_type == "prenorm"
-        x = encoder_inputs if prenorm else self._own_norm(encoder_inputs, policy, trains)
-        x = run_stack(self._nodes(policy, len(layers)), call, x, masks, trains)
-        if prenorm:
-            x = self._own_norm(x, policy, trains)
-            if self.config.skip_padding and masks:
-                x = tf.where(real[..., None], x, tf.zeros([], x.dtype))
-        return x
+        return self._run(layers, call, encoder_inputs, masks, policy, trains, real)

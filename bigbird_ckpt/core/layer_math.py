@@ -29,6 +29,7 @@ from bigbird_ckpt.recompute.tiling import (
 
 CROSS = "cross:"
 FEED_FORWARD = "feed_forward:"
+OPENING = "opening"  # the norm with which a shifted layer begins
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,7 @@ class LayerSpec:
     cross: AttentionSpec | None = None
     plan: LayerPlan = LayerPlan()
     part: str | None = None  # the prefix of the only part to run, which then gives just its update
+    is_shifted: bool = False  # as `norm_shift` describes
 
 
 def part_of(tensors: Tensors, prefix: str) -> Tensors:
@@ -97,6 +99,12 @@ def _norm(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
     )
 
 
+def _opened(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
+    if not spec.is_shifted:
+        return x
+    return tf.where(w[f"{OPENING}/applies"], layer_norm(w, OPENING, x, spec.epsilon), x)
+
+
 def before(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
     """Returns what a part of the layer reads."""
     return _norm(spec, w, x) if spec.prenorm else x
@@ -108,7 +116,8 @@ def residual(
     """Adds a part's update to its input."""
     rate = dict(spec.dropout_rates)[prefix]
     x += dropout_at(update, rate, w.get("seed"), (tile.example, tile.start))
-    return x if spec.prenorm else _norm(spec, w, x)
+    is_left_out = spec.prenorm or (spec.is_shifted and prefix == FEED_FORWARD)
+    return x if is_left_out else _norm(spec, w, x)
 
 
 def masked(spec: LayerSpec, x: tf.Tensor, rows: Tensors) -> tf.Tensor:
@@ -126,7 +135,7 @@ def keys_values(spec: LayerSpec, w: Tensors, source: tf.Tensor) -> Tensors:
 
 def own_keys_values(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> Tensors:
     """Does so for self-attention, from the layer's input."""
-    return keys_values(spec, w, before(spec, w, x))
+    return keys_values(spec, w, before(spec, w, _opened(spec, w, x)))
 
 
 def finish(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -> Tensors:
@@ -135,7 +144,7 @@ def finish(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -> Tenso
     `shared` holds the weights, and for each attention either what `attention_passes.remember`
     returned or, if that is recomputed on its own, its masks. Cross-attention then has its `source`.
     """
-    x = rows["x"]
+    x = _opened(spec, shared, rows["x"])
     for prefix, attention in _attentions(spec).items():
         w, own = part_of(shared, prefix), part_of(rows, prefix)
         inner = before(spec, w, x)
@@ -184,7 +193,7 @@ def transformer_layer(
         )["x"]
     size = fit_tile_size(tile_size, x.shape[1], spec.attention.block_size)
     rows = {"x": pad_to_multiple(x, size), "mask": pad_to_multiple(constants["mask"], size, ABSENT)}
-    is_filled = rows["x"] is x
+    was_padded = rows["x"] is not x
     shared = prefixed(FEED_FORWARD, part_of(weights | constants, FEED_FORWARD))
     for prefix in _attentions(spec):
         w = part_of(weights, prefix)
@@ -199,7 +208,7 @@ def transformer_layer(
         shared |= prefixed(prefix, masks | memory | rest)
     wanted = rows["mask"] == REAL if spec.skip_padding else None
     result = map_tiles(functools.partial(finish, spec), rows, shared, size, wanted, {"x": "x"})["x"]
-    return result if is_filled else result[:, : keras.ops.shape(x)[1]]
+    return result[:, : keras.ops.shape(x)[1]] if was_padded else result
 
 
 def _remember(
@@ -209,7 +218,8 @@ def _remember(
     project = keys_values if is_cross else own_keys_values
     global_queries = None
     if attention.attention_type == "block_sparse":
-        ends = before(spec, w, attention_math.global_rows(attention, source, masks["table"]))
+        ends = attention_math.global_rows(attention, source, masks["table"])
+        ends = before(spec, w, _opened(spec, w | masks, ends))
         global_queries = split_heads(dense(w, "query", ends), attention.heads)
     # Under full attention a query that may see no key sees them all, so their values matter.
     is_real, wanted = masks["key_mask"] == REAL, None
@@ -217,11 +227,11 @@ def _remember(
         wanted = is_real | ~tf.reduce_any(is_real, 1, keepdims=True)
     elif spec.skip_padding or global_queries is not None:
         wanted = is_real
-    needed = ("key/", "value/", *(["norm/"] if spec.prenorm and not is_cross else []))
+    needed = ("key/", "value/", OPENING, *(["norm/"] if spec.prenorm and not is_cross else []))
     return attention_passes.remember(
         attention,
         lambda weights, rows: project(spec, weights, rows["x"]),
-        _only(w, *needed),
+        _only(w | masks, *needed),
         {"x": source},
         masks["key_mask"],
         global_queries,

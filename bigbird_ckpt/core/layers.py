@@ -12,6 +12,7 @@ from bigbird_ckpt.core import primitives
 from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.core.base import Dense, LayerNorm, ScopedLayer
 from bigbird_ckpt.core.layer_math import FEED_FORWARD, LayerSpec, prefixed, transformer_layer
+from bigbird_ckpt.core.norm_shift import Shifted
 from bigbird_ckpt.core.split_layer import split_layer
 from bigbird_ckpt.recompute.compiled import compiled_region
 from bigbird_ckpt.recompute.context import may_recompute
@@ -124,29 +125,33 @@ class TransformerLayer(ScopedLayer):
         if x.shape.rank != 3 or x.shape[2] != width:
             raise ValueError(f"{name} must have shape (batch, length, {width}), not {x.shape}.")
 
-    def _run(self, inputs: Tensors, constants: Tensors, plan: LayerPlan | None) -> tf.Tensor:
+    def _run(
+        self, inputs: Tensors, constants: Tensors, plan: LayerPlan | Shifted | None
+    ) -> tf.Tensor:
+        weights, is_shifted = self.tensors(), isinstance(plan, Shifted)
+        if isinstance(plan, Shifted):
+            (weights, constants), plan = plan.arguments(weights, constants), plan.plan
         if plan is None:
             plan = LayerPlan("tiled", self.tile_size) if self.tile_size else LayerPlan()
         if plan.granularity and not may_recompute():
             plan = LayerPlan()
-        spec = dataclasses.replace(
-            self.spec, attention=self.attn_layer.spec_for(constants), plan=plan
-        )
+        attention = self.attn_layer.spec_for(constants)
+        spec = dataclasses.replace(self.spec, attention=attention, plan=plan, is_shifted=is_shifted)
         if self.attn_layer.ranks.size > 1:
-            return self._run_split(spec, inputs, constants)
+            return self._run_split(spec, (inputs, weights, constants))
         if plan.granularity != "tiled":
-            return transformer_layer(spec, inputs, self.tensors(), constants)
+            return transformer_layer(spec, inputs, weights, constants)
         with offloading([inputs["x"]] if plan.offload else []):
-            return compiled_region(transformer_layer, spec)(inputs, self.tensors(), constants)
+            return compiled_region(transformer_layer, spec)(inputs, weights, constants)
 
-    def _run_split(self, spec: LayerSpec, inputs: Tensors, constants: Tensors) -> tf.Tensor:
+    def _run_split(self, spec: LayerSpec, tensors: tuple[Tensors, ...]) -> tf.Tensor:
         if current_ranks().size != self.attn_layer.ranks.size:
             raise ValueError(f"{self.name} is split over ranks, and can run only on all of them.")
-        run, tensors = functools.partial(split_layer, spec), (inputs, self.tensors(), constants)
+        run = functools.partial(split_layer, spec)
         if spec.plan.granularity != "tiled":
             return run(*tensors)
         # Without a region around them, the tiled parts would each keep their input.
-        with offloading([inputs["x"]] if spec.plan.offload else []):
+        with offloading([tensors[0]["x"]] if spec.plan.offload else []):
             return run_region(run, tensors, {}, self.name)
 
     def compute_output_spec(self, layer_input: Any, *_: Any, **__: Any) -> keras.KerasTensor:

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.core.layers import TransformerLayer
+from bigbird_ckpt.core.norm_shift import Shifted, can_shift
 from bigbird_ckpt.recompute import calibration, internals, planner
 from bigbird_ckpt.recompute.calibration import Cost
 from bigbird_ckpt.recompute.cost_model import LayerCosts, Workload
@@ -100,12 +101,15 @@ def _probe_size(layer: TransformerLayer, size: Size) -> Size:
 
 
 def _measure(layer: TransformerLayer, size: Size, plan: LayerPlan) -> Cost:
+    is_shifted = plan.granularity == "tiled" and can_shift(layer, layer.second_layer_norm)
+
     def sample(length: int) -> tf.Tensor:
         shape = [size.batch, length, layer.projection_layer.kernel.shape[1]]
         return tf.cast(tf.random.stateless_normal(shape, [0, 0]), layer.compute_dtype)
 
     def call(plan: LayerPlan, x: tf.Tensor, context: Any) -> tf.Tensor:
-        return layer(x, *context, training=True, recompute=plan)
+        own = Shifted(plan, layer.second_layer_norm) if is_shifted else plan
+        return layer(x, *context, training=True, recompute=own)
 
     def run() -> Cost:
         x, real = sample(size.length), tf.ones([size.batch, 1, 1, size.length], tf.bool)
@@ -125,7 +129,9 @@ def _measure(layer: TransformerLayer, size: Size, plan: LayerPlan) -> Cost:
 
     def stored() -> Cost:
         activation: Any = getattr(layer.activation, "__qualname__", type(layer.activation).__name__)
-        spec = dataclasses.replace(layer.spec, activation=activation, plan=plan)
+        spec = dataclasses.replace(
+            layer.spec, activation=activation, plan=plan, is_shifted=is_shifted
+        )
         shapes = [tuple(w.shape) for w in layer.trainable_weights]
         key = repr([spec, size, shapes, layer.dtype_policy.name, _Shape(layer, size).keys])
         return calibration.remembered(key, lambda: calibration.aside(alone))

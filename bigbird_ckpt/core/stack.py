@@ -1,23 +1,26 @@
 """What the encoder and decoder stacks have in common: a policy, and one more LayerNorm."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import planning
+from bigbird_ckpt.core import norm_shift, planning
 from bigbird_ckpt.core.base import LayerNorm, ScopedLayer
 from bigbird_ckpt.core.config import ModelConfig, saved_params
 from bigbird_ckpt.recompute.calibration import Cost
+from bigbird_ckpt.recompute.context import may_recompute
 from bigbird_ckpt.recompute.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.offload import offloading
 from bigbird_ckpt.recompute.policy import RecomputePolicy
 from bigbird_ckpt.recompute.ranks import current_ranks
-from bigbird_ckpt.recompute.schedule import Node, schedule
+from bigbird_ckpt.recompute.schedule import LayerPlan, Node, indices, leading_tiled, schedule
+from bigbird_ckpt.recompute.stacks import LayerCall, run_stack
 from bigbird_ckpt.recompute.transform import run_region
 
-_NORM_COPIES = 6  # of its input, that a recomputed LayerNorm holds at once
+_NORM_COPIES, _FUSED_NORM_COPIES = 6, 4  # of its input, that a recomputed LayerNorm holds at once
 
 
 class Stack(ScopedLayer):
@@ -63,9 +66,44 @@ class Stack(ScopedLayer):
         with offloading([x] if current_ranks().distributes else []):
             return run_region(normalized, [x], {}, "the stack's LayerNorm", training=training)
 
-    @staticmethod
-    def _nodes(policy: RecomputePolicy, count: int) -> tuple[Node, ...]:
-        return schedule(policy, count, current_ranks().distributes)
+    def _can_shift(self, layers: Sequence[Any]) -> bool:
+        return all(norm_shift.can_shift(layer, self.layer_norm) for layer in layers)
+
+    def _run(
+        self,
+        layers: Sequence[Any],
+        call: Callable[[int, Any, tf.Tensor, Any], tf.Tensor],
+        x: tf.Tensor,
+        context: Any,
+        policy: RecomputePolicy,
+        training: bool,
+        real: tf.Tensor | None = None,
+        relay: Callable[[Any], Any] = lambda context: context,
+    ) -> tf.Tensor:
+        """Passes `x` through the layers and the stack's norm. Most arguments are `run_stack`'s."""
+
+        def run(nodes: Sequence[Node], call: LayerCall, x: tf.Tensor) -> tf.Tensor:
+            return run_stack(nodes, call, x, context, training, relay)
+
+        nodes = schedule(policy, len(layers), current_ranks().distributes)
+        if self.config.norm_type == "prenorm":
+            x = self._own_norm(run(nodes, call, x), policy, training)
+            if self.config.skip_padding and real is not None:
+                x = tf.where(real[..., None], x, tf.zeros([], x.dtype))
+            return x
+        count = leading_tiled(nodes)
+        if not (count and may_recompute() and self._can_shift(layers)):
+            return run(nodes, call, self._own_norm(x, policy, training))
+        norms = [self.layer_norm, *(layer.second_layer_norm for layer in layers)]
+        is_taken_in = self.input_dropout is None  # a layer cannot begin with dropout
+
+        def shifted(index: int, plan: LayerPlan, *rest: Any) -> tf.Tensor:
+            own = norm_shift.Shifted(plan, norms[index], is_taken_in or index > 0)
+            return call(index, own, *rest)
+
+        x = run(nodes[:count], shifted, x if is_taken_in else self._own_norm(x, policy, training))
+        x = norm_shift.closed(layers[indices(nodes[count - 1])[-1]], x, real)
+        return run(nodes[count:], call, x)
 
     def _parts(
         self, layers: Sequence[Any], size: planning.Size, measured_at: planning.Size | None
@@ -73,11 +111,15 @@ class Stack(ScopedLayer):
         """Returns the parts of this stack's `Workload`."""
         layer = planning.layer_costs(layers[0], size, measured_at)
         wide = layer.input_bytes * max(4 // tf.as_dtype(self.compute_dtype).size, 1)
-        parts = [
-            Cost(layer.input_bytes / layer.sharers, _NORM_COPIES * wide),
-            [layer] * len(layers),
-        ]
-        return parts[::-1] if self.config.norm_type == "prenorm" else parts
+        norm = Cost(layer.input_bytes / layer.sharers, _NORM_COPIES * wide)
+        if self.config.norm_type == "prenorm":
+            return [[layer] * len(layers), norm]
+        closing = Cost(layer.input_bytes, _FUSED_NORM_COPIES * wide)
+        around = (Cost() if self.input_dropout is None else norm, closing)
+        layer = dataclasses.replace(
+            layer, opening=norm, around_tiled=around if self._can_shift(layers) else None
+        )
+        return [[layer] * len(layers)]
 
     @staticmethod
     def _real_tokens(name: str, mask: tf.Tensor, x: tf.Tensor) -> tf.Tensor:

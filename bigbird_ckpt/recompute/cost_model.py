@@ -1,23 +1,37 @@
 """Predicting a step's memory and time from the costs of its parts."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from bigbird_ckpt.recompute.calibration import Cost
 from bigbird_ckpt.recompute.policy import RecomputePolicy
-from bigbird_ckpt.recompute.schedule import LayerPlan, Node, Step, indices, schedule
+from bigbird_ckpt.recompute.schedule import (
+    LayerPlan,
+    Node,
+    Step,
+    indices,
+    leading_tiled,
+    schedule,
+    steps,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerCosts:
     """One layer of a stack: the size of its input, and its cost under any plan.
 
-    `sharers` is the number of ranks among which a saved input is spread.
+    Attributes:
+        sharers: The number of ranks among which a saved input is spread.
+        opening: What runs before a stack that begins with this layer.
+        around_tiled: If the stack begins with tiled layers, what runs before and after those in
+            place of `opening`.
     """
 
     input_bytes: float
     under: Callable[[LayerPlan], Cost]
     sharers: int = 1
+    opening: Cost = Cost()
+    around_tiled: tuple[Cost, Cost] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +73,6 @@ def _in_sequence(costs: Sequence[Cost]) -> Cost:
     return Cost(kept, peak, total, sum(cost.seconds for cost in costs))
 
 
-def _steps(node: Node) -> Iterator[Step]:
-    for inner in [node] if isinstance(node, Step) else node.nodes:
-        yield from [inner] if isinstance(inner, Step) else _steps(inner)
-
-
 def _cost(node: Node, layers: Sequence[LayerCosts]) -> Cost:
     cost, first = _whole_cost(node, layers), layers[indices(node)[0]]
     if first.sharers > 1 and (node.plan.offload if isinstance(node, Step) else node.offload):
@@ -80,10 +89,20 @@ def _whole_cost(node: Node, layers: Sequence[LayerCosts]) -> Cost:
     # A backward pass is worth two forward passes, and a recomputed layer runs a third.
     again = sum(
         _cost(step, layers).seconds / (4 if step.plan.granularity in ("full", "tiled") else 3)
-        for step in _steps(node)
+        for step in steps(node)
     )
     size = layers[indices(node)[0]].input_bytes
     return Cost(size, inside.peak + size, inside.gradients, inside.seconds + again)
+
+
+def _stack_costs(layers: Sequence[LayerCosts], policy: RecomputePolicy) -> list[Cost]:
+    first = layers[0]
+    nodes = schedule(policy, len(layers), first.sharers > 1)
+    costs, count = [_cost(node, layers) for node in nodes], leading_tiled(nodes)
+    if count and first.around_tiled:
+        before, after = first.around_tiled
+        return [before, *costs[:count], after, *costs[count:]]
+    return [first.opening, *costs]
 
 
 def predict(workload: Workload, policy: RecomputePolicy) -> Prediction:
@@ -94,11 +113,7 @@ def predict(workload: Workload, policy: RecomputePolicy) -> Prediction:
     policies = iter(policy.for_stacks([len(stack) for stack in workload.stacks]))
     costs = []
     for part in workload.parts:
-        if isinstance(part, Cost):
-            costs.append(part)
-        else:
-            nodes = schedule(next(policies), len(part), part[0].sharers > 1)
-            costs += [_cost(node, part) for node in nodes]
+        costs += [part] if isinstance(part, Cost) else _stack_costs(part, next(policies))
     whole = _in_sequence(costs)
     tensors = max(whole.peak - whole.gradients, 0)
     return Prediction(policy, round(tensors + min(workload.scratch, tensors / 5)), whole.seconds)

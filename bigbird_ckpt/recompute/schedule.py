@@ -76,6 +76,17 @@ def schedule(policy: RecomputePolicy, count: int, scatters: bool = False) -> tup
     return tuple(divide(range(count), sizes, policy.offload or scatters))
 
 
-def indices(node: Node) -> list[int]:
+def steps(node: Node) -> list[Step]:
     """Lists the layers of a node."""
-    return [node.index] if isinstance(node, Step) else [i for n in node.nodes for i in indices(n)]
+    return [node] if isinstance(node, Step) else [step for n in node.nodes for step in steps(n)]
+
+
+def indices(node: Node) -> list[int]:
+    """Lists the places of a node's layers in their stack."""
+    return [step.index for step in steps(node)]
+
+
+def leading_tiled(nodes: Sequence[Node]) -> int:
+    """Counts the nodes before the first that has a layer which is not tiled."""
+    is_tiled = [all(step.plan.granularity == "tiled" for step in steps(node)) for node in nodes]
+    return [*is_tiled, False].index(False)
