@@ -91,8 +91,8 @@ def _whole_cost(node: Node, layers: Sequence[LayerCosts]) -> Cost:
         _cost(step, layers).seconds / (4 if step.plan.granularity in ("full", "tiled") else 3)
         for step in steps(node)
     )
-    size = layers[indices(node)[0]].input_bytes
-    return Cost(size, inside.peak + size, inside.gradients, inside.seconds + again)
+    size = layers[indices(node)[0]].input_bytes  # the first layer's peak counts it too
+    return Cost(size, inside.peak, inside.gradients, inside.seconds + again)
 
 
 def _stack_costs(layers: Sequence[LayerCosts], policy: RecomputePolicy) -> list[Cost]:

@@ -34,7 +34,7 @@ def workload(*counts):
         (RecomputePolicy(), 6 * 400 + 50, 18),
         (RecomputePolicy("full"), 5 * 10 + 450, 6 * 3.9),
         (RecomputePolicy("full", method="block", num_layers=4), 4 * 10 + 2 * 400 + 50, 4 * 3.9 + 6),
-        (RecomputePolicy("full", method="uniform", num_layers=3), 10 + 3 * 400 + 50 + 10, 24),
+        (RecomputePolicy("full", method="uniform", num_layers=3), 10 + 3 * 400 + 50, 24),
     ],
 )
 def test_predictions_add_up(policy, mib, seconds):
