@@ -4,7 +4,7 @@ import importlib.util
 import pathlib
 from typing import Any
 
-from benchmark_case import forward_flops
+from benchmark_case import LAYERS, forward_flops
 
 LABELS = {
     "plain": "ours, off",
@@ -36,6 +36,14 @@ PASSES = {"plain": 3, "hf-off": 3} | dict.fromkeys(
 )
 
 
+def _step_flops(case: dict[str, Any]) -> int:
+    flops = PASSES[case["kind"]] * forward_flops(case)
+    if case["kind"] == "tiled":  # no gradient needs a layer's last product again
+        tokens = case["length"] + case.get("target", 0)
+        flops -= case.get("layers", LAYERS) * tokens * 8 * case["width"] ** 2
+    return flops
+
+
 def _is_special(case: dict[str, Any]) -> bool:
     return "tokens" in case or "beams" in case
 
@@ -55,8 +63,7 @@ def table(results: dict[str, Any]) -> str:
             and case["kind"] in PASSES
             and not _is_special(case)
         ):
-            flops = PASSES[case["kind"]] * forward_flops(case)
-            case = case | {"share": flops / case["step_s"] / results["gflops"] / 1e9}
+            case = case | {"share": _step_flops(case) / case["step_s"] / results["gflops"] / 1e9}
         cells = [format(case[key], style) if key in case else "" for key, style in COLUMNS.items()]
         title = f"{name} ({case['failed']})" if "failed" in case else name
         lines.append(f"| {' | '.join([title, *cells])} |")
