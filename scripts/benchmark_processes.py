@@ -66,8 +66,9 @@ class Child:
         return {"failed": f"out of memory after {time.monotonic() - start:.0f} s"}
 
     def close(self) -> None:
-        with self._process, self._errors:
+        with self._process:
             self._process.kill()
+        self._errors.close()
 
 
 def run(what: str, case: Case, script: str = "benchmark_case.py") -> dict[str, Any]:
@@ -107,6 +108,13 @@ def in_turns(cases: dict[str, Case]) -> Iterator[tuple[str, dict[str, Any]]]:
             results[name]["first_s"] = seconds
         return seconds is not None
 
+    def was_crowded_out(name: str) -> bool:
+        """Forgets a failure that the others caused. The case gets a try in the next company."""
+        is_excused = bool(children.keys() - {first}) and "out of memory" in results[name]["failed"]
+        if is_excused:
+            del results[name]
+        return is_excused
+
     try:
         start(first)
         while True:
@@ -114,14 +122,16 @@ def in_turns(cases: dict[str, Case]) -> Iterator[tuple[str, dict[str, Any]]]:
                 name, crowd = waiting[0][0], children.keys() - {first}
                 if crowd and psutil.virtual_memory().available < CROWDED:
                     break
-                if not start(name) and crowd and "out of memory" in results[name]["failed"]:
-                    del results[name]
-                    break  # it gets another try, in the next company
+                if not start(name) and was_crowded_out(name):
+                    break
                 del waiting[0]
             for _ in range(cases[first]["steps"]):
                 for name in list(children):
                     if (seconds := step(name)) is not None:
                         times.setdefault(name, []).append(seconds)
+                    elif name != first and was_crowded_out(name):
+                        times.pop(name, None)
+                        waiting.insert(0, (name, cases[name]))
             for name in [name for name in children if name in times]:
                 own = times[name]
                 results[name]["step_s"] = statistics.median(own)
