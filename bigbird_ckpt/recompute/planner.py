@@ -21,6 +21,7 @@ from bigbird_ckpt.recompute.xla_tuning import has_accelerator
 
 MIB = 2**20
 _MARGIN = 1.15  # for the model's error, and for the order in which TensorFlow happens to run ops
+_LEAST_MARGIN = 9 * MIB  # from step to step, resident memory strays this far on a busy machine
 _QUICK = 1.0  # seconds for a layer, below which trying one more tile size costs little
 _CGROUPS = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
@@ -40,7 +41,8 @@ class BudgetError(ValueError):
 
 def needed(prediction: Prediction) -> int:
     """Returns the smallest budget under which the planner accepts a prediction."""
-    return math.ceil(prediction.memory * _MARGIN / MIB) * MIB
+    size = prediction.memory
+    return math.ceil(max(size * _MARGIN, size + min(_LEAST_MARGIN, size / 2)) / MIB) * MIB
 
 
 def _mixes(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from bigbird_ckpt import BudgetError, RecomputePolicy
 from bigbird_ckpt.recompute import calibration, planner
 from bigbird_ckpt.recompute.calibration import Cost
-from bigbird_ckpt.recompute.cost_model import LayerCosts, Workload, predict
+from bigbird_ckpt.recompute.cost_model import LayerCosts, Prediction, Workload, predict
 
 MIB = 2**20
 
@@ -97,3 +97,9 @@ def test_calibrations_are_stored_and_damage_is_measured_again(damage, tmp_path, 
     (stored,) = tmp_path.iterdir()
     stored.write_bytes(damage)
     assert calibration.remembered("key", lambda: second) == second
+
+
+@pytest.mark.parametrize(("predicted", "budget"), [(4, 6), (20, 29), (1000, 1150)])
+def test_small_steps_get_a_wider_margin(predicted, budget):
+    found = Prediction(RecomputePolicy(), predicted * MIB, 1.0)
+    assert planner.needed(found) == budget * MIB
