@@ -2,22 +2,22 @@
 
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
 from bigbird_ckpt.plan import MemoryPlan, plan_memory
-from bigbird_ckpt.pretrained.hub_export import save_pretrained
+from bigbird_ckpt.pretrained.huggingface.hub_export import save_pretrained
 from bigbird_ckpt.pretrained.loading import load_weights
 from bigbird_ckpt.pretrained.sources import load_vocabulary
-from bigbird_ckpt.recompute.check import RecomputeReport, check_recomputation
-from bigbird_ckpt.recompute.context import RecomputeContext, get_recompute_context
-from bigbird_ckpt.recompute.dropout import RecomputingDropout, stateless_dropout
-from bigbird_ckpt.recompute.existing import disable_recomputation, enable_recomputation
-from bigbird_ckpt.recompute.gradients import RecomputeError
-from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
-from bigbird_ckpt.recompute.own_stacks import RecomputedLayers
-from bigbird_ckpt.recompute.planner import BudgetError
-from bigbird_ckpt.recompute.policy import RecomputePolicy
-from bigbird_ckpt.recompute.tiled_layer import Tiled
-from bigbird_ckpt.recompute.transform import recompute_grad
-from bigbird_ckpt.recompute.vocabulary_loss import vocabulary_loss
-from bigbird_ckpt.recompute.wrapper import Recompute
+from bigbird_ckpt.recompute.layers.check import RecomputeReport, check_recomputation
+from bigbird_ckpt.recompute.layers.existing import disable_recomputation, enable_recomputation
+from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputation
+from bigbird_ckpt.recompute.layers.tiled_layer import Tiled
+from bigbird_ckpt.recompute.layers.wrapper import Recompute
+from bigbird_ckpt.recompute.planning.keras_stacks import RecomputedLayers
+from bigbird_ckpt.recompute.planning.planner import BudgetError
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.replay.context import RecomputeContext, get_recompute_context
+from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout, stateless_dropout
+from bigbird_ckpt.recompute.replay.transform import recompute_grad
+from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
+from bigbird_ckpt.recompute.tiling.vocabulary_loss import vocabulary_loss
 from bigbird_ckpt.tasks import from_pretrained
 from bigbird_ckpt.training.strategies import MultiWorkerStrategy
 

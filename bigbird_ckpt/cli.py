@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from bigbird_ckpt.commands import COMMANDS, Command
-from bigbird_ckpt.core import flag_parsing
+from bigbird_ckpt.commands.table import COMMANDS, Command
+from bigbird_ckpt.config import flag_parsing
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

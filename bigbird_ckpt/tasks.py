@@ -6,14 +6,14 @@ from typing import Any
 import keras
 
 from bigbird_ckpt.classifier.task import ClassifierTask
-from bigbird_ckpt.core import flag_table
-from bigbird_ckpt.core.files import PathLike
+from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
+from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.pretrain.task import PretrainingTask
 from bigbird_ckpt.pretrained.inheritance import inherited
 from bigbird_ckpt.pretrained.loading import load_source
 from bigbird_ckpt.pretrained.sources import open_source
-from bigbird_ckpt.recompute.policy_options import as_flags
+from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.summarization.task import SummarizationTask
 from bigbird_ckpt.training.task import Task
 

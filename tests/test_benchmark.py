@@ -8,7 +8,7 @@ import pytest
 
 @pytest.fixture
 def processes(monkeypatch):
-    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[1] / "scripts")
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[1] / "scripts/benchmarks")
     return importlib.import_module("benchmark_processes")
 
 

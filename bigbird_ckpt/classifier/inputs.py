@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from bigbird_ckpt.classifier.labels import Labels, class_number, find_labels
-from bigbird_ckpt.core.files import PathLike
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.files.paths import PathLike
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 _COLUMNS = {"text": ["text"], "label": ["label"]}

@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.core import utils
-from bigbird_ckpt.core.base import ScopedLayer
 from bigbird_ckpt.core.modeling import BertModel
-from bigbird_ckpt.recompute.dropout import RecomputingDropout
+from bigbird_ckpt.layers.base import ScopedLayer
+from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")

@@ -10,12 +10,12 @@ import tensorflow as tf
 from bigbird_ckpt.classifier import inputs
 from bigbird_ckpt.classifier.labels import Labels, find_labels
 from bigbird_ckpt.classifier.model import Classifier, cross_entropy
-from bigbird_ckpt.core.flag_table import GIVEN
-from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.config.flag_table import GIVEN
 from bigbird_ckpt.data.records import Columns
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrained.weight_source import WeightSource
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Batch, Params, PredictingTask, Rows
 
 _log = logging.getLogger(__name__)

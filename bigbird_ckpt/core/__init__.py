@@ -1,0 +1,1 @@
+"""The models, and the other modules that have upstream's names."""

@@ -7,24 +7,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import decoding, planning, primitives
-from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
-from bigbird_ckpt.core.base import constructor_arguments
-from bigbird_ckpt.core.caches import TakesCache, opened
-from bigbird_ckpt.core.config import head_size
-from bigbird_ckpt.core.layer_math import CROSS, LayerSpec, prefixed
-from bigbird_ckpt.core.layers import TransformerLayer
-from bigbird_ckpt.core.norm_shift import Shifted
-from bigbird_ckpt.core.stack import Stack
-from bigbird_ckpt.recompute.cost_model import Workload
-from bigbird_ckpt.recompute.dropout import RecomputingDropout
-from bigbird_ckpt.recompute.internals import unconverted
-from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
-from bigbird_ckpt.recompute.policy import RecomputePolicy
-from bigbird_ckpt.recompute.schedule import LayerPlan
-from bigbird_ckpt.recompute.stacks import linked
-from bigbird_ckpt.recompute.tiling import Tensors
-from bigbird_ckpt.recompute.transform import is_training
+from bigbird_ckpt.config.model import head_size
+from bigbird_ckpt.functional import decoding, primitives
+from bigbird_ckpt.functional.layer_math import CROSS, LayerSpec, prefixed
+from bigbird_ckpt.layers import costs
+from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.layers.base import constructor_arguments
+from bigbird_ckpt.layers.caches import TakesCache, opened
+from bigbird_ckpt.layers.norm_shift import Shifted
+from bigbird_ckpt.layers.stack import Stack
+from bigbird_ckpt.layers.transformer import TransformerLayer
+from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputation
+from bigbird_ckpt.recompute.planning.cost_model import Workload
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.policies.schedule import LayerPlan
+from bigbird_ckpt.recompute.policies.stacks import linked
+from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
+from bigbird_ckpt.recompute.replay.transform import is_training
+from bigbird_ckpt.recompute.runtime.internals import unconverted
+from bigbird_ckpt.recompute.tiling.tiles import Tensors
 
 __all__ = [
     "DecoderStack",
@@ -163,6 +164,7 @@ class PostnormDecoderLayer(DecoderLayer):
     """A decoder layer that normalizes the sum after each part, as in BERT."""
 
     prenorm = False
+    norm_may_shift = True
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
@@ -207,9 +209,9 @@ class DecoderStack(TakesCache, Stack):
             ]
             self.layer_norm = encoder.layer_norm if twins else self._new_norm()
 
-    def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
+    def workload(self, size: costs.Size, measured_at: costs.Size | None = None) -> Workload:
         """Describes a step for the planner."""
-        return planning.workload(self._parts(self.decoder_layers, size, measured_at))
+        return costs.workload(self._parts(self.decoder_layers, size, measured_at))
 
     @unconverted
     def call(
@@ -237,7 +239,7 @@ class DecoderStack(TakesCache, Stack):
         if caches is not None:
             policy = RecomputePolicy()
         shapes = [encoder_outputs.shape, decoder_inputs.shape]
-        policy = policy or planning.definite_policy(self, shapes, training)
+        policy = policy or costs.definite_policy(self, shapes, training)
         layers, trains = self.decoder_layers, is_training({"training": training})
 
         def call(index: int, plan: LayerPlan | Shifted, x: tf.Tensor, context: Any) -> tf.Tensor:

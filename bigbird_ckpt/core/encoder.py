@@ -6,19 +6,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import planning, primitives
-from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
-from bigbird_ckpt.core.base import constructor_arguments
-from bigbird_ckpt.core.config import head_size
-from bigbird_ckpt.core.layers import TransformerLayer
-from bigbird_ckpt.core.norm_shift import Shifted
-from bigbird_ckpt.core.stack import Stack
-from bigbird_ckpt.recompute.cost_model import Workload
-from bigbird_ckpt.recompute.internals import unconverted
-from bigbird_ckpt.recompute.layer_classes import add_gradient_recomputation
-from bigbird_ckpt.recompute.policy import RecomputePolicy
-from bigbird_ckpt.recompute.schedule import LayerPlan
-from bigbird_ckpt.recompute.transform import is_training
+from bigbird_ckpt.config.model import head_size
+from bigbird_ckpt.functional import primitives
+from bigbird_ckpt.layers import costs
+from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.layers.base import constructor_arguments
+from bigbird_ckpt.layers.norm_shift import Shifted
+from bigbird_ckpt.layers.stack import Stack
+from bigbird_ckpt.layers.transformer import TransformerLayer
+from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputation
+from bigbird_ckpt.recompute.planning.cost_model import Workload
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.policies.schedule import LayerPlan
+from bigbird_ckpt.recompute.replay.transform import is_training
+from bigbird_ckpt.recompute.runtime.internals import unconverted
 
 __all__ = [
     "EncoderStack",
@@ -112,6 +113,7 @@ class PostnormEncoderLayer(EncoderLayer):
     """An encoder layer that normalizes the sum after each part, as in BERT."""
 
     prenorm = False
+    norm_may_shift = True
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
@@ -149,9 +151,9 @@ class EncoderStack(Stack):
             ]
             self.layer_norm = self._new_norm()
 
-    def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
+    def workload(self, size: costs.Size, measured_at: costs.Size | None = None) -> Workload:
         """Describes a step for the planner."""
-        return planning.workload(self._parts(self.encoder_layers, size, measured_at))
+        return costs.workload(self._parts(self.encoder_layers, size, measured_at))
 
     @unconverted
     def call(
@@ -166,7 +168,7 @@ class EncoderStack(Stack):
         if encoder_inputs_mask is not None:
             real = self._real_tokens("encoder_inputs_mask", encoder_inputs_mask, encoder_inputs)
             masks = {"from_mask": real[:, None, :, None], "to_mask": real[:, None, None, :]}
-        policy = policy or planning.definite_policy(self, [encoder_inputs.shape], training)
+        policy = policy or costs.definite_policy(self, [encoder_inputs.shape], training)
         layers, trains = self.encoder_layers, is_training({"training": training})
 
         def call(index: int, plan: LayerPlan | Shifted, x: tf.Tensor, masks: Any) -> tf.Tensor:

@@ -10,16 +10,18 @@ own flag of the same name, defined before or after, takes the place of ours.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from absl import flags as absl_flags
 from absl.flags import FLAGS, DEFINE_bool, DEFINE_enum, DEFINE_float, DEFINE_integer, DEFINE_string
 
-from bigbird_ckpt.core import flag_table
-from bigbird_ckpt.core.files import PathLike, local_path, write_json
-from bigbird_ckpt.core.flag_table import CONFIG_VERSION, GIVEN, defaults
-from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.flag_parsing import define
+from bigbird_ckpt.config.flag_table import CONFIG_VERSION, GIVEN, defaults
+from bigbird_ckpt.files.paths import PathLike, local_path
+from bigbird_ckpt.files.writing import write_json
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 __all__ = [
     "FLAGS",
@@ -34,25 +36,6 @@ __all__ = [
     "load",
     "save",
 ]
-
-
-def define(table: Iterable[flag_table.Flag], values: absl_flags.FlagValues) -> None:
-    """Defines on `values` each flag of `table` that it does not have yet."""
-    for flag in table:
-        if flag.name in values:
-            continue
-        options: dict[str, Any] = {"flag_values": values, "allow_override": True}
-        if flag.choices:
-            DEFINE_enum(flag.name, flag.default, flag.choices, flag.help, **options)
-        elif flag.value_type is bool:
-            DEFINE_bool(flag.name, flag.default, flag.help, **options)
-        elif flag.value_type is str:
-            DEFINE_string(flag.name, flag.default, flag.help, **options)
-        elif flag.value_type is list:
-            absl_flags.DEFINE_list(flag.name, flag.default, flag.help, **options)
-        else:
-            define_number: Any = DEFINE_integer if flag.value_type is int else DEFINE_float
-            define_number(flag.name, flag.default, flag.help, flag.low, flag.high, **options)
 
 
 def as_dictionary(task: str | None = None, values: absl_flags.FlagValues = FLAGS) -> dict[str, Any]:

@@ -6,18 +6,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import planning
-from bigbird_ckpt.core.base import ScopedLayer, within_length
-from bigbird_ckpt.core.config import ModelConfig, apply_length_rules, saved_params
-from bigbird_ckpt.core.embeddings import EmbeddingLayer
+from bigbird_ckpt.config.model import ModelConfig, apply_length_rules, saved_params
+from bigbird_ckpt.config.model_defaults import get_default_config
 from bigbird_ckpt.core.encoder import EncoderStack
-from bigbird_ckpt.core.stack import Stack
-from bigbird_ckpt.core.utils import get_default_config
-from bigbird_ckpt.recompute.calibration import Cost
-from bigbird_ckpt.recompute.cost_model import Workload
-from bigbird_ckpt.recompute.internals import sublayers
-from bigbird_ckpt.recompute.policy import RecomputePolicy
-from bigbird_ckpt.recompute.policy_options import as_flags
+from bigbird_ckpt.layers import costs
+from bigbird_ckpt.layers.base import ScopedLayer, within_length
+from bigbird_ckpt.layers.embeddings import EmbeddingLayer
+from bigbird_ckpt.layers.stack import Stack
+from bigbird_ckpt.recompute.planning.calibration import Cost
+from bigbird_ckpt.recompute.planning.cost_model import Workload
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.policies.policy_options import as_flags
+from bigbird_ckpt.recompute.runtime.internals import sublayers
 
 
 class BigBirdModel(ScopedLayer):
@@ -76,13 +76,13 @@ class BigBirdModel(ScopedLayer):
         """Plans a budget for the whole model. Otherwise each stack follows its own policy."""
         if not self._policy.memory_budget:
             return [None] * len(self.layer_counts)
-        return planning.definite_policy(self, shapes, training).for_stacks(self.layer_counts)
+        return costs.definite_policy(self, shapes, training).for_stacks(self.layer_counts)
 
-    def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
+    def workload(self, size: costs.Size, measured_at: costs.Size | None = None) -> Workload:
         """Describes a step for the planner. Layers are measured at `measured_at`, or `size`."""
         raise NotImplementedError
 
-    def _embedding_cost(self, size: planning.Size, word_rows: int) -> Cost:
+    def _embedding_cost(self, size: costs.Size, word_rows: int) -> Cost:
         """`word_rows` of the word table's gradient appear only as the step ends."""
         row = self.config.hidden_size * tf.as_dtype(self.variable_dtype).size
         whole = size.batch * size.length * row

@@ -7,15 +7,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import planning, primitives
-from bigbird_ckpt.core.base import Dense
-from bigbird_ckpt.core.embeddings import EmbeddingLayer
 from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.core.model_base import BigBirdModel
 from bigbird_ckpt.core.seq2seq import TransformerModel
-from bigbird_ckpt.recompute.calibration import Cost
-from bigbird_ckpt.recompute.cost_model import Workload
-from bigbird_ckpt.recompute.internals import unconverted
+from bigbird_ckpt.functional import primitives
+from bigbird_ckpt.layers import costs
+from bigbird_ckpt.layers.base import Dense
+from bigbird_ckpt.layers.embeddings import EmbeddingLayer
+from bigbird_ckpt.recompute.planning.calibration import Cost
+from bigbird_ckpt.recompute.planning.cost_model import Workload
+from bigbird_ckpt.recompute.runtime.internals import unconverted
 
 __all__ = ["BertModel", "TransformerModel"]
 
@@ -70,21 +71,21 @@ class BertModel(BigBirdModel):
         shares /= tf.maximum(tf.reduce_sum(shares, 2, keepdims=True), 1)
         return sequence, self.pooler(tf.matmul(tf.cast(shares, sequence.dtype), sequence)[:, 0])
 
-    def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
-        rows, table = self.config.vocab_size, planning.weight_bytes([self.embeder.word_embeddings])
+    def workload(self, size: costs.Size, measured_at: costs.Size | None = None) -> Workload:
+        rows, table = self.config.vocab_size, costs.weight_bytes([self.embeder.word_embeddings])
         rows = {"rows": min(rows, size.batch * size.length), "dense": rows, "tied": 0}[
             self.word_gradient
         ]
         words = self._embedding_cost(size, rows)
-        output = planning.activation_bytes(self.encoder.encoder_layers[0], size.batch, size.length)
-        gradients = planning.weight_bytes(self.pooler.trainable_weights)
+        output = costs.activation_bytes(self.encoder.encoder_layers[0], size.batch, size.length)
+        gradients = costs.weight_bytes(self.pooler.trainable_weights)
         if self.word_gradient == "tied":  # the look-up's share is made dense before it is added
             words, gradients = (
                 dataclasses.replace(words, peak=words.peak + table),
                 gradients + table,
             )
         head = Cost(0, 4 * output + gradients, gradients)
-        return planning.workload([words, *self.encoder.workload(size, measured_at).parts, head])
+        return costs.workload([words, *self.encoder.workload(size, measured_at).parts, head])
 
     def compute_output_spec(self, input_ids: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
         pooled = keras.KerasTensor(

@@ -9,18 +9,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import decoding, planning
-from bigbird_ckpt.core.base import within_length
 from bigbird_ckpt.core.decoder import DecoderStack, create_self_attention_mask
-from bigbird_ckpt.core.embeddings import EmbeddingLayer, TiedTable
 from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.core.model_base import BigBirdModel, checked_ids
-from bigbird_ckpt.core.stack import Stack
-from bigbird_ckpt.recompute import internals
-from bigbird_ckpt.recompute.calibration import Cost
-from bigbird_ckpt.recompute.cost_model import Workload
-from bigbird_ckpt.recompute.tiling import default_tile_size
-from bigbird_ckpt.recompute.vocabulary_loss import vocabulary_loss
+from bigbird_ckpt.functional import decoding
+from bigbird_ckpt.layers import costs
+from bigbird_ckpt.layers.base import within_length
+from bigbird_ckpt.layers.embeddings import EmbeddingLayer, TiedTable
+from bigbird_ckpt.layers.stack import Stack
+from bigbird_ckpt.recompute.planning.calibration import Cost
+from bigbird_ckpt.recompute.planning.cost_model import Workload
+from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.tiling.tiles import default_tile_size
+from bigbird_ckpt.recompute.tiling.vocabulary_loss import vocabulary_loss
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
@@ -206,13 +207,13 @@ class TransformerModel(BigBirdModel):
             arguments = tf.nest.map_structure(tf.stop_gradient, (outer, weights, encoded, real))
             return decoding.compiled_search(spec)(*arguments)
 
-    def workload(self, size: planning.Size, measured_at: planning.Size | None = None) -> Workload:
-        encoded = planning.activation_bytes(self.encoder.encoder_layers[0], size.batch, size.length)
-        table = planning.weight_bytes([self.embeder.word_embeddings])
+    def workload(self, size: costs.Size, measured_at: costs.Size | None = None) -> Workload:
+        encoded = costs.activation_bytes(self.encoder.encoder_layers[0], size.batch, size.length)
+        table = costs.weight_bytes([self.embeder.word_embeddings])
         words = self._embedding_cost(size, 0)
         scored = (size.batch * size.target_length, self.config.vocab_size)
         tile = 4 * math.prod(min(count, 4 * default_tile_size()) for count in scored)
-        return planning.workload(
+        return costs.workload(
             [
                 dataclasses.replace(words, peak=words.peak + table),  # `TiedTable` copies once
                 *self.encoder.workload(size, measured_at).parts,

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.core.files import PathLike, local_path
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.batches import evaluation_batches, training_batches
 from bigbird_ckpt.data.examples import Examples
+from bigbird_ckpt.files.paths import PathLike, local_path
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 InputFn = Callable[[Mapping[str, Any]], tf.data.Dataset]
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from bigbird_ckpt.core.files import PathLike, local_path
 from bigbird_ckpt.data import readers, tfds_source
 from bigbird_ckpt.data.records import Columns, Reading, Record
+from bigbird_ckpt.files.paths import PathLike, local_path
 
 _DOCUMENT = re.compile(r"[^.]*|.*\.(txt|text|md|\d+)(\.gz)?", re.IGNORECASE)
 _SPLITS = ("train", "test", "validation")

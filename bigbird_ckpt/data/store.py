@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bigbird_ckpt.core.files import PathLike
 from bigbird_ckpt.data.examples import Draw, Examples, Ids, Shape
+from bigbird_ckpt.files.paths import PathLike
 
 
 class TokenStore(Examples):

@@ -9,19 +9,20 @@ from typing import Any
 
 import keras
 
-from bigbird_ckpt.core import flag_table, planning
-from bigbird_ckpt.core.config import FULL_ATTENTION_UP_TO, ModelConfig, apply_length_rules
-from bigbird_ckpt.core.planning import Size
-from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.model import FULL_ATTENTION_UP_TO, ModelConfig, apply_length_rules
+from bigbird_ckpt.layers import costs
+from bigbird_ckpt.layers.costs import Size
 from bigbird_ckpt.plan.report import MemoryPlan, PlanRow
 from bigbird_ckpt.pretrained.sources import open_source
-from bigbird_ckpt.recompute import calibration, planner
-from bigbird_ckpt.recompute.calibration import Cost
-from bigbird_ckpt.recompute.cost_model import Workload, predict
-from bigbird_ckpt.recompute.policy import RecomputePolicy
-from bigbird_ckpt.recompute.policy_options import as_flags
-from bigbird_ckpt.recompute.ranks import rehearsal
+from bigbird_ckpt.recompute.planning import calibration, planner
+from bigbird_ckpt.recompute.planning.calibration import Cost
+from bigbird_ckpt.recompute.planning.cost_model import Workload, predict
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.policies.policy_options import as_flags
+from bigbird_ckpt.recompute.runtime.ranks import rehearsal
 from bigbird_ckpt.tasks import TASKS
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import pressure, settings
 from bigbird_ckpt.training.task import Params, Task
 
@@ -40,9 +41,9 @@ class _Specimen:
             with rehearsal(params["tensor_parallel_size"], params["distribute_saved_activations"]):
                 return task.build_model({**params, **one, **RecomputePolicy().to_params()})
 
-        model = calibration.aside(build)
+        model = calibration.run_isolated(build)
         self.backbone = pressure.backbone(task, model)
-        self.held = planning.weight_bytes(model.weights)
+        self.held = costs.weight_bytes(model.weights)
         self._trained = {id(w) for w in task.trained_weights(model, params)}
         self._weights, seen = list(model.weights), set()
         for stack, count in zip(self.backbone.stacks, self.counts, strict=True):
@@ -61,16 +62,14 @@ class _Specimen:
         trained = [shape(w) for w in self._weights if id(w) in self._trained]
         return (
             4 * sum(math.prod(shape(w)) for w in self._weights),
-            4 * sum(map(math.prod, trained)) * planning.gradient_copies(self._params),
-            planning.optimizer_bytes(self._params, trained),
+            4 * sum(map(math.prod, trained)) * costs.gradient_copies(self._params),
+            costs.optimizer_bytes(self._params, trained),
         )
 
     def workload(self, size: Size) -> Workload:
         counts = iter(self.counts)
         parts = self.backbone.workload(size, self.size).parts
-        return planning.workload(
-            [p if isinstance(p, Cost) else [p[0]] * next(counts) for p in parts]
-        )
+        return costs.workload([p if isinstance(p, Cost) else [p[0]] * next(counts) for p in parts])
 
 
 def _most(fits: Callable[[int], bool], unit: int, limit: int) -> int:
@@ -90,7 +89,7 @@ def plan_memory(params: Mapping[str, Any], task: str = "classifier") -> MemoryPl
     elif params["vocab_model_file"]:
         params["vocab_size"] = len(Vocabulary.from_file(params["vocab_model_file"]))
     config = ModelConfig.from_params(apply_length_rules(params))
-    planning.check_distribution(params)
+    costs.check_distribution(params)
     given = RecomputePolicy.from_params(params, TASKS[task].layer_counts(params))
     own = _Specimen(TASKS[task], params)
     free, size = planner.free_memory() + own.held, own.size

@@ -4,9 +4,10 @@ import dataclasses
 import importlib.util
 from pathlib import Path
 
-from bigbird_ckpt.core.files import PathLike, local_path, write_atomically
-from bigbird_ckpt.recompute.planner import MIB
-from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.files.paths import PathLike, local_path
+from bigbird_ckpt.files.writing import write_atomically
+from bigbird_ckpt.recompute.planning.planner import MIB
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 
 
 @dataclasses.dataclass(frozen=True)

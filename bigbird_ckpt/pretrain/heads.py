@@ -5,11 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import primitives
-from bigbird_ckpt.core.base import Dense, LayerNorm, ScopedLayer
-from bigbird_ckpt.core.utils import create_initializer
-from bigbird_ckpt.recompute.internals import stored_value
-from bigbird_ckpt.recompute.vocabulary_loss import vocabulary_loss
+from bigbird_ckpt.functional import primitives
+from bigbird_ckpt.layers.base import Dense, LayerNorm, ScopedLayer, create_initializer
+from bigbird_ckpt.recompute.runtime.internals import stored_value
+from bigbird_ckpt.recompute.tiling.vocabulary_loss import vocabulary_loss
 
 _CANDIDATES = 8192  # Ids scored at a time in the search for the best one.
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.core.files import PathLike
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
 from bigbird_ckpt.data.records import Record
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.pretrain.features import Features, feature_shapes
 from bigbird_ckpt.pretrain.masking import MaskedDocuments, Masking
 from bigbird_ckpt.pretrain.preprocessed import read_features
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 

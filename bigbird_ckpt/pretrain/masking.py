@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Draw, Examples
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrain.features import Features, feature_shapes
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 # A longer run of pieces, as in a script without spaces, is no word: each piece stands alone.
 MAX_WORD_PIECES = 32

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.core.base import ScopedLayer
 from bigbird_ckpt.core.modeling import BertModel
-from bigbird_ckpt.core.utils import create_initializer
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.splits import Split
+from bigbird_ckpt.layers.base import ScopedLayer, create_initializer
 from bigbird_ckpt.pretrain import inputs
 from bigbird_ckpt.pretrain.features import Features
 from bigbird_ckpt.pretrain.heads import MaskedLMLayer, NSPLayer, weighted_mean
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Batch, Evaluation, Params, Task
 
 

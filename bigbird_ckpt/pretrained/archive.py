@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from bigbird_ckpt.core.files import write_atomically
-from bigbird_ckpt.core.vocabulary import SENTENCEPIECE_FILE, TOKENIZER_FILE, Vocabulary
+from bigbird_ckpt.files.writing import write_atomically
+from bigbird_ckpt.text.vocabulary import SENTENCEPIECE_FILE, TOKENIZER_FILE, Vocabulary
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights/"  # An array named `weights/<path>` is the model's weight with that path.

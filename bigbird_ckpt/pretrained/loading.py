@@ -2,15 +2,16 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping
 
 import keras
 import numpy as np
 
-from bigbird_ckpt.core.files import PathLike
-from bigbird_ckpt.core.shards import assign_whole, whole_shape
+from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
+from bigbird_ckpt.recompute.runtime.shards import assign_whole, read_whole, whole_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +85,11 @@ def weights_by_path(model: keras.layers.Layer) -> dict[str, keras.Variable]:
     if count > 1:
         raise ValueError(f"{count} weights have the path {path!r}; name their layers differently.")
     return {weight.path: weight for weight in model.weights}
+
+
+def weight_readers(model: keras.layers.Layer) -> dict[str, Callable[[], np.ndarray]]:
+    """Returns, by path, a function that reads each weight as an export should hold it."""
+    return {path: functools.partial(read_whole, w) for path, w in weights_by_path(model).items()}
 
 
 def assign_all(

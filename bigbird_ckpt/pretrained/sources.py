@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.core import flag_table
-from bigbird_ckpt.core.files import PathLike, local_path
-from bigbird_ckpt.core.hub_files import ModelFiles, is_hub_name
-from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.files.hub import ModelFiles, is_hub_name
+from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.pretrained.archive import WEIGHTS, Archive, archive_of_run
-from bigbird_ckpt.pretrained.hub_source import open_hub_model
+from bigbird_ckpt.pretrained.huggingface.hub_source import open_hub_model
 from bigbird_ckpt.pretrained.weight_source import WeightSource
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 # What a run hands on to one that starts from it, besides the flags of its own task's head.
 _HANDED_ON = (

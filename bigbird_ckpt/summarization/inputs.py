@@ -4,11 +4,11 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 
-from bigbird_ckpt.core.files import PathLike
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.files.paths import PathLike
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 _COLUMNS = {"document": ["document"], "summary": ["summary"]}

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.core.primitives import widened
-from bigbird_ckpt.core.tokenization import PAD_ID
+from bigbird_ckpt.functional.primitives import widened
+from bigbird_ckpt.text.tokenization import PAD_ID
 
 
 def padded_cross_entropy_loss(

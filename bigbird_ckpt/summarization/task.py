@@ -9,14 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.core import modeling, optimization
-from bigbird_ckpt.core.files import json_line, write_atomically
-from bigbird_ckpt.core.tokenization import PAD_ID
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.records import Columns
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.files.writing import json_line, write_atomically
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.summarization import inputs, loss
+from bigbird_ckpt.text.tokenization import PAD_ID
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Batch, Evaluation, Params, PredictingTask, Rows
 
 SUMMARIES_VERSION = 1

@@ -9,10 +9,10 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from bigbird_ckpt.core.shards import read_whole
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.pretrained import archive
 from bigbird_ckpt.pretrained.loading import assign_all, weights_by_path
+from bigbird_ckpt.recompute.runtime.shards import read_whole
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Params
 
 _log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core.files import check_replaceable, write_folder, write_json
-from bigbird_ckpt.core.vocabulary import Vocabulary
-from bigbird_ckpt.pretrained import hub_export
-from bigbird_ckpt.recompute.context import switched
+from bigbird_ckpt.files.writing import check_replaceable, write_folder, write_json
+from bigbird_ckpt.pretrained.huggingface import hub_export
+from bigbird_ckpt.recompute.replay.context import switched
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Params, Task
 
 FORMAT_VERSION = 1

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.core import planning, shards
-from bigbird_ckpt.recompute.ranks import Ranks, assign_ranks
+from bigbird_ckpt.layers import costs
+from bigbird_ckpt.recompute.runtime import shards
+from bigbird_ckpt.recompute.runtime.ranks import Ranks, assign_ranks
 from bigbird_ckpt.training.strategies import choose_strategy
 from bigbird_ckpt.training.task import Batch, Params
 
@@ -61,7 +62,7 @@ class Layout:
                 "Tensor-parallel ranks exchange results between compiled parts, so XLA cannot "
                 f"compile their whole step; leave --{flag} out."
             )
-        planning.check_distribution(params)
+        costs.check_distribution(params)
         distributes, timeout = params["distribute_saved_activations"], params["worker_timeout"]
         layout = cls(*choose_strategy(params), ranks, distributes, timeout)
         if params["recompute_memory_budget"] and layout.devices % ranks:

@@ -5,12 +5,12 @@ import logging
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import planning
 from bigbird_ckpt.core.model_base import BigBirdModel, backbone_of
-from bigbird_ckpt.recompute import planner
-from bigbird_ckpt.recompute.cost_model import Prediction, Workload, predict
-from bigbird_ckpt.recompute.planner import MIB, BudgetError, needed
-from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.layers import costs
+from bigbird_ckpt.recompute.planning import planner
+from bigbird_ckpt.recompute.planning.cost_model import Prediction, Workload, predict
+from bigbird_ckpt.recompute.planning.planner import MIB, BudgetError, needed
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.training.task import Params, Task
 
 _log = logging.getLogger(__name__)
@@ -24,10 +24,10 @@ def backbone(task: Task, model: keras.layers.Layer) -> BigBirdModel:
     return found
 
 
-def step_size(params: Params) -> planning.Size:
+def step_size(params: Params) -> costs.Size:
     """Returns the size of one training batch."""
     lengths = params["max_encoder_length"], params.get("max_decoder_length", 0)
-    return planning.Size(params["train_batch_size"], *lengths)
+    return costs.Size(params["train_batch_size"], *lengths)
 
 
 class Pressure:
@@ -43,9 +43,7 @@ class Pressure:
         """The budget is each device's. CPU `devices` share the machine's memory."""
         self._sharers = 1 if tf.config.get_visible_devices("GPU") else devices
         self._task, self._model, self._size = task, model, step_size(params)
-        self._reserved = planning.gradient_copies(params) * planning.weight_bytes(
-            model.trainable_weights
-        )
+        self._reserved = costs.gradient_copies(params) * costs.weight_bytes(model.trainable_weights)
         self._held = planner.held_memory()
         self._planned: Prediction | None = None
         if params.get("recompute_memory_budget"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import tensorflow as tf
 from tqdm import tqdm
 
-from bigbird_ckpt.recompute.memory import peak_memory
+from bigbird_ckpt.recompute.runtime.memory import peak_memory
 
 
 @contextlib.contextmanager

@@ -6,14 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from bigbird_ckpt.core import flag_table
-from bigbird_ckpt.core.config import apply_length_rules
-from bigbird_ckpt.core.flag_table import GIVEN, names_in
-from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.flag_table import GIVEN, names_in
+from bigbird_ckpt.config.model import apply_length_rules
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.pretrained.inheritance import inherited
 from bigbird_ckpt.pretrained.weight_source import WeightSource
-from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Params, Task
 
 _log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.core import optimization, shards
-from bigbird_ckpt.recompute import internals
-from bigbird_ckpt.recompute.policy import RecomputePolicy
+from bigbird_ckpt.core import optimization
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.runtime import internals, shards
 from bigbird_ckpt.training.layout import Layout
 from bigbird_ckpt.training.pressure import Pressure
 from bigbird_ckpt.training.task import Batch, Params, Task
@@ -145,7 +145,7 @@ class TrainStep:
         """Adds up the copies' results. Each rank of a copy has the same ones for a whole weight."""
         ranks, paths = self.layout.ranks, sorted(own)
         split = {
-            path: ranks.total(own[path], across_groups=True)
+            path: ranks.all_reduce(own[path], across_groups=True)
             for path in paths
             if shards.sharding_of(self._weights[path])
         }

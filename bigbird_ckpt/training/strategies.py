@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.core import flag_table
+from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.training.task import Params
 
 _log = logging.getLogger(__name__)

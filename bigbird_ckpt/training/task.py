@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.core import optimization
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.records import Columns
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.pretrained.weight_source import WeightSource
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 Params = Mapping[str, Any]
 Batch = tuple[tf.Tensor, ...]

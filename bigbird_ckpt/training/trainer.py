@@ -8,15 +8,16 @@ from typing import Any
 
 import keras
 
-from bigbird_ckpt.core import flag_table
-from bigbird_ckpt.core.files import local_path, write_atomically, write_json
-from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.splits import Split
+from bigbird_ckpt.files.paths import local_path
+from bigbird_ckpt.files.writing import write_atomically, write_json
 from bigbird_ckpt.pretrained.archive import newest_archive
 from bigbird_ckpt.pretrained.loading import load_source
 from bigbird_ckpt.pretrained.sources import open_source
-from bigbird_ckpt.recompute.policy_options import as_flags
+from bigbird_ckpt.recompute.policies.policy_options import as_flags
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import checkpoints, export, inference, loop, run_folder, settings, steps
 from bigbird_ckpt.training.layout import Layout
 from bigbird_ckpt.training.task import Evaluation, Params, Task

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt.classifier.run_classifier import input_fn_builder
-from bigbird_ckpt.core.vocabulary import Vocabulary
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from bigbird_ckpt.classifier.task import ClassifierTask
-from bigbird_ckpt.core import flag_table
+from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.data.splits import Split
 
 

@@ -8,9 +8,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt import RecomputingDropout
-from bigbird_ckpt.core import attention_math, attention_passes
 from bigbird_ckpt.core.encoder import EncoderStack, PostnormEncoderLayer
 from bigbird_ckpt.core.modeling import BertModel
+from bigbird_ckpt.functional import attention_math, attention_passes
 
 PARAMS = {
     "vocab_size": 50,

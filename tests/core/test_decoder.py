@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt import TransformerModel
-from bigbird_ckpt.core import beam_search, decoder
-from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
-from bigbird_ckpt.recompute.context import switched
-from bigbird_ckpt.recompute.memory import step_memory
+from bigbird_ckpt.core import decoder
+from bigbird_ckpt.functional import beam_search
+from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.recompute.replay.context import switched
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 PARAMS = {
     "vocab_size": 20,

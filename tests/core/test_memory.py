@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt.core.modeling import BertModel
-from bigbird_ckpt.recompute import region
-from bigbird_ckpt.recompute.memory import step_memory
+from bigbird_ckpt.recompute.replay import region
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 pytestmark = pytest.mark.xdist_group("memory")
 PARAMS = {

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import Recompute
-from bigbird_ckpt.core import norm_shift
 from bigbird_ckpt.core.encoder import EncoderStack, PostnormEncoderLayer
+from bigbird_ckpt.layers import norm_shift
 
 PARAMS = {
     "hidden_size": 8,

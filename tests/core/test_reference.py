@@ -12,7 +12,7 @@ import tensorflow as tf
 from bigbird_ckpt import load_weights
 from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
-from bigbird_ckpt.core.random_plans import random_blocks
+from bigbird_ckpt.functional.random_plans import random_blocks
 
 REFERENCE = pathlib.Path(__file__).parents[1] / "fixtures" / "reference"
 CASES = sorted(path.name for path in REFERENCE.iterdir() if path.is_dir())

@@ -13,8 +13,8 @@ from bigbird_ckpt.classifier import run_classifier
 from bigbird_ckpt.classifier.model import Classifier
 from bigbird_ckpt.classifier.task import ClassifierTask
 from bigbird_ckpt.core import flags
-from bigbird_ckpt.recompute import planner
-from bigbird_ckpt.recompute.memory import step_memory
+from bigbird_ckpt.recompute.planning import planner
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 from bigbird_ckpt.training import steps
 
 pytestmark = pytest.mark.xdist_group("memory")

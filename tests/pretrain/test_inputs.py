@@ -3,8 +3,8 @@ import json
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.pretrain.run_pretraining import input_fn_builder
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 EXAMPLE = {
     "input_ids": [65, 67, 66, 300, 66, 0, 0, 0],

@@ -13,8 +13,8 @@ import sentencepiece
 import tokenizers
 
 from bigbird_ckpt import BertModel, from_pretrained, load_vocabulary, save_pretrained
-from bigbird_ckpt.core.vocabulary import Vocabulary
-from bigbird_ckpt.pretrained.hub_tokenizers import write_tokenizer
+from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import write_tokenizer
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 MODELS = Path(__file__).parents[1] / "fixtures/huggingface"
 ENCODERS = ["bert", "roberta", "big_bird"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt.core.base import Dense
+from bigbird_ckpt.layers.base import Dense
 from bigbird_ckpt.pretrained import archive, load_weights
 
 VALUES = {"dense/kernel": np.full((2, 3), 5, "float32"), "dense/bias": np.full(3, 7, "float32")}

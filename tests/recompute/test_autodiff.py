@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from keras import layers
 
 from bigbird_ckpt import RecomputingDropout, recompute_grad
-from bigbird_ckpt.recompute import hooks
-from bigbird_ckpt.recompute.gradients import after
+from bigbird_ckpt.recompute.runtime import hooks
+from bigbird_ckpt.recompute.runtime.gradients import after
 
 
 def block(dropout=layers.Dropout):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt import RecomputingDropout, recompute_grad, stateless_dropout
-from bigbird_ckpt.recompute.dropout import dropout_at
+from bigbird_ckpt.recompute.replay.dropout import dropout_at
 
 ONES = tf.ones([4, 256, 256])
 

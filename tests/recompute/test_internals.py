@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import bigbird_ckpt
-from bigbird_ckpt.recompute import hooks, internals
+from bigbird_ckpt.recompute.runtime import hooks, internals
 
 PACKAGE = pathlib.Path(bigbird_ckpt.__file__).parent
 INTERNALS = pathlib.Path(internals.__file__)

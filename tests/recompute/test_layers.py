@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from keras import layers
 
 import bigbird_ckpt as bb
-from bigbird_ckpt.recompute.segments import best_cuts
+from bigbird_ckpt.recompute.layers.segments import best_cuts
 
 WAYS = ["subclass", "wrapper", "existing", "segments"]
 IDS = np.random.default_rng(0).integers(0, 9, (8, 5)).astype("int32")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt.recompute import internals, memory
+from bigbird_ckpt.recompute.runtime import internals, memory
 
 pytestmark = pytest.mark.xdist_group("memory")
 MIB = 2**20
@@ -36,7 +36,7 @@ def test_a_free_block_that_is_handed_out_whole_counts_as_what_was_asked_for():
 def test_an_allocator_without_a_pool_reports_its_tensors():
     program = """
 import tensorflow as tf
-from bigbird_ckpt.recompute.memory import Meter
+from bigbird_ckpt.recompute.runtime.memory import Meter
 meter = Meter()
 print(meter.is_counted, meter.measure(lambda: tf.reduce_sum(tf.ones([2**22]))).peak // 4096)
 """

@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 
 from bigbird_ckpt import RecomputePolicy
 from bigbird_ckpt.core.encoder import EncoderStack
-from bigbird_ckpt.recompute import offload
+from bigbird_ckpt.recompute.replay import offload
 
 PARAMS = {
     "attention_type": "original_full",

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import BudgetError, RecomputeError, RecomputePolicy, get_recompute_context
-from bigbird_ckpt.recompute.memory import step_memory
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 X = np.random.default_rng(0).normal(size=(2, 12, 4)).astype("float32")
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt import BudgetError, RecomputePolicy
-from bigbird_ckpt.recompute import calibration, planner
-from bigbird_ckpt.recompute.calibration import Cost
-from bigbird_ckpt.recompute.cost_model import LayerCosts, Prediction, Workload, predict
+from bigbird_ckpt.recompute.planning import calibration, planner
+from bigbird_ckpt.recompute.planning.calibration import Cost
+from bigbird_ckpt.recompute.planning.cost_model import LayerCosts, Prediction, Workload, predict
 
 MIB = 2**20
 
@@ -92,11 +92,11 @@ WRONG_TYPE = b'{"version": %d, "kept": "x"}' % calibration.FORMAT_VERSION
 def test_calibrations_are_stored_and_damage_is_measured_again(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("BIGBIRD_CKPT_CACHE", str(tmp_path))
     first, second = Cost(1, 2, 3, 4), Cost(5, 6, 7, 8)
-    assert calibration.remembered("key", lambda: first) == first
-    assert calibration.remembered("key", lambda: second) == first
+    assert calibration.cached_cost("key", lambda: first) == first
+    assert calibration.cached_cost("key", lambda: second) == first
     (stored,) = tmp_path.iterdir()
     stored.write_bytes(damage)
-    assert calibration.remembered("key", lambda: second) == second
+    assert calibration.cached_cost("key", lambda: second) == second
 
 
 @pytest.mark.parametrize(("predicted", "budget"), [(4, 6), (20, 29), (1000, 1150)])

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt import RecomputePolicy
-from bigbird_ckpt.core import flag_parsing, flag_table
-from bigbird_ckpt.recompute.schedule import Step, schedule
+from bigbird_ckpt.config import flag_parsing, flag_table
+from bigbird_ckpt.recompute.policies.schedule import Step, schedule
 
 FLAGS = {"": flag_table.GROUPS["Memory and speed"]}
 

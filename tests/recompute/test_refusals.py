@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import RecomputeError, recompute_grad
-from bigbird_ckpt.recompute import hooks
+from bigbird_ckpt.recompute.runtime import hooks
 
 
 def gradient(compiled, f, x):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from keras import layers
 
 import bigbird_ckpt as bb
-from bigbird_ckpt.recompute.memory import step_memory
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 
 def feed_forward(width=16):

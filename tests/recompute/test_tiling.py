@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.tiling import map_tiles
-from bigbird_ckpt.recompute.xla_tuning import untransposed_products
+from bigbird_ckpt.recompute.runtime.xla_tuning import untransposed_products
+from bigbird_ckpt.recompute.tiling.tiles import map_tiles
 
 RNG = np.random.default_rng(0)
 

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.summarization import inputs
 from bigbird_ckpt.summarization.rouge import rouge
 from bigbird_ckpt.summarization.run_summarization import input_fn_builder
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.pretrained.archive import Archive, list_archives
+from bigbird_ckpt.text.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt.core import flag_table, shards
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.recompute.runtime import shards
 from bigbird_ckpt.tasks import TASKS
 from bigbird_ckpt.training import steps, strategies, trainer
 from bigbird_ckpt.training.layout import Layout

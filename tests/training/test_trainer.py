@@ -11,9 +11,9 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt.core import flags
-from bigbird_ckpt.core.vocabulary import Vocabulary
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrained.archive import Archive, list_archives
+from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import checkpoints, run_folder, steps, trainer
 from bigbird_ckpt.training.task import Task
 

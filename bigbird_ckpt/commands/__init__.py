@@ -1,0 +1,1 @@
+"""The commands of `bigbird-ckpt` that are no task's."""

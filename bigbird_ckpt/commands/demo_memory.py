@@ -1,0 +1,38 @@
+"""Measures the classifier's training step in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+
+import tensorflow as tf
+
+from bigbird_ckpt.classifier.task import ClassifierTask
+from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.training import steps
+from bigbird_ckpt.training.task import Params
+
+
+def measure(params: Params) -> int:
+    """Returns the step memory, in bytes, of the trainer's own step on a batch with no padding."""
+    script = f"import {__name__} as memory; memory._serve()"
+    child = subprocess.run(
+        [sys.executable, "-c", script],
+        input=json.dumps(params),
+        # oneDNN's allocator pools freed tensors, so a warm step would seem to need no memory.
+        env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"},
+        capture_output=True,
+        text=True,
+    )
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2]
+        raise OSError(f"Measuring memory failed with exit status {child.returncode}: {cause}")
+    return int(child.stdout.split()[-1])
+
+
+def _serve() -> None:
+    params, task = json.load(sys.stdin), ClassifierTask()
+    step = steps.TrainStep(task, steps.build_model(task, params), params)
+    shape = (params["train_batch_size"], params["max_encoder_length"])
+    ids = tf.random.uniform(shape, 1, params["vocab_size"], tf.int32)
+    print(step_memory(lambda: step.gradients((ids, tf.zeros(shape[0], tf.int32)))))

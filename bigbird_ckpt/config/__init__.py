@@ -1,0 +1,1 @@
+"""The flag table, and the typed settings that flags resolve to."""

@@ -1,0 +1,1 @@
+"""Local paths, atomic writes and downloads from the Hugging Face hub."""

@@ -1,0 +1,1 @@
+"""A transformer layer's mathematics, as pure functions of tensors."""

@@ -1,0 +1,1 @@
+"""The Keras layers from which the models are made."""

@@ -1,0 +1,244 @@
+"""Multi-headed attention: full, block-sparse, or full with the block-sparse mask."""
+
+import dataclasses
+import random
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bigbird_ckpt.config.model import ATTENTION_RULES, ATTENTION_TYPES
+from bigbird_ckpt.functional import attention_math, attention_passes, primitives, random_plans
+from bigbird_ckpt.functional.attention_math import REAL, AttentionSpec
+from bigbird_ckpt.functional.primitives import split_heads
+from bigbird_ckpt.layers import caches
+from bigbird_ckpt.layers.base import Dense, ScopedLayer, constructor_arguments, within_length
+from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
+from bigbird_ckpt.recompute.runtime.internals import unconverted
+from bigbird_ckpt.recompute.runtime.ranks import current_ranks
+from bigbird_ckpt.recompute.tiling.tiles import Tensors
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
+    """Projects queries, keys and values and attends. The heads are returned apart.
+
+    The sparse types take one sequence length and one block size for both sides, and any input
+    up to that length. With too few blocks for their pattern they warn and attend fully. Only
+    full attention applies `attention_probs_dropout_prob`. Inputs are `input_size` wide: by
+    default, as wide as all the heads together. A layer with a `twin` shares its projections.
+
+    With `attention_rules="huggingface"` the pattern is the one that `transformers` has for each
+    input's own length, or for the greatest if a traced function leaves that open.
+
+    Attributes:
+        rand_attn: The random key blocks, (heads, blocks - 2, num_rand_blocks), if sparse.
+    """
+
+    def __init__(
+        self,
+        attention_type: str,
+        num_attention_heads: int = 1,
+        size_per_head: int = 512,
+        num_rand_blocks: int = 3,
+        from_seq_length: int = 1024,
+        to_seq_length: int = 1024,
+        from_block_size: int = 64,
+        to_block_size: int = 64,
+        attention_probs_dropout_prob: float = 0.0,
+        initializer_range: float = 0.02,
+        use_bias: bool = True,
+        seed: int | None = None,
+        query_act: Any = None,
+        key_act: Any = None,
+        value_act: Any = None,
+        name: str | None = None,
+        *,
+        input_size: int | None = None,
+        attention_rules: str = "upstream",
+        twin: "MultiHeadedAttentionLayer | None" = None,
+        **kwargs: Any,
+    ) -> None:
+        if attention_type not in ATTENTION_TYPES:
+            raise NotImplementedError(
+                f"attention_type must be one of {', '.join(ATTENTION_TYPES)}, "
+                f"not {attention_type!r}."
+            )
+        if attention_rules not in ATTENTION_RULES:
+            raise ValueError(
+                f"attention_rules must be {' or '.join(ATTENTION_RULES)}, not {attention_rules!r}."
+            )
+        seed = random.randrange(2**31) if seed is None else seed  # kept, so that saving keeps it
+        arguments = constructor_arguments(locals())
+        super().__init__(name=name, **kwargs)
+        self._arguments = arguments
+        self.rand_attn = None
+        if attention_type != "original_full":
+            if (from_seq_length, from_block_size) != (to_seq_length, to_block_size):
+                raise ValueError(
+                    f"{attention_type} attention needs one length and block size on both sides, "
+                    f"not {from_seq_length} and {to_seq_length} in blocks of {from_block_size} "
+                    f"and {to_block_size}. Use original_full between different sequences."
+                )
+            length = from_seq_length + -from_seq_length % from_block_size
+            self.rand_attn = random_plans.random_blocks(
+                length, from_block_size, num_attention_heads, num_rand_blocks, seed
+            )
+            if self.rand_attn is None and attention_rules == "upstream":
+                warnings.warn(
+                    f"{length} tokens in blocks of {from_block_size} leave too few blocks for "
+                    f"{num_rand_blocks} random ones, so attention is full. A smaller block_size "
+                    "would keep it sparse.",
+                    stacklevel=1,
+                )
+        sparse = self.rand_attn is not None
+        self.attention_type = attention_type if sparse else "original_full"
+        self.num_attention_heads = num_attention_heads
+        self.ranks = current_ranks()
+        self._own_heads = num_attention_heads // self.ranks.size
+        self.block_size = from_block_size if sparse else 1
+        self._table = None if self.rand_attn is None else random_plans.key_blocks(self.rand_attn)
+        width = num_attention_heads * size_per_head
+        with self.own_scope():
+            self.query_layer, self.key_layer, self.value_layer = (
+                getattr(twin, f"{part}_layer", None)
+                or Dense(
+                    input_size or width,
+                    width,
+                    initializer_range,
+                    use_bias,
+                    primitives.get_activation(activation),
+                    split_axis=1,
+                    name=part,
+                    dtype=self.dtype_policy,
+                )
+                for part, activation in (
+                    ("query", query_act),
+                    ("key", key_act),
+                    ("value", value_act),
+                )
+            )
+            rate = 0.0 if sparse else attention_probs_dropout_prob
+            self.dropout = RecomputingDropout(rate, name="dropout", dtype=self.dtype_policy)
+
+    @property
+    def spec(self) -> AttentionSpec:
+        """The settings that the attention functions need."""
+        return AttentionSpec(
+            self.attention_type, self._own_heads, self.block_size, self.dropout.rate
+        )
+
+    def spec_for(self, constants: Tensors) -> AttentionSpec:
+        """The settings for one input. Without a table it is too short for the sparse pattern."""
+        if "table" in constants:
+            return self.spec
+        return dataclasses.replace(self.spec, attention_type="original_full", block_size=1)
+
+    def _table_for(self, length: int | None, training: bool | None) -> np.ndarray | None:
+        given = dict(self._arguments)
+        if given["attention_rules"] == "upstream":
+            return self._table
+        blocks = random_plans.huggingface_blocks(
+            length or given["from_seq_length"],
+            *(self.block_size, self.num_attention_heads, given["num_rand_blocks"]),
+            *(given["seed"], bool(training)),
+        )
+        return None if blocks is None else random_plans.key_blocks(blocks)
+
+    def tensors(self) -> Tensors:
+        """Returns the weights of the three projections."""
+        return (
+            self.query_layer.tensors("query")
+            | self.key_layer.tensors("key")
+            | self.value_layer.tensors("value")
+        )
+
+    def constants(
+        self, queries: tf.Tensor, keys: tf.Tensor, masks: Sequence[Any], training: bool | None
+    ) -> Tensors:
+        """Turns upstream's list of masks into token masks, and adds the table and dropout seed."""
+        pairs, _, from_mask, to_mask, from_blocked, to_blocked = [*masks, *[None] * 6][:6]
+        found = {
+            "mask": _token_mask(queries, from_mask, from_blocked),
+            "key_mask": _token_mask(keys, to_mask, to_blocked),
+            "attention_seed": self.dropout.next_seed(training),
+        }
+        first = current_ranks().rank * self._own_heads
+        if self.ranks.size > 1:
+            found["first_head"] = tf.constant(first)
+        if self._table is not None:
+            limit = len(self._table) * self.block_size
+            found["mask"] = within_length(found["mask"], limit)
+            if (table := self._table_for(queries.shape[1], training)) is not None:
+                found["table"] = tf.constant(table[:, first : first + self._own_heads])
+        if pairs is not None and self.spec_for(found).attention_type != "block_sparse":
+            pairs = tf.stop_gradient(pairs)
+            size = [
+                *keras.ops.shape(pairs)[:2],
+                keras.ops.shape(queries)[1],
+                keras.ops.shape(keys)[1],
+            ]
+            found["pair_mask"] = attention_math.heads_first(tf.broadcast_to(pairs, size))
+        elif pairs is not None and to_mask is None and to_blocked is None:
+            raise ValueError(
+                "block_sparse attention cannot apply attention_mask. Give the token mask as "
+                "from_mask, (batch, 1, length, 1), and to_mask, (batch, 1, 1, length)."
+            )
+        return {name: value for name, value in found.items() if value is not None}
+
+    @unconverted
+    def call(
+        self,
+        from_tensor: tf.Tensor,
+        to_tensor: tf.Tensor,
+        masks: Sequence[Any] | None = None,
+        cache: dict[str, tf.Tensor] | None = None,
+        decode_i: Any = None,
+        training: bool | None = None,
+    ) -> tf.Tensor:
+        """Returns (batch, query length, heads, head size).
+
+        `masks` is `[attention_mask, band_mask, from_mask, to_mask, from_blocked_mask,
+        to_blocked_mask]`, with 1 for "attend". Any of them may be None. A `cache` holds `k` and
+        `v`, (batch, heads, length, head size); the new ones are written into it at `decode_i`.
+        """
+        cache, spec = caches.opened(cache, decode_i), self.spec
+        inputs = {
+            "queries": split_heads(self.query_layer(from_tensor), spec.heads),
+            "keys": split_heads(self.key_layer(to_tensor), spec.heads),
+            "values": split_heads(self.value_layer(to_tensor), spec.heads),
+        }
+        if cache is not None:
+            if self.attention_type != "original_full":
+                raise ValueError(
+                    f"A cache needs original_full attention, not {self.attention_type}."
+                )
+            for name in ("keys", "values"):
+                cache[name[0]] = attention_math.write_cache(cache[name[0]], inputs[name], decode_i)
+                inputs[name] = attention_math.heads_first(cache[name[0]])
+        constants = self.constants(from_tensor, inputs["keys"], masks or (), training)
+        return attention_passes.core_attention(
+            (self.spec_for(constants), None), inputs, {}, constants
+        )
+
+    def compute_output_spec(self, from_tensor: Any, *_: Any, **__: Any) -> keras.KerasTensor:
+        heads = self.num_attention_heads
+        shape = (*from_tensor.shape[:2], heads, self.query_layer.kernel.shape[1] // heads)
+        return keras.KerasTensor(shape, self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config() | dict(self._arguments)
+        for name in ("query_act", "key_act", "value_act"):
+            config[name] = primitives.activation_config(config[name])
+        return config
+
+
+def _token_mask(x: tf.Tensor, *candidates: Any) -> tf.Tensor:
+    shape = keras.ops.shape(x)[:2]
+    for mask in candidates:
+        if mask is not None:
+            return tf.cast(tf.reshape(tf.cast(mask, tf.bool), shape), tf.int32)
+    return tf.fill(shape, REAL)

@@ -1,0 +1,131 @@
+"""Layers that make their weights in the constructor, under upstream's names."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.functional import primitives
+from bigbird_ckpt.recompute.runtime import shards
+from bigbird_ckpt.recompute.runtime.internals import in_xla_context, unconverted
+
+
+def create_initializer(initializer_range: float = 0.02) -> keras.initializers.Initializer:
+    """Returns a normal initializer that is cut off at two standard deviations.
+
+    Like every Keras initializer, one instance gives the same numbers each time it is called.
+    """
+    return keras.initializers.TruncatedNormal(stddev=initializer_range)
+
+
+class ScopedLayer(keras.layers.Layer):
+    """A layer whose name may hold slashes, as in `bert/classifier`.
+
+    Weights and sublayers made inside `with self.own_scope():` get that name in their paths.
+    Keras allows no slash in a layer's own name, so there it becomes an underscore.
+    """
+
+    name: str
+
+    def __init__(self, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(name=name and name.replace("/", "_"), **kwargs)
+        self.scope_name = name or self.name
+        self.built = True
+
+    @contextlib.contextmanager
+    def own_scope(self, name: str | None = None) -> Iterator[None]:
+        """Opens the layer's name scope, or one of another name."""
+        parts = (name or self.scope_name).split("/")
+        with contextlib.ExitStack() as stack:
+            for part in parts[:-1]:
+                stack.enter_context(keras.name_scope(part))
+            stack.enter_context(keras.name_scope(parts[-1], caller=self))
+            # `add_weight` opens a scope of the layer's name, unless that is the innermost one.
+            stack.callback(setattr, self, "name", self.name)
+            self.name = parts[-1]
+            yield
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.scope_name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+        }
+
+
+class Part(ScopedLayer):
+    """A small layer whose weights a larger one can also take as tensors."""
+
+    def tensors(self, prefix: str) -> dict[str, tf.Tensor]:
+        """Returns the weights as `<prefix>/<weight name>`, cast as the running layer casts them."""
+        return {f"{prefix}/{w.name}": tf.convert_to_tensor(w.value) for w in self.weights}
+
+
+class Dense(Part):
+    """A dense layer over the last axis. Ranks split its kernel along `split_axis`, if given."""
+
+    def __init__(
+        self,
+        inputs: int,
+        units: int,
+        initializer_range: float,
+        use_bias: bool = True,
+        activation: Callable[[tf.Tensor], tf.Tensor] = primitives.linear,
+        split_axis: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.activation = activation
+        with self.own_scope():
+            initializer = create_initializer(initializer_range)
+            self.kernel = shards.add_weight(
+                self, "kernel", (inputs, units), initializer, split_axis
+            )
+            if use_bias:
+                axis = 0 if split_axis == 1 else None
+                self.bias = shards.add_weight(self, "bias", (units,), "zeros", axis)
+
+    @unconverted
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self.activation(primitives.dense(self.tensors("dense"), "dense", inputs))
+
+
+class LayerNorm(Part):
+    """Layer normalization over the last axis, computed in float32 under mixed precision."""
+
+    def __init__(self, size: int, epsilon: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = epsilon
+        with self.own_scope():
+            self.gamma, self.beta = (
+                self.add_weight(shape=(size,), initializer=start, name=name, autocast=False)
+                for name, start in (("gamma", "ones"), ("beta", "zeros"))
+            )
+
+    @unconverted
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return primitives.layer_norm(self.tensors("norm"), "norm", inputs, self.epsilon)
+
+
+def constructor_arguments(variables: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """Picks a constructor's own arguments out of its `locals()`, for `get_config`."""
+    others = ("self", "name", "twin", "kwargs", "__class__")
+    return tuple((name, value) for name, value in variables.items() if name not in others)
+
+
+def within_length(x: tf.Tensor, limit: int, setting: str = "max_encoder_length") -> tf.Tensor:
+    """Returns `x`, having checked that axis 1 has from 1 to `limit` entries."""
+    remedy = f"this model takes from 1 to {limit}. Cut the input, or raise {setting}."
+    if x.shape[1] is not None:
+        if not 1 <= x.shape[1] <= limit:
+            raise ValueError(f"The input has {x.shape[1]} tokens, but {remedy}")
+        return x
+    length = tf.shape(x)[1]
+    if in_xla_context():  # XLA ignores assertions, but it refuses to compile this
+        with tf.name_scope(f"input_is_longer_than_{setting}"):
+            return tf.reshape(x[:, :limit], tf.shape(x))
+    check = tf.debugging.Assert(length <= limit, ["The input has", length, f"tokens, but {remedy}"])
+    with tf.control_dependencies([check]):
+        return tf.identity(x)

@@ -1,0 +1,1 @@
+"""Hugging Face's format, in and out."""

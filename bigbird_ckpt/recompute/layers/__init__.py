@@ -1,0 +1,1 @@
+"""The ways into a Keras model, and `check_recomputation`."""

@@ -1,0 +1,151 @@
+"""Wrapper layers that leave no trace in weight paths or weight files."""
+
+import functools
+import types
+import warnings
+import weakref
+from typing import Any
+
+import keras
+
+from bigbird_ckpt.recompute.layers.layer_classes import FORMAT_VERSION, check_version
+from bigbird_ckpt.recompute.replay.transform import is_training, run_region
+from bigbird_ckpt.recompute.runtime import internals
+
+_MADE: weakref.WeakValueDictionary[tuple[type, int], Any] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _named(wrapper: type, name: str) -> type:
+    """Keras files a layer's weights under its class's name, so a wrapper borrows that name."""
+    made = types.new_class(name, (wrapper,), None, lambda ns: ns.update(_wrapper_class=wrapper))
+    made.__module__ = wrapper.__module__
+    package, _, registered = keras.saving.get_registered_name(wrapper).rpartition(">")
+    for layer_class in (made, wrapper) if package else ():  # saved as, and loaded by, `wrapper`
+        keras.saving.register_keras_serializable(package, registered)(layer_class)
+    return made
+
+
+def _keeps_dropout_masks(layer: Any) -> bool:
+    rates = (getattr(layer, name, 0) for name in ("dropout", "recurrent_dropout"))
+    return hasattr(layer, "reset_dropout_mask") and any(rates)
+
+
+class TransparentWrapper(internals.UnscopedLayer):
+    """Passes everything on to the layer that it wraps, attributes included.
+
+    Attributes:
+        wrapped: That layer.
+    """
+
+    def __new__(cls, layer: Any = None, *args: Any, **kwargs: Any) -> Any:
+        wrapper = vars(cls).get("_wrapper_class", cls)
+        named = cls if layer is None else _named(wrapper, type(layer).__name__)
+        made = super().__new__(named, layer, *args, **kwargs)
+        if layer is None or args or kwargs:
+            return made
+        return _MADE.setdefault((wrapper, id(layer)), made)  # a shared layer must stay one layer
+
+    def __init__(self, layer: keras.layers.Layer, **kwargs: Any) -> None:
+        if "wrapped" in vars(self):
+            return
+        kind = type(self).__mro__[1].__name__
+        if not isinstance(layer, keras.layers.Layer):
+            raise TypeError(f"{kind} needs a Keras layer, not {layer!r}.")
+        if any(_keeps_dropout_masks(cell) for cell in (layer, *getattr(layer, "cells", ()))):
+            raise ValueError(
+                f"{kind} cannot wrap the RNN cell {layer.name!r}, whose dropout masks its RNN must "
+                "reset. Wrap the RNN layer instead."
+            )
+        kwargs.setdefault("name", internals.auto_name(f"{kind.lower()}_{layer.name}"))
+        trainable = kwargs.pop("trainable", layer.trainable)
+        super().__init__(autocast=False, dtype=layer.dtype_policy, **kwargs)
+        self.wrapped = layer
+        if trainable != layer.trainable:
+            layer.trainable = trainable
+        self.supports_masking = True
+
+    def __getattr__(self, name: str) -> Any:
+        wrapped = vars(self).get("wrapped")
+        if wrapped is None or name.startswith(("__", "_self_")):
+            raise AttributeError(name)
+        return getattr(wrapped, name, wrapped) if name == "layer" else getattr(wrapped, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.wrapped)  # Keras saves what it finds here
+
+    def build(self, input_shape: Any) -> None:
+        if not self.wrapped.built:
+            self.wrapped.build(input_shape)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None  # the wrapped layer has set the masks
+
+    def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapped.compute_output_shape(*args, **kwargs)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        return internals.unrecorded_symbolic_call(self.wrapped, args, self._own(kwargs))
+
+    def _own(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Drops `mask=None`, which a functional model passes to layers that do not take it."""
+        return {
+            name: value for name, value in kwargs.items() if name != "mask" or value is not None
+        }
+
+    def _warn_if_counted_twice(self) -> None:
+        layer = self.wrapped
+        if any(x is layer or vars(x).get("wrapped") is layer for x in internals.joined_with(self)):
+            warnings.warn(
+                f"Layer {layer.name!r} is used both through {self.name!r} and apart from it, so "
+                "this model's weight files do not fit the plain model. Use one wrapper for all of "
+                "its calls, or enable_recomputation(model).",
+                stacklevel=2,
+            )
+
+    def save_own_variables(self, store: Any) -> None:
+        self._warn_if_counted_twice()
+        self.wrapped.save_own_variables(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._warn_if_counted_twice()
+        self.wrapped.load_own_variables(store)
+
+    def save_assets(self, folder: str) -> None:
+        getattr(self.wrapped, "save_assets", lambda _: None)(folder)
+
+    def load_assets(self, folder: str) -> None:
+        getattr(self.wrapped, "load_assets", lambda _: None)(folder)
+
+    def get_build_config(self) -> None:
+        return None  # the wrapped layer's is saved with it
+
+    def get_config(self) -> dict[str, Any]:
+        layer = keras.saving.serialize_keras_object(self.wrapped)
+        return {"name": self.name, "layer": layer, "version": FORMAT_VERSION}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        config = dict(config)
+        check_version(config.pop("version", None))
+        return cls(keras.saving.deserialize_keras_object(config.pop("layer")), **config)
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class Recompute(TransparentWrapper):
+    """Wraps a layer or model so that its call is recomputed in the backward pass.
+
+    The wrapped layer is left as it is. Its weights keep their paths, and weight files load
+    into the model with or without the wrapper.
+
+    Example:
+        >>> inputs = keras.Input([4])
+        >>> model = keras.Model(inputs, Recompute(keras.layers.Dense(2, name="dense"))(inputs))
+        >>> model.weights[0].path
+        'dense/kernel'
+    """
+
+    @internals.unconverted
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        name = f"layer {self.wrapped.name!r}"
+        return run_region(self.wrapped, args, self._own(kwargs), name, training=is_training(kwargs))

@@ -1,0 +1,1 @@
+"""Calibration, the cost model and the planner."""

@@ -1,0 +1,1 @@
+"""A policy as a value, its schedule, and running a stack under it."""

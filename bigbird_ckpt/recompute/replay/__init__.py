@@ -1,0 +1,1 @@
+"""`recompute_grad`: regions, what they read and do, and their dropout."""

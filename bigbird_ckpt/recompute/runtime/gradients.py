@@ -1,0 +1,94 @@
+"""Attaching a backward function to finished results, and making it wait its turn."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.runtime import internals
+
+Backward = Callable[[list[Any]], Sequence[Any]]
+
+
+class RecomputeError(RuntimeError):
+    """A region cannot be replayed exactly. The message gives the cause and the remedy."""
+
+    ag_pass_through = True  # or AutoGraph would change its type
+
+
+def is_differentiable(tensor: tf.Tensor) -> bool:
+    """Tells whether a tensor's dtype can carry a gradient."""
+    dtype = tensor.dtype
+    if dtype == tf.resource:
+        dtype = internals.variable_dtype(tensor) or dtype
+    return bool(dtype.is_floating or dtype.is_complex or dtype == tf.variant)
+
+
+def attach_gradient(
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    backward: Backward,
+    track_unused: bool = True,
+) -> list[tf.Tensor]:
+    """Returns `outputs`, now differentiable with respect to `inputs` through `backward`.
+
+    `backward` gets one gradient per output and returns one per input. An output that was not
+    used gets None, or zeros without `track_unused`.
+    """
+    tracked = track_unused and len(outputs) > 1
+    reached: set[int] = set()
+
+    def gradient(*grads: Any) -> list[Any]:
+        # TensorFlow sends zeros for an unused output, and zero times infinity is not zero.
+        used = [g if not tracked or i in reached else None for i, g in enumerate(grads)]
+        reached.clear()
+        return list(backward(used))
+
+    results = _with_gradient(outputs, inputs, gradient)
+    if not tracked:
+        return results
+    return [_with_gradient([y], [y], _noting(reached, i))[0] for i, y in enumerate(results)]
+
+
+def _noting(reached: set[int], index: int) -> Callable[[Any], Any]:
+    def gradient(grad: Any) -> Any:
+        reached.add(index)
+        return grad
+
+    return gradient
+
+
+def _with_gradient(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], gradient: Callable[..., Any]
+) -> list[tf.Tensor]:
+    # The decorator makes a reference cycle, which must hold no tensor until it is collected.
+    pending = [([tf.convert_to_tensor(y) for y in outputs], gradient)]
+    results = tf.custom_gradient(lambda *_: pending.pop())(*inputs)
+    if not tf.executing_eagerly():
+        internals.hand_gradient_to_graph(results[0].op)
+    return list(results)
+
+
+def after(grads: Sequence[Any], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns `tensors` unchanged, but computable only once `grads` exist.
+
+    XLA drops control dependencies. It would then merge the recomputation with the forward pass
+    and keep everything after all. So each tensor goes through a selection whose condition is
+    always true, NaN and infinity included, but only known by looking at the gradients.
+    """
+    ready = tf.constant(True)
+    for grad in grads:
+        values = grad.values if isinstance(grad, tf.IndexedSlices) else grad
+        if values is None or values.dtype == tf.variant:
+            continue
+        first = tf.cast(tf.math.real(tf.reshape(tf.stop_gradient(values), [-1])[:1]), tf.float32)
+        ready &= ~tf.reduce_any((first > 1.0) & (first < 0.0))
+    return [_select(ready, tensor) for tensor in tensors]
+
+
+def _select(ready: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    dtype = tensor.dtype
+    if dtype.is_floating or dtype.is_complex or dtype.is_integer or dtype.is_bool:
+        return tf.where(ready, tensor, tf.zeros([], dtype))
+    with tf.control_dependencies([ready]):  # XLA holds no strings, lists or resources
+        return tf.identity(tensor)

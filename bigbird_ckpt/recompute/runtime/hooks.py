@@ -1,0 +1,96 @@
+"""Temporary hooks on library functions that act for one thread only.
+
+An attribute is replaced while at least one thread has a hook on it, and put back afterwards.
+Other threads pass straight through.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from bigbird_ckpt.recompute.runtime.internals import unconverted
+
+# A hook is called as hook(proceed, *args, **kwargs). `proceed` runs the hooks that were set
+# before it, and last the real function.
+Hook = Callable[..., Any]
+_Key = tuple[int, str]
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.chains: dict[_Key, Callable[..., Any]] = {}
+
+
+@dataclasses.dataclass
+class _Patch:
+    original: Callable[..., Any]
+    inherited: bool
+    users: int = 0
+
+
+_LOCAL = _Local()
+_LOCK = threading.Lock()
+_PATCHES: dict[_Key, _Patch] = {}
+
+
+@contextlib.contextmanager
+def hooked(owner: Any, name: str, hook: Hook) -> Iterator[None]:
+    """Sends this thread's calls of `owner.name` through `hook` during the block."""
+    key = (id(owner), name)
+    patch = _acquire(owner, name, key)
+    chains = _LOCAL.chains
+    outer = chains.get(key)
+    proceed = outer or patch.original
+    chains[key] = lambda *args, **kwargs: hook(proceed, *args, **kwargs)
+    try:
+        yield
+    finally:
+        if outer is None:
+            del chains[key]
+        else:
+            chains[key] = outer
+        _release(owner, name, key)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Turns off this thread's hooks during the block."""
+    chains, _LOCAL.chains = _LOCAL.chains, {}
+    try:
+        yield
+    finally:
+        _LOCAL.chains = chains
+
+
+def any_active() -> bool:
+    """Tells whether this thread has a hook set."""
+    return bool(_LOCAL.chains)
+
+
+def _acquire(owner: Any, name: str, key: _Key) -> _Patch:
+    with _LOCK:
+        if key not in _PATCHES:
+            original = getattr(owner, name)
+            _PATCHES[key] = _Patch(original, inherited=inspect.ismethod(original))
+
+            def dispatch(*args: Any, **kwargs: Any) -> Any:
+                return _LOCAL.chains.get(key, original)(*args, **kwargs)
+
+            setattr(owner, name, unconverted(dispatch))
+        _PATCHES[key].users += 1
+        return _PATCHES[key]
+
+
+def _release(owner: Any, name: str, key: _Key) -> None:
+    with _LOCK:
+        patch = _PATCHES[key]
+        patch.users -= 1
+        if patch.users == 0:
+            del _PATCHES[key]
+            if patch.inherited:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, patch.original)

@@ -1,0 +1,1 @@
+"""Loops over tiles, whose backward pass recomputes one tile at a time."""

@@ -1,0 +1,94 @@
+"""Recomputed regions of pure functions, with each pass compiled by XLA on its own."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.replay import effects
+from bigbird_ckpt.recompute.replay.offload import Parked, park_marked
+from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, after, attach_gradient
+
+Tensors = dict[str, tf.Tensor]
+# function(settings, inputs, weights, constants)
+PureFunction = Callable[[Any, Tensors, Tensors, Tensors], tf.Tensor]
+
+
+class CompiledRegion:
+    """A pure function whose backward pass recomputes it from its arguments.
+
+    Call it with `(inputs, weights, constants)`, three dictionaries of tensors. The first two get
+    gradients. Weights are arguments, so that layers of one shape share one compilation.
+    """
+
+    def __init__(self, function: Callable[[Tensors, Tensors, Tensors], tf.Tensor]) -> None:
+        def gradients(inputs: Tensors, weights: Tensors, constants: Tensors, grad: Any) -> Any:
+            with internals.recording():
+                with tf.GradientTape(watch_accessed_variables=False) as tape:
+                    tape.watch(
+                        [x for x in (*inputs.values(), *weights.values()) if x.dtype.is_floating]
+                    )
+                    output = function(inputs, weights, constants)
+                return tape.gradient(output, tf.nest.flatten([inputs, weights]), grad)
+
+        self._forward = tf.function(function, jit_compile=True, autograph=False)
+        self._backward = tf.function(gradients, jit_compile=True, autograph=False)
+
+    def __call__(self, inputs: Tensors, weights: Tensors, constants: Tensors) -> tf.Tensor:
+        with internals.stop_recording():
+            forward = self._forward.get_concrete_function(inputs, weights, constants)
+            output = forward(inputs, weights, constants)
+        _check_pure(forward)
+        sources = tf.nest.flatten([inputs, weights])
+        parked = park_marked(list(inputs.values()))
+        saved = {name: parked.get(internals.tensor_id(x), x) for name, x in inputs.items()}
+
+        anchors = [x.anchor for x in parked.values()]
+
+        def backward(grads: list[Any]) -> list[Any]:
+            grad = tf.convert_to_tensor(grads[0])
+            back = {n: x.fetch([grad]) if isinstance(x, Parked) else x for n, x in saved.items()}
+            late = [back, constants]
+            if internals.in_xla_context():  # both passes end up in one program
+                late = tf.nest.pack_sequence_as(late, after([grad], tf.nest.flatten(late)))
+            with internals.stop_recording():
+                results = self._backward(late[0], weights, late[1], grad)
+            return first_order_only(results, [grad, *tf.nest.flatten([back, weights]), *anchors])
+
+        return attach_gradient([output], sources, backward)[0]
+
+
+def _check_pure(function: Any) -> None:
+    """What bypasses the arguments would lose its gradient, or act again in the backward pass."""
+    captured = [
+        x for x in function.captured_inputs if x.dtype == tf.resource or internals.is_watched([x])
+    ]
+    stateful = effects.stateful_ops(tf.compat.as_str(function.name))
+    if captured or stateful:
+        names = [variable.name for variable in function.graph.variables] or stateful or captured
+        raise RecomputeError(
+            f"Cannot tile a function that uses {names[0]}, which is neither an input nor a Keras "
+            "weight of the tiled layer. Use recompute_granularity='full', or Recompute(layer)."
+        )
+
+
+def first_order_only(results: list[Any], sources: list[tf.Tensor]) -> list[Any]:
+    """Returns the gradients of a compiled backward pass, such that differentiating them raises."""
+
+    def refuse(_: list[Any]) -> list[Any]:
+        raise RecomputeError(
+            "Tiled recomputation gives first-order gradients only. For higher orders use "
+            "recompute_granularity='full', Recompute or recompute_grad."
+        )
+
+    present = [result for result in results if result is not None]
+    guarded = iter(attach_gradient(present, sources, refuse, track_unused=False))
+    return [None if result is None else next(guarded) for result in results]
+
+
+@functools.lru_cache(maxsize=128)
+def compiled_region(function: PureFunction, settings: Hashable) -> CompiledRegion:
+    """Returns the one `CompiledRegion` of `function` with these settings as its first argument."""
+    return CompiledRegion(lambda *tensors: function(settings, *tensors))

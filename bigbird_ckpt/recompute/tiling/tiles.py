@@ -1,0 +1,244 @@
+"""Running a function over a sequence one tile at a time, in both passes.
+
+The forward pass keeps nothing from a tile. The backward pass recomputes each tile under its own
+tape and adds up the gradients, so TensorFlow never differentiates the loop. Meant for use inside
+`compiled_region`, where XLA updates the loop's buffers in place.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.gradients import after, attach_gradient
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator, untransposed_products
+
+Tensors = dict[str, tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Where a tile lies: its example and first position. The default is the whole batch."""
+
+    example: Any = 0
+    start: Any = 0
+    is_whole: bool = True
+
+    def own(self, per_example: tf.Tensor) -> tf.Tensor:
+        """Returns the rows of a batch-major tensor that belong to this tile's examples."""
+        return per_example if self.is_whole else tf.gather(per_example, [self.example])
+
+
+TileFunction = Callable[[Tile, Tensors, Tensors], Tensors]
+
+
+def default_tile_size() -> int:
+    """Returns a tile size that fits a CPU's caches, or one that keeps an accelerator busy."""
+    return 2048 if has_accelerator() else 256
+
+
+def at_least_float32(dtype: tf.DType) -> tf.DType:
+    """Returns the dtype in which to add up values of this one."""
+    return dtype if dtype.size >= 4 else tf.float32
+
+
+def check_tile_size(name: str, tile_size: Any) -> None:
+    """Refuses anything but None or a positive whole number."""
+    if tile_size is not None and not (
+        isinstance(tile_size, numbers.Integral) and int(tile_size) > 0
+    ):
+        raise ValueError(f"{name} must be a whole number from 1, not {tile_size!r}.")
+
+
+def fit_tile_size(tile_size: int, length: int | None, multiple: int = 1) -> int:
+    """Returns a size near `tile_size` that is a multiple of `multiple` and needs little padding."""
+    units = max(tile_size // multiple, 1)
+    if length:
+        needed = -(-length // multiple)
+        units = -(-needed // -(-needed // units))
+    return units * multiple
+
+
+def pad_to_multiple(x: tf.Tensor, multiple: int, value: Any = 0, axis: int = 1) -> tf.Tensor:
+    """Lengthens an axis to the next multiple."""
+    extra = -keras.ops.shape(x)[axis] % multiple
+    if isinstance(extra, int) and extra == 0:
+        return x
+    paddings = [[0, extra if i == axis else 0] for i in range(x.shape.rank)]
+    return tf.pad(x, paddings, constant_values=tf.cast(value, x.dtype))
+
+
+def map_tiles(
+    function: TileFunction,
+    rows: Tensors,
+    shared: Tensors,
+    tile_size: int | None,
+    wanted: tf.Tensor | None = None,
+    final_like: dict[str, str] | None = None,
+    handed_on: Sequence[str] = (),
+) -> Tensors:
+    """Calls `function(tile, rows, shared)` on each tile and joins the results along axis 1.
+
+    Args:
+        function: Pure. Whatever needs a gradient must reach it through `rows` or `shared`.
+        rows: Tensors of shape (batch, length, ...). A tile gets (1, tile_size, ...) of each.
+        shared: Tensors that each tile sees whole. The gradient of one that is only read by
+            `tf.gather` along axis 0 costs no more than the gathered rows.
+        tile_size: A divisor of the length. None makes one ordinary call on everything.
+        wanted: Booleans (batch, length). A tile with none set is skipped and gives zeros.
+        final_like: For results that a compiled region only returns, the entry of `rows` whose
+            shape and dtype each has. Its backward pass then does not trace them at all.
+        handed_on: Entries of `rows` to return as they are. The tiles' gradients are added to
+            that of such a result in place, which saves a buffer of its size.
+
+    The backward pass also skips each tile whose incoming gradient is all zero.
+    """
+    if tile_size is None:
+        return function(Tile(), rows, shared) | {name: rows[name] for name in handed_on}
+    batch, length = keras.ops.shape(next(iter(rows.values())))[:2]
+    per_example = length // tile_size
+    count = batch * per_example
+
+    def split(x: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(x, [count, tile_size, *keras.ops.shape(x)[2:]])
+
+    def join(x: tf.Tensor) -> tf.Tensor:
+        _, size, *rest = keras.ops.shape(x)
+        return tf.reshape(x, [batch, per_example * size, *rest])
+
+    def run(index: tf.Tensor, tile_rows: Tensors, tile_shared: Tensors) -> Tensors:
+        tile = Tile(index // per_example, index % per_example * tile_size, is_whole=False)
+        return function(tile, tile_rows, tile_shared)
+
+    active = tf.ones([count], tf.bool) if wanted is None else tf.reduce_any(split(wanted), 1)
+    tiles = {name: split(x) for name, x in rows.items()}
+    results = {name: tiles[row] for name, row in (final_like or {}).items()}
+    if not (results and internals.is_recording()):
+        with internals.stop_recording():
+            results = _forward(run, tiles, shared, active, results)
+    results |= {name: tiles[name] for name in handed_on}
+    if internals.is_recording():
+        names = list(results)
+        sources = [*_floats(tiles).values(), *_floats(shared).values()]
+
+        def backward(grads: list[Any]) -> list[tf.Tensor]:
+            given = {
+                n: tf.convert_to_tensor(g)
+                for n, g in zip(names, grads, strict=True)
+                if g is not None
+            }
+            so_far = {name: given.pop(name) for name in handed_on if name in given}
+            return _backward(run, tiles, shared, active, given, so_far)
+
+        with internals.stop_recording():
+            detached = [tf.identity(y) for y in results.values()]
+        outputs = attach_gradient(detached, sources, backward)
+        results = dict(zip(names, outputs, strict=True))
+    return {name: join(x) for name, x in results.items()}
+
+
+def _floats(tensors: Tensors) -> Tensors:
+    return {name: x for name, x in tensors.items() if x.dtype.is_floating}
+
+
+def _take(tiles: Tensors, index: tf.Tensor) -> Tensors:
+    # With a slice, XLA would want the index, and all it comes from, as constants.
+    return {name: tf.gather(x, [index]) for name, x in tiles.items()}
+
+
+def _put(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
+    return tf.tensor_scatter_nd_update(buffer, [[index]], tile)
+
+
+def _add_at(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
+    return tf.tensor_scatter_nd_add(buffer, [[index]], tile)
+
+
+def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
+    order = tf.argsort(tf.cast(~active, tf.int32), stable=True)
+    count = tf.reduce_sum(tf.cast(active, tf.int32))
+    return tf.while_loop(
+        lambda i, _: i < count,
+        lambda i, carried: (i + 1, step(tf.gather(order, i), carried)),
+        (0, state),
+        parallel_iterations=1,
+        maximum_iterations=tf.size(active),
+    )[1]
+
+
+def _zeros_after(tensors: list[tf.Tensor]) -> Callable[[Any, tf.DType], tf.Tensor]:
+    """Returns a `tf.zeros` that waits. XLA would fill all layers' buffers as a step starts."""
+    zero = ~after(tensors, [tf.constant(True)])[0]
+    return lambda shape, dtype: tf.fill(shape, tf.cast(zero, dtype))
+
+
+def _forward(
+    run: Callable[..., Tensors], tiles: Tensors, shared: Tensors, active: Any, like: Tensors
+) -> Tensors:
+    count = keras.ops.shape(active)[0]
+    sample = like or run(tf.constant(0), _take(tiles, 0), shared)  # XLA never computes it
+    zeros = _zeros_after(list(_floats(tiles).values()))
+    empty = {name: zeros([count, *keras.ops.shape(y)[1:]], y.dtype) for name, y in sample.items()}
+
+    def step(index: tf.Tensor, buffers: Tensors) -> Tensors:
+        results = run(index, _take(tiles, index), shared)
+        return {name: _put(buffers[name], index, y) for name, y in results.items()}
+
+    return _each_active(active, step, empty)
+
+
+def _backward(
+    run: Callable[..., Tensors],
+    tiles: Tensors,
+    shared: Tensors,
+    active: Any,
+    grads: Tensors,
+    so_far: Tensors,
+) -> list[tf.Tensor]:
+    """`so_far` holds the gradients that some of `tiles` have from their later uses."""
+    moved = [tf.reduce_any(g != 0, list(range(1, g.shape.rank))) for g in grads.values()]
+
+    def step(index: tf.Tensor, state: Any) -> Any:
+        rows = _take(tiles, index)
+        whole = {name: tf.identity(x) for name, x in shared.items()}
+        sources = [*_floats(rows).values()], [*_floats(whole).values()]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            results = run(index, rows, whole)
+        incoming = _take(grads, index)
+        with untransposed_products():
+            d_rows, d_whole = tape.gradient(
+                [results[n] for n in incoming], sources, [*incoming.values()]
+            )
+        return (
+            [
+                x if d is None else (_add_at if n in so_far else _put)(x, index, d)
+                for n, x, d in zip(_floats(tiles), state[0], d_rows, strict=True)
+            ],
+            [_add(total, d) for total, d in zip(state[1], d_whole, strict=True)],
+        )
+
+    floats = list(_floats(shared).values())
+    zeros = _zeros_after(list(grads.values()))
+    empty = (
+        [
+            so_far[name] if name in so_far else zeros(keras.ops.shape(x), x.dtype)
+            for name, x in _floats(tiles).items()
+        ],
+        [zeros(keras.ops.shape(x), at_least_float32(x.dtype)) for x in floats],
+    )
+    d_tiles, totals = _each_active(active & tf.reduce_any(moved, 0), step, empty)
+    return d_tiles + [tf.cast(total, x.dtype) for total, x in zip(totals, floats, strict=True)]
+
+
+def _add(total: tf.Tensor, grad: Any) -> tf.Tensor:
+    if grad is None:
+        return total
+    if isinstance(grad, tf.IndexedSlices):
+        values = tf.cast(grad.values, total.dtype)
+        return tf.tensor_scatter_nd_add(total, grad.indices[:, None], values)
+    return total + tf.cast(grad, total.dtype)
