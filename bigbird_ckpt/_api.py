@@ -6,7 +6,8 @@ from bigbird_ckpt.pretrained.huggingface.hub_export import save_pretrained
 from bigbird_ckpt.pretrained.loading import load_weights
 from bigbird_ckpt.pretrained.sources import load_vocabulary
 from bigbird_ckpt.recompute.layers.check import RecomputeReport, check_recomputation
-from bigbird_ckpt.recompute.layers.existing import disable_recomputation, enable_recomputation
+from bigbird_ckpt.recompute.layers.enable import disable_recomputation, enable_recomputation
+from bigbird_ckpt.recompute.layers.functions import recompute_grad
 from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputation
 from bigbird_ckpt.recompute.layers.tiled_layer import Tiled
 from bigbird_ckpt.recompute.layers.wrapper import Recompute
@@ -15,7 +16,6 @@ from bigbird_ckpt.recompute.planning.planner import BudgetError
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import RecomputeContext, get_recompute_context
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout, stateless_dropout
-from bigbird_ckpt.recompute.replay.transform import recompute_grad
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.tiling.vocabulary_loss import vocabulary_loss
 from bigbird_ckpt.tasks import from_pretrained

@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(items):
     def place(item):
         if ("memory",) not in [mark.args for mark in item.iter_markers("xdist_group")]:
             return (1,)
-        return 0, item.path.parent.name != "recompute"
+        return 0, item.path.parents[1].name != "recompute"
 
     items.sort(key=place)
 

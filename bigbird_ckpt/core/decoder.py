@@ -21,9 +21,9 @@ from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputati
 from bigbird_ckpt.recompute.planning.cost_model import Workload
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan
-from bigbird_ckpt.recompute.policies.stacks import linked
+from bigbird_ckpt.recompute.policies.stacks import accumulating_gradient
+from bigbird_ckpt.recompute.replay.context import is_training
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
-from bigbird_ckpt.recompute.replay.transform import is_training
 from bigbird_ckpt.recompute.runtime.internals import unconverted
 from bigbird_ckpt.recompute.tiling.tiles import Tensors
 
@@ -249,7 +249,7 @@ class DecoderStack(TakesCache, Stack):
             )
 
         def relay(context: Any) -> Any:
-            return linked(context[0]), *context[1:]
+            return accumulating_gradient(context[0]), *context[1:]
 
         context = (encoder_outputs, self_attention_mask, encoder_mask)
         return self._run(layers, call, decoder_inputs, context, policy, trains, relay=relay)

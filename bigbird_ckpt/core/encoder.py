@@ -18,7 +18,7 @@ from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputati
 from bigbird_ckpt.recompute.planning.cost_model import Workload
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan
-from bigbird_ckpt.recompute.replay.transform import is_training
+from bigbird_ckpt.recompute.replay.context import is_training
 from bigbird_ckpt.recompute.runtime.internals import unconverted
 
 __all__ = [

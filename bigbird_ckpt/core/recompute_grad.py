@@ -1,9 +1,9 @@
 """Upstream's module name for the recomputation API."""
 
+from bigbird_ckpt.recompute.layers.functions import recompute_grad
 from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputation
 from bigbird_ckpt.recompute.replay.context import RecomputeContext, get_recompute_context
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout, stateless_dropout
-from bigbird_ckpt.recompute.replay.transform import recompute_grad
 
 __all__ = [
     "RecomputeContext",

@@ -16,10 +16,10 @@ from bigbird_ckpt.recompute.planning.calibration import Cost
 from bigbird_ckpt.recompute.planning.cost_model import LayerCosts, Workload
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan
-from bigbird_ckpt.recompute.policies.stacks import Memo
-from bigbird_ckpt.recompute.replay.transform import is_training
+from bigbird_ckpt.recompute.policies.stacks import LayerCache
+from bigbird_ckpt.recompute.replay.context import is_training
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.ranks import rehearsal
+from bigbird_ckpt.recompute.runtime.ranks import simulated_rank
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 # A layer is measured on at most this many tokens and attention scores, and on fewer if a plain
@@ -125,7 +125,7 @@ def _measure(layer: TransformerLayer, size: Size, plan: LayerPlan) -> Cost:
         )
 
     def alone() -> Cost:
-        with rehearsal(layer.attn_layer.ranks.size):
+        with simulated_rank(layer.attn_layer.ranks.size):
             return run()
 
     def stored() -> Cost:
@@ -137,7 +137,7 @@ def _measure(layer: TransformerLayer, size: Size, plan: LayerPlan) -> Cost:
         key = repr([spec, size, shapes, layer.dtype_policy.name, _Shape(layer, size).keys])
         return calibration.cached_cost(key, lambda: calibration.run_isolated(alone))
 
-    return Memo.of(layer).get((size, plan), stored)
+    return LayerCache.of(layer).get((size, plan), stored)
 
 
 def layer_costs(layer: TransformerLayer, size: Size, measured_at: Size | None = None) -> LayerCosts:
@@ -229,4 +229,6 @@ def definite_policy(
     size = Size(batch, *(shape[1] or limit for shape, limit in zip(shapes, limits, strict=False)))
     make: Callable[[Size], Workload] = owner.workload
     reserved = reserved_bytes(owner.params, owner.trainable_weights)
-    return Memo.of(owner).get((policy, size), lambda: planner.resolve(policy, make(size), reserved))
+    return LayerCache.of(owner).get(
+        (policy, size), lambda: planner.resolve(policy, make(size), reserved)
+    )

@@ -23,7 +23,7 @@ from bigbird_ckpt.recompute.policies.stacks import LayerCall, run_stack
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.replay.offload import offloading
-from bigbird_ckpt.recompute.replay.transform import run_region
+from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks
 
 _NORM_COPIES, _FUSED_NORM_COPIES = 6, 4  # of its input, that a recomputed LayerNorm holds at once

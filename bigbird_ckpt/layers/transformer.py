@@ -18,7 +18,7 @@ from bigbird_ckpt.recompute.policies.schedule import LayerPlan
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.replay.offload import offloading
-from bigbird_ckpt.recompute.replay.transform import run_region
+from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, check_tile_size

@@ -20,7 +20,7 @@ from bigbird_ckpt.recompute.planning.calibration import Cost
 from bigbird_ckpt.recompute.planning.cost_model import Workload, predict
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
-from bigbird_ckpt.recompute.runtime.ranks import rehearsal
+from bigbird_ckpt.recompute.runtime.ranks import simulated_rank
 from bigbird_ckpt.tasks import TASKS
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import pressure, settings
@@ -38,7 +38,9 @@ class _Specimen:
 
         def build() -> keras.layers.Layer:  # in a thread of its own, where Keras' policy stays
             keras.config.set_dtype_policy(params["precision"])
-            with rehearsal(params["tensor_parallel_size"], params["distribute_saved_activations"]):
+            with simulated_rank(
+                params["tensor_parallel_size"], params["distribute_saved_activations"]
+            ):
                 return task.build_model({**params, **one, **RecomputePolicy().to_params()})
 
         model = calibration.run_isolated(build)

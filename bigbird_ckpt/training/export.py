@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.files.writing import check_replaceable, write_folder, write_json
 from bigbird_ckpt.pretrained.huggingface import hub_export
-from bigbird_ckpt.recompute.replay.context import switched
+from bigbird_ckpt.recompute.replay.context import recomputation_switch
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Params, Task
 
@@ -68,7 +68,9 @@ def _save(task: Task, model: keras.layers.Layer, params: Params, folder: Path) -
     root = tf.Module()
     root.weights = [variable.value for variable in model.variables]
     root.serve = tf.function(serve, input_signature=specs)
-    with switched(False):  # serving has no backward pass, so nothing is recomputed or tiled
+    with recomputation_switch(
+        False
+    ):  # serving has no backward pass, so nothing is recomputed or tiled
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(root, str(folder), root.serve, options)
 

@@ -13,7 +13,7 @@ from bigbird_ckpt import TransformerModel
 from bigbird_ckpt.core import decoder
 from bigbird_ckpt.functional import beam_search
 from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
-from bigbird_ckpt.recompute.replay.context import switched
+from bigbird_ckpt.recompute.replay.context import recomputation_switch
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 PARAMS = {
@@ -39,7 +39,7 @@ def test_cached_steps_give_the_whole_result_and_never_recompute(norm, assert_sam
     stack = decoder.DecoderStack(PARAMS | {"norm_type": norm, "recompute_granularity": "full"})
     causal = decoder.create_self_attention_mask(5)
     cache = {"layer_0": dict.fromkeys("kv", tf.zeros([3, 2, 5, 4]))}
-    with tf.GradientTape(), switched(True) as switch:
+    with tf.GradientTape(), recomputation_switch(True) as switch:
         steps = [
             stack(X[:, i : i + 1], causal[:, :, i : i + 1], SOURCE, IDS > 0, cache, i)
             for i in range(5)

@@ -69,7 +69,7 @@ def test_unknown_batch_size_and_length(flag, jit, assert_same):
 
     traced = tf.function(step, [tf.TensorSpec([None, None], tf.int32)], jit_compile=jit)
     for ids in (IDS[:1, :70], IDS)[jit:]:
-        with bigbird_ckpt.recompute.replay.context.switched(False):
+        with bigbird_ckpt.recompute.replay.context.recomputation_switch(False):
             expected = step(ids)
         assert_same(traced(ids), expected, 1e-4)
     with pytest.raises(tf.errors.InvalidArgumentError, match="max_encoder_length"):

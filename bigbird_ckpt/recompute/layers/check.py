@@ -9,9 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.layers.existing import Selector, enable_recomputation, forget_traces
+from bigbird_ckpt.recompute.layers.enable import (
+    Selector,
+    enable_recomputation,
+    reset_train_function,
+)
 from bigbird_ckpt.recompute.layers.layer_classes import set_class
-from bigbird_ckpt.recompute.replay.context import switched
+from bigbird_ckpt.recompute.replay.context import recomputation_switch
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
@@ -95,7 +99,7 @@ def check_recomputation(
         step = gradients
         if mode != "eager":  # a new function, so that it is traced again
             step = tf.function(lambda *a: gradients(*a), jit_compile=mode == "jit_compile")
-        with switched(on) as switch, internals.fixed_randomness(), _state_kept(model):
+        with recomputation_switch(on) as switch, internals.fixed_randomness(), _state_kept(model):
             grads = [g if g is None else _array(g) for g in step(*batch)]
             if not switch.asked:
                 raise ValueError(
@@ -176,4 +180,4 @@ def _selected(model: keras.layers.Layer, select: Selector) -> Iterator[None]:
     finally:
         for layer, layer_class in classes:
             set_class(layer, layer_class)
-        forget_traces(model)
+        reset_train_function(model)

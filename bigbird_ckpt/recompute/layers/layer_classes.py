@@ -13,7 +13,8 @@ from typing import Any, TypeVar, cast
 import keras
 
 from bigbird_ckpt.recompute.layers import segments
-from bigbird_ckpt.recompute.replay.transform import is_training, run_region
+from bigbird_ckpt.recompute.replay.context import is_training
+from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import internals
 
 FORMAT_VERSION = 1
@@ -57,7 +58,7 @@ class _Loader(keras.layers.Layer):
         else:
             layer = plain.from_config(config)
         names = note["layers"]
-        set_class(layer, variant(type(layer), names if names is None else tuple(names)))
+        set_class(layer, recomputed_class(type(layer), names if names is None else tuple(names)))
         return layer
 
 
@@ -81,7 +82,7 @@ def _segments(plain: Any, names: tuple[str, ...]) -> dict[str, Callable[..., Any
         graph = internals.graph_of(self)  # made anew whenever the model changes
         if graph is None:
             return _whole_call(plain)["call"](self, *args, **kwargs)
-        set_class(graph, variant(type(graph), names))
+        set_class(graph, recomputed_class(type(graph), names))
         try:
             return plain.call(self, *args, **kwargs)
         finally:
@@ -91,7 +92,7 @@ def _segments(plain: Any, names: tuple[str, ...]) -> dict[str, Callable[..., Any
 
 
 @internals.unconverted
-def variant(layer_class: type, names: tuple[str, ...] | None = None) -> type:
+def recomputed_class(layer_class: type, names: tuple[str, ...] | None = None) -> type:
     """Returns the subclass that recomputes a layer's whole call; always the same one.
 
     With `names`, it recomputes runs of those layers inside a functional or sequential model.
@@ -144,4 +145,6 @@ def add_gradient_recomputation(layer_class: _L) -> _L:
             "For a layer that exists use Recompute(layer), and for a function recompute_grad."
         )
     # keras.Model has no call of its own: it stands for the functional model that it makes.
-    return cast(_L, variant(internals.Functional if layer_class is keras.Model else layer_class))
+    return cast(
+        _L, recomputed_class(internals.Functional if layer_class is keras.Model else layer_class)
+    )

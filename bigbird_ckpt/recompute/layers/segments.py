@@ -14,7 +14,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from bigbird_ckpt.recompute.replay.transform import is_training, run_region
+from bigbird_ckpt.recompute.replay.context import is_training
+from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import internals
 
 _UNKNOWN_SIZE = 128

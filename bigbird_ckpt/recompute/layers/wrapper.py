@@ -9,7 +9,8 @@ from typing import Any
 import keras
 
 from bigbird_ckpt.recompute.layers.layer_classes import FORMAT_VERSION, check_version
-from bigbird_ckpt.recompute.replay.transform import is_training, run_region
+from bigbird_ckpt.recompute.replay.context import is_training
+from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import internals
 
 _MADE: weakref.WeakValueDictionary[tuple[type, int], Any] = weakref.WeakValueDictionary()
@@ -95,7 +96,10 @@ class TransparentWrapper(internals.UnscopedLayer):
 
     def _warn_if_counted_twice(self) -> None:
         layer = self.wrapped
-        if any(x is layer or vars(x).get("wrapped") is layer for x in internals.joined_with(self)):
+        if any(
+            x is layer or vars(x).get("wrapped") is layer
+            for x in internals.connected_operations(self)
+        ):
             warnings.warn(
                 f"Layer {layer.name!r} is used both through {self.name!r} and apart from it, so "
                 "this model's weight files do not fit the plain model. Use one wrapper for all of "

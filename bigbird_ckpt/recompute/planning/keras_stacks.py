@@ -13,17 +13,17 @@ from keras import Layer
 from bigbird_ckpt.recompute.layers.layer_classes import (
     FORMAT_VERSION,
     check_version,
+    recomputed_class,
     set_class,
-    variant,
 )
 from bigbird_ckpt.recompute.layers.tiled_layer import Tiled
 from bigbird_ckpt.recompute.planning import calibration, planner
 from bigbird_ckpt.recompute.planning.cost_model import LayerCosts, Workload
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan, schedule
-from bigbird_ckpt.recompute.policies.stacks import Memo, run_stack
+from bigbird_ckpt.recompute.policies.stacks import LayerCache, run_stack
+from bigbird_ckpt.recompute.replay.context import is_training
 from bigbird_ckpt.recompute.replay.offload import offloading
-from bigbird_ckpt.recompute.replay.transform import is_training
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.runtime.memory import tensor_bytes
@@ -38,8 +38,13 @@ _OWN_MASK = "mask_for_layers"
 _USE_FULL = "Use RecomputePolicy('full'), which takes any layer."
 
 
+@RecomputePolicy.carried_out_by
 def apply_policy(
-    policy: RecomputePolicy, layers: list[Layer], x: Any, args: Any, kwargs: dict[str, Any]
+    policy: RecomputePolicy,
+    layers: list[Layer],
+    x: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
 ) -> Any:
     """Does the work of `RecomputePolicy.apply`."""
     if not layers or not all(isinstance(layer, Layer) for layer in layers):
@@ -68,7 +73,7 @@ def _call(layer: Layer, plan: LayerPlan, x: Any, context: Any) -> Any:
             raise RecomputeError(
                 f"Cannot tile layer {layer.name!r}: it is given more than one input. {_USE_FULL}"
             )
-        tiled = Memo.of(layer).get(plan.tile_size, lambda: Tiled(layer, plan.tile_size))
+        tiled = LayerCache.of(layer).get(plan.tile_size, lambda: Tiled(layer, plan.tile_size))
         try:
             with offloading([x] if plan.offload else []):
                 return tiled(x, **kwargs)
@@ -106,7 +111,7 @@ def _recomputing(layer: Layer, modules: Sequence[str]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for inner in chosen.values():
             stack.callback(set_class, inner, type(inner))
-            set_class(inner, variant(type(inner)))
+            set_class(inner, recomputed_class(type(inner)))
         yield
 
 
@@ -158,7 +163,7 @@ def _planned(policy: RecomputePolicy, layers: list[Layer], x: Any, context: Any)
         return planner.resolve(policy, Workload([stack], ["full"]), 3 * weights)
 
     key = (policy, *map(id, layers), *((tuple(t.shape), t.dtype) for t in tensors))
-    return Memo.of(layers[0]).get(key, plan)
+    return LayerCache.of(layers[0]).get(key, plan)
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")

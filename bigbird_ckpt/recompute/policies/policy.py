@@ -1,8 +1,8 @@
 """What to recompute, as an immutable value."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from bigbird_ckpt.recompute.policies import policy_options
 from bigbird_ckpt.recompute.policies.policy_options import NAMES
@@ -38,6 +38,7 @@ class RecomputePolicy:
     nested_groups: Sequence[int] = ()
     offload: bool = False
     memory_budget: int | str | None = None
+    _run_layers: ClassVar["StackRunner"]
 
     def __post_init__(self) -> None:
         options = policy_options.read(vars(self))
@@ -117,11 +118,13 @@ class RecomputePolicy:
             >>> tuple(policy.apply(layers, keras.ops.ones([2, 8]), training=True).shape)
             (2, 8)
         """
-        from bigbird_ckpt.recompute.planning.keras_stacks import (
-            apply_policy,  # which reads this module
-        )
+        return RecomputePolicy._run_layers(self, list(layers), x, args, kwargs)
 
-        return apply_policy(self, list(layers), x, args, kwargs)
+    @staticmethod
+    def carried_out_by(runner: "StackRunner") -> "StackRunner":
+        """Registers the function behind `apply`, which may need the planner for a budget."""
+        RecomputePolicy._run_layers = runner
+        return runner
 
     def _options(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if policy_options.is_set(value)}
@@ -131,3 +134,7 @@ class RecomputePolicy:
         if self.modules == ("core_attn",):
             del options["modules"]
         return policy_options.command(options) or "no recomputation"
+
+
+# runner(policy, layers, x, args, kwargs)
+StackRunner = Callable[[RecomputePolicy, list[Any], Any, Sequence[Any], dict[str, Any]], Any]

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.policies.schedule import Group, LayerPlan, Node, Step, indices
 from bigbird_ckpt.recompute.replay.offload import offloading
-from bigbird_ckpt.recompute.replay.transform import run_region
+from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.gradients import after, attach_gradient
+from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
 
 # call(index, plan, x, context) runs one layer. It gets plain, selective and tiled plans.
 LayerCall = Callable[[int, LayerPlan, Any, Any], Any]
@@ -43,24 +43,24 @@ def run_stack(
     return x
 
 
-def linked(tensor: tf.Tensor) -> tf.Tensor:
+def accumulating_gradient(tensor: tf.Tensor) -> tf.Tensor:
     """A `relay` for a tensor that all layers read: its gradients are added up as they come.
 
     Otherwise TensorFlow would hold every layer's share until the last one.
     """
     if not internals.is_watched([tensor]) or internals.in_forward_mode():
         return tensor
-    return attach_gradient([tensor], [tensor], lambda grads: after(grads, grads))[0]
+    return attach_gradient([tensor], [tensor], lambda grads: delayed_until(grads, grads))[0]
 
 
-class Memo:
+class LayerCache:
     """Values made for a layer, kept on it out of sight of Keras' attribute tracking."""
 
     def __init__(self) -> None:
         self._values: dict[Any, Any] = {}
 
     @classmethod
-    def of(cls, layer: Any) -> "Memo":
+    def of(cls, layer: Any) -> "LayerCache":
         return vars(layer).setdefault("_bigbird_ckpt_memo", cls())
 
     def get(self, key: Any, make: Callable[[], Any]) -> Any:

@@ -30,7 +30,7 @@ class Body:
     floats: frozenset[bytes]
 
 
-def settings(attrs: Mapping[str, Any]) -> int:
+def attribute_hash(attrs: Mapping[str, Any]) -> int:
     """Hashes an op's attributes. The token of a stateless Python call differs with each trace."""
     names = sorted(name for name in attrs if not name.startswith("_") and name != "token")
     return hash(tuple((name, attrs[name].SerializeToString(deterministic=True)) for name in names))
@@ -65,7 +65,7 @@ def _body(function: str) -> Body:
             dtype = tf.as_dtype(node.attr["dtype"].type) if node.op == "Const" else None
             if dtype is not None and dtype == tf.string:  # messages quote the names of tensors
                 continue
-            hashes[node.name] = hash((node.op, settings(node.attr), *inputs))
+            hashes[node.name] = hash((node.op, attribute_hash(node.attr), *inputs))
             if dtype is not None and dtype.is_floating:
                 value = tf.make_ndarray(node.attr["value"].tensor)
                 floats |= {value.tobytes()} if value.any() else set()

@@ -108,7 +108,7 @@ def new_context(seed: Any = None) -> RecomputeContext:
 
 
 @contextlib.contextmanager
-def switched(on: bool) -> Iterator[Switch]:
+def recomputation_switch(on: bool) -> Iterator[Switch]:
     """Lets this thread's regions and tiled layers recompute during the block, or run plainly."""
     before, _STACK.switch = _STACK.switch, Switch(on)
     try:
@@ -121,3 +121,11 @@ def may_recompute() -> bool:
     """False if recomputation is switched off, and in forward mode, which keeps no activations."""
     _STACK.switch.asked += 1
     return _STACK.switch.on and not internals.in_forward_mode()
+
+
+def is_training(kwargs: dict[str, Any]) -> bool:
+    """Tells whether a layer called with these keywords trains, by its own word or its caller's."""
+    training = kwargs.get("training")
+    if training is None:
+        training = getattr(internals.copy_keras_scopes()[1], "training", None)
+    return training is not None and training is not False

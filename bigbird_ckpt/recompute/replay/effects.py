@@ -3,18 +3,19 @@
 import dataclasses
 import enum
 import functools
-import sys
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime import hooks, internals
 
 CONTROL_FLOW = frozenset(
     [prefix + name for prefix in ("", "Stateless") for name in ("If", "While", "Case")]
     + ["PartitionedCall", "StatefulPartitionedCall"]
 )
+_TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
 _PYTHON = ("EagerPyFunc", "PyFunc")
 # Marked as stateful, but a second run gives the same result and changes nothing.
 _REPEATABLE = ("CheckNumerics", "DebugIdentity", "DestroyResourceOp", "CudnnRNN")
@@ -57,8 +58,8 @@ class Op:
         """Names the stream that the op draws on: its resources, or else the line that made it."""
         if self.handles:
             return (self.type, *map(internals.tensor_id, self.handles))
-        frame = sys._getframe()
-        while frame.f_back and _is_machinery(frame.f_globals.get("__name__", "")):
+        frame = hooks.calling_frame()
+        while frame.f_back and frame.f_code.co_filename.startswith(_TENSORFLOW):
             frame = frame.f_back
         return (self.type, frame.f_code.co_filename, frame.f_lineno)
 
@@ -68,10 +69,6 @@ class Op:
             return _explain(self.type)
         found = [name for function in self.functions for name in stateful_ops(function)]
         return _explain(found[0]) if found else None
-
-
-def _is_machinery(module: str) -> bool:
-    return module.startswith(("tensorflow.", "bigbird_ckpt.recompute."))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,11 +11,10 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import hooks, internals
-from bigbird_ckpt.recompute.runtime.gradients import after
+from bigbird_ckpt.recompute.runtime.gradients import delayed_until
 from bigbird_ckpt.recompute.runtime.ranks import Ranks, current_ranks
 from bigbird_ckpt.recompute.runtime.structures import by_id, tensors_in
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.recompute.tiling.tiles import pad_to_multiple
 
 
 class _Marked(threading.local):
@@ -35,7 +34,7 @@ def offloading(structure: Any) -> Iterator[None]:
         _MARKED.ids = before
 
 
-class Parked:
+class HostCopy:
     """A tensor's copy on the host.
 
     Attributes:
@@ -49,20 +48,20 @@ class Parked:
             self.anchor = tf.gather(x, tf.zeros([0], tf.int32))
         # Grappler would remove a plain identity, and the transfer with it.
         with tf.device(host), internals.stop_recording(), hooks.suspended():
-            self.tensor = after([x], [x])[0]
+            self.tensor = delayed_until([x], [x])[0]
 
     def fetch(self, grads: Sequence[Any]) -> tf.Tensor:
         """Returns the tensor on its own device, where it arrives only once `grads` exist."""
         with internals.stop_recording(), hooks.suspended():
             with tf.device(self._home):
-                ready = after(grads, [tf.constant(True)])[0]
+                ready = delayed_until(grads, [tf.constant(True)])[0]
             with tf.device(self._host):
                 late = tf.where(ready, self.tensor, tf.zeros([], self.tensor.dtype))
             with tf.device(self._home):
                 return tf.identity(late)
 
 
-class Scattered(Parked):
+class RankShare(HostCopy):
     """This rank's share of a tensor that all ranks have. Fetching gathers the shares."""
 
     def __init__(self, x: tf.Tensor, ranks: Ranks) -> None:
@@ -71,23 +70,23 @@ class Scattered(Parked):
             self.anchor = tf.gather(x, tf.zeros([0], tf.int32))
         with internals.stop_recording(), hooks.suspended():
             self._shape = keras.ops.shape(x)
-            flat = pad_to_multiple(tf.reshape(x, [-1]), ranks.size, axis=0)
+            flat = tf.pad(tf.reshape(x, [-1]), [[0, -math.prod(self._shape) % ranks.size]])
             # A slice would keep the whole tensor's buffer alive.
             self.tensor = tf.gather(tf.reshape(flat, [ranks.size, -1]), [ranks.rank])
 
     def fetch(self, grads: Sequence[Any]) -> tf.Tensor:
         with internals.stop_recording(), hooks.suspended():
-            flat = tf.reshape(self._ranks.all_gather(after(grads, [self.tensor])[0]), [-1])
+            flat = tf.reshape(self._ranks.all_gather(delayed_until(grads, [self.tensor])[0]), [-1])
             return tf.reshape(flat[: math.prod(self._shape)], self._shape)
 
 
-def park_marked(inputs: Sequence[tf.Tensor]) -> dict[int, Parked]:
+def offload_marked(inputs: Sequence[tf.Tensor]) -> dict[int, HostCopy]:
     """Parks the inputs that `offloading` listed, and returns them by id. Warns where it cannot."""
     marked = {key: x for key, x in by_id(inputs).items() if key in _MARKED.ids}
     _MARKED.ids = frozenset()
     if (ranks := current_ranks()).distributes:
-        return {key: Scattered(x, ranks) for key, x in marked.items()}
-    parked = {}
+        return {key: RankShare(x, ranks) for key, x in marked.items()}
+    offloaded = {}
     for key, x in marked.items() if internals.is_recording() else ():
         scope = x.device if tf.executing_eagerly() else internals.current_device()
         home = tf.DeviceSpec.from_string(scope)
@@ -100,8 +99,8 @@ def park_marked(inputs: Sequence[tf.Tensor]) -> dict[int, Parked]:
             _warn("the layers run on the CPU, so their inputs are in host memory already")
         else:
             host = home.replace(device_type="CPU", device_index=0)
-            parked[key] = Parked(x, home.to_string(), host.to_string())
-    return parked
+            offloaded[key] = HostCopy(x, home.to_string(), host.to_string())
+    return offloaded
 
 
 def _warn(cause: str) -> None:

@@ -6,19 +6,19 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.replay.context import RecomputeContext
+from bigbird_ckpt.recompute.replay.context import RecomputeContext, may_recompute, new_context
 from bigbird_ckpt.recompute.replay.journal import Handler, Journal, Replay, read_variable
 from bigbird_ckpt.recompute.replay.logits import logits_of, with_logits
-from bigbird_ckpt.recompute.replay.offload import park_marked
+from bigbird_ckpt.recompute.replay.offload import offload_marked
 from bigbird_ckpt.recompute.replay.surroundings import Surroundings
 from bigbird_ckpt.recompute.replay.watching import Watcher
 from bigbird_ckpt.recompute.replay.watching_eager import EagerWatcher
 from bigbird_ckpt.recompute.replay.watching_graph import GraphWatcher
-from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import (
     RecomputeError,
-    after,
     attach_gradient,
+    delayed_until,
     is_differentiable,
 )
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_mask, tensor_id
@@ -62,7 +62,7 @@ class Region:
         self._arguments = map_tensors(lambda x: x, (args, kwargs))
         given = by_id(tensors_in(self._arguments))
         self._masks = {key: get_keras_mask(x) for key, x in given.items()}
-        self._parked = park_marked(list(given.values()))
+        self._offloaded = offload_marked(list(given.values()))
         watcher = _watcher(self._journal)
         seen = internals.VariableWatcher()
         with internals.stop_recording(), seen, self._context, watcher.watching():
@@ -90,24 +90,24 @@ class Region:
         if not own or not self._sources:
             return result
         result = self._connect(result, own)
-        if self._parked and self._is_eager:
-            self._let_go()
+        if self._offloaded and self._is_eager:
+            self._release_device_inputs()
         return result
 
-    def _let_go(self) -> None:
-        """Holds the host's copies in place of the parked inputs. A graph frees those by itself."""
+    def _release_device_inputs(self) -> None:
+        """Holds the host's copies in place of the offloaded inputs. A graph frees those by itself."""
 
         def held(x: tf.Tensor) -> tf.Tensor:
-            return parked[tensor_id(x)].tensor if tensor_id(x) in parked else x
+            return offloaded[tensor_id(x)].tensor if tensor_id(x) in offloaded else x
 
-        parked = self._parked
+        offloaded = self._offloaded
         keys = {key: tensor_id(held(x)) for key, x in self._inputs.items()}
         self._arguments = map_tensors(held, self._arguments)
         self._sources = [held(x) for x in self._sources]
         self._inputs = by_id(map(held, self._inputs.values()))
         self._masks = {keys[key]: mask for key, mask in self._masks.items()}
         self._needed = {keys[key] for key in self._needed}
-        self._parked = {keys[key]: copy for key, copy in parked.items()}
+        self._offloaded = {keys[key]: copy for key, copy in offloaded.items()}
 
     def _outputs(self, result: Any, watcher: Watcher) -> list[tf.Tensor]:
         outputs = [y for y in tensors_in(result) + watcher.losses if is_differentiable(y)]
@@ -153,7 +153,7 @@ class Region:
 
     def _copies(self, grads: list[Any]) -> dict[int, tf.Tensor]:
         """Copies the inputs for the replay. In a graph the copies wait for the gradients."""
-        back = {key: copy.fetch(grads) for key, copy in self._parked.items()}
+        back = {key: copy.fetch(grads) for key, copy in self._offloaded.items()}
         late, inputs = {}, self._inputs | self._local | back
         if not tf.executing_eagerly():
             late = {key: x for key, x in inputs.items() if _may_wait(x)}
@@ -161,7 +161,7 @@ class Region:
             kept = (x for x in self._journal.tensors() if x.dtype.is_integer and x.shape.rank)
             seeds = (x for x in self._context.drawn_seeds() if tf.is_symbolic_tensor(x))
             late |= by_id([*kept, *seeds])
-            late = dict(zip(late, after(grads, list(late.values())), strict=True))
+            late = dict(zip(late, delayed_until(grads, list(late.values())), strict=True))
         for key, mask in self._masks.items():
             if mask is None and not (tf.executing_eagerly() or tf.is_symbolic_tensor(inputs[key])):
                 continue  # a branch or loop must hold it as a constant, as in the forward pass
@@ -232,3 +232,27 @@ def _total(parts: list[Any], first: list[Any]) -> Any:
         return total
     with tf.control_dependencies(first):
         return map_tensors(tf.identity, total)
+
+
+@internals.unconverted
+def run_region(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    name: str,
+    seed: Any = None,
+    source: Any = None,
+    training: bool = True,
+) -> Any:
+    """Calls a function as a region, or plainly where no backward pass can follow.
+
+    A graph can be differentiated after it is traced, so there only `training` False, with no tape
+    in sight, counts as inference. Forward mode keeps no activations and needs no region.
+    """
+    context = new_context(seed)
+    may_follow = internals.is_recording() or (training and not tf.executing_eagerly())
+    # Inside a region, both of its passes must run the same ops.
+    if (may_follow or hooks.any_active()) and may_recompute():
+        return Region(function, name, context, source).forward(args, kwargs)
+    with context:
+        return function(*args, **kwargs)

@@ -116,7 +116,7 @@ class Watcher(abc.ABC):
             if tf.distribute.has_strategy() and (replica := tf.distribute.get_replica_context()):
                 wanted += [(replica, internals.MERGE_CALL, self._merge_call)]
             if ranks.current_ranks().size > 1:
-                wanted += [(ranks, "exchange", self._exchange)]
+                wanted += [(ranks.exchange, hooks.BODY, self._exchange)]
             for owner, name, hook in wanted:
                 stack.enter_context(hooks.hooked(owner, name, hook))
             yield

@@ -69,7 +69,7 @@ class EagerWatcher(Watcher):
     def _derived(self) -> Iterable[tf.Tensor]:
         return [y for reference in self._made if (y := reference()) is not None]
 
-    def _saw(self, op_type: str, inputs: Iterable[Any], outputs: Iterable[Any]) -> None:
+    def _note_op(self, op_type: str, inputs: Iterable[Any], outputs: Iterable[Any]) -> None:
         tensors = [x for x in inputs if isinstance(x, EagerTensor)]
         for x in tensors:
             self.use(x)
@@ -85,7 +85,7 @@ class EagerWatcher(Watcher):
         if effect_of(op_type) is not Effect.PURE or any(isinstance(x, tf.Variable) for x in inputs):
             raise internals.TakeSlowPath
         result = proceed(context, op_type, *args)
-        self._saw(op_type, inputs, _leaves(_leaves([result])))
+        self._note_op(op_type, inputs, _leaves(_leaves([result])))
         return result
 
     def _execute(
@@ -114,13 +114,13 @@ class EagerWatcher(Watcher):
                 outputs = [
                     y if y.dtype == tf.resource else tf.raw_ops.Identity(input=y) for y in outputs
                 ]
-        self._saw(op_type, inputs, outputs)
+        self._note_op(op_type, inputs, outputs)
         return outputs or None
 
     def _record(self, proceed: Any, op_type: str, outputs: Any, inputs: Any, *rest: Any) -> Any:
         """Sees what passes a gradient on without being an op, such as a custom gradient."""
         if not self._busy and tf.executing_eagerly():
-            self._saw(op_type, inputs, outputs)
+            self._note_op(op_type, inputs, outputs)
         return proceed(op_type, outputs, inputs, *rest)
 
     def fingerprint(self, outputs: Sequence[tf.Tensor]) -> _Samples:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.replay import effects
-from bigbird_ckpt.recompute.replay.bodies import TRANSPARENT, body_of, settings
+from bigbird_ckpt.recompute.replay.bodies import TRANSPARENT, attribute_hash, body_of
 from bigbird_ckpt.recompute.replay.effects import Effect, Op
 from bigbird_ckpt.recompute.replay.journal import Handler, Result
 from bigbird_ckpt.recompute.replay.watching import Watcher
@@ -89,7 +89,7 @@ class GraphWatcher(Watcher):
     def _functions_behind(self, tensors: Iterable[tf.Tensor]) -> frozenset[str]:
         return frozenset().union(*(self._called.get(tensor_id(x), ()) for x in tensors))
 
-    def _saw(
+    def _note_op(
         self,
         name: str,
         inputs: Sequence[Any],
@@ -110,7 +110,7 @@ class GraphWatcher(Watcher):
             self._made += self._propagate(name, map(self._original, inputs), outputs)
 
     def _merged(self, inputs: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
-        self._saw("merge_call", inputs, outputs, tuple(map(self._hash, inputs)))
+        self._note_op("merge_call", inputs, outputs, tuple(map(self._hash, inputs)))
 
     def _create(
         self,
@@ -143,8 +143,8 @@ class GraphWatcher(Watcher):
         if functions:  # a tape changes a call's name and signature
             recipe: Any = (body_of(functions).floats, frozenset(hashes))
         else:
-            recipe = (op_type, hashes, result.entry or settings(attrs or {}))
-        self._saw(op_type, inputs, op.outputs, recipe, functions)
+            recipe = (op_type, hashes, result.entry or attribute_hash(attrs or {}))
+        self._note_op(op_type, inputs, op.outputs, recipe, functions)
         return op
 
     def _stand_in(self, result: Result, inputs: list[tf.Tensor]) -> Any:

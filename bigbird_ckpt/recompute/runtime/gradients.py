@@ -69,7 +69,7 @@ def _with_gradient(
     return list(results)
 
 
-def after(grads: Sequence[Any], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def delayed_until(grads: Sequence[Any], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Returns `tensors` unchanged, but computable only once `grads` exist.
 
     XLA drops control dependencies. It would then merge the recomputation with the forward pass

@@ -6,17 +6,22 @@ Other threads pass straight through.
 
 import contextlib
 import dataclasses
+import functools
 import inspect
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from bigbird_ckpt.recompute.runtime.internals import unconverted
 
 # A hook is called as hook(proceed, *args, **kwargs). `proceed` runs the hooks that were set
 # before it, and last the real function.
 Hook = Callable[..., Any]
+BODY = "__wrapped__"  # the attribute to hook on a `hookable` function
 _Key = tuple[int, str]
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class _Local(threading.local):
@@ -34,6 +39,7 @@ class _Patch:
 _LOCAL = _Local()
 _LOCK = threading.Lock()
 _PATCHES: dict[_Key, _Patch] = {}
+_DISPATCHERS: set[types.CodeType] = set()
 
 
 @contextlib.contextmanager
@@ -65,6 +71,27 @@ def suspended() -> Iterator[None]:
         _LOCAL.chains = chains
 
 
+def hookable(function: _F) -> _F:
+    """Lets `hooked(function, BODY, hook)` see each call of one of our own functions.
+
+    That holds wherever the function lives and however its callers import it.
+    """
+
+    @functools.wraps(function)
+    def through_hooks(*args: Any, **kwargs: Any) -> Any:
+        return getattr(through_hooks, BODY)(*args, **kwargs)
+
+    return cast(_F, through_hooks)
+
+
+def calling_frame() -> types.FrameType:
+    """Inside a hook, returns the frame that called the hooked function."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code not in _DISPATCHERS:
+        frame = frame.f_back
+    return frame.f_back or frame
+
+
 def any_active() -> bool:
     """Tells whether this thread has a hook set."""
     return bool(_LOCAL.chains)
@@ -79,6 +106,7 @@ def _acquire(owner: Any, name: str, key: _Key) -> _Patch:
             def dispatch(*args: Any, **kwargs: Any) -> Any:
                 return _LOCAL.chains.get(key, original)(*args, **kwargs)
 
+            _DISPATCHERS.add(dispatch.__code__)
             setattr(owner, name, unconverted(dispatch))
         _PATCHES[key].users += 1
         return _PATCHES[key]

@@ -291,7 +291,7 @@ def graph_steps(model: Functional) -> list[Any]:
     return [node for node in nodes if node.operation is not None and not node.is_input]
 
 
-def joined_with(layer: keras.layers.Layer) -> list[Any]:
+def connected_operations(layer: keras.layers.Layer) -> list[Any]:
     """Lists the other operations behind the symbolic tensors that a layer's outputs flow into."""
     nodes, seen = list(layer._inbound_nodes), set(layer._inbound_nodes)
 

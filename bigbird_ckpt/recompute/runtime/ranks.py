@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
 
 _FIRST_KEY = 2**30  # tf.distribute counts its own keys from 1
@@ -100,6 +100,7 @@ class Ranks:
         return attach_gradient([x], [x], backward)[0]
 
 
+@hooks.hookable
 def exchange(x: tf.Tensor, channel: dict[str, Any] | None, gather: bool = False) -> tf.Tensor:
     """Runs one collective op. A region runs it again in its replay, and keeps nothing of it."""
     if channel is None or channel["group_size"] == 1:
@@ -107,8 +108,9 @@ def exchange(x: tf.Tensor, channel: dict[str, Any] | None, gather: bool = False)
     channel = channel | {"ordering_token": [_token(internals.current_device())]}
     # Auto-clustering must leave it out, since XLA's collectives do not span CPU devices.
     with tf.xla.experimental.jit_scope(compile_ops=False):
-        if gather:
-            return tf.raw_ops.CollectiveGatherV2(input=x, **channel)
+        if gather:  # The op has no bfloat16 kernel, but it only moves bits.
+            bits = tf.bitcast(x, tf.float16) if x.dtype == tf.bfloat16 else x
+            return tf.bitcast(tf.raw_ops.CollectiveGatherV2(input=bits, **channel), x.dtype)
         wide = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
         total = tf.raw_ops.CollectiveReduceV2(input=wide, merge_op="Add", final_op="Id", **channel)
         return tf.cast(total, x.dtype)
@@ -121,11 +123,11 @@ def _token(device: str) -> tf.Tensor:
         return tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name="bigbird_ckpt_order")
 
 
-class _Rehearsal(threading.local):
+class _Simulation(threading.local):
     ranks: Ranks | None = None
 
 
-_ALONE, _REHEARSAL = Ranks(), _Rehearsal()
+_ALONE, _SIMULATION = Ranks(), _Simulation()
 _BY_STRATEGY: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
 
 
@@ -136,14 +138,14 @@ def assign_ranks(strategy: tf.distribute.Strategy, ranks: Ranks) -> None:
 
 def current_ranks() -> Ranks:
     """Returns the ranks that the calling code is one of."""
-    return _REHEARSAL.ranks or _BY_STRATEGY.get(tf.distribute.get_strategy().extended, _ALONE)
+    return _SIMULATION.ranks or _BY_STRATEGY.get(tf.distribute.get_strategy().extended, _ALONE)
 
 
 @contextlib.contextmanager
-def rehearsal(size: int, distributes: bool = False) -> Iterator[None]:
+def simulated_rank(size: int, distributes: bool = False) -> Iterator[None]:
     """Builds or runs one rank with no others, to measure it. Its results mean nothing."""
-    before, _REHEARSAL.ranks = _REHEARSAL.ranks, Ranks(size, distributes)
+    before, _SIMULATION.ranks = _SIMULATION.ranks, Ranks(size, distributes)
     try:
         yield
     finally:
-        _REHEARSAL.ranks = before
+        _SIMULATION.ranks = before

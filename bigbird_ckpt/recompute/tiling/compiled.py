@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.replay import effects
-from bigbird_ckpt.recompute.replay.offload import Parked, park_marked
+from bigbird_ckpt.recompute.replay.offload import HostCopy, offload_marked
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, after, attach_gradient
+from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, attach_gradient, delayed_until
 
 Tensors = dict[str, tf.Tensor]
 # function(settings, inputs, weights, constants)
@@ -42,17 +42,17 @@ class CompiledRegion:
             output = forward(inputs, weights, constants)
         _check_pure(forward)
         sources = tf.nest.flatten([inputs, weights])
-        parked = park_marked(list(inputs.values()))
-        saved = {name: parked.get(internals.tensor_id(x), x) for name, x in inputs.items()}
+        offloaded = offload_marked(list(inputs.values()))
+        saved = {name: offloaded.get(internals.tensor_id(x), x) for name, x in inputs.items()}
 
-        anchors = [x.anchor for x in parked.values()]
+        anchors = [x.anchor for x in offloaded.values()]
 
         def backward(grads: list[Any]) -> list[Any]:
             grad = tf.convert_to_tensor(grads[0])
-            back = {n: x.fetch([grad]) if isinstance(x, Parked) else x for n, x in saved.items()}
+            back = {n: x.fetch([grad]) if isinstance(x, HostCopy) else x for n, x in saved.items()}
             late = [back, constants]
             if internals.in_xla_context():  # both passes end up in one program
-                late = tf.nest.pack_sequence_as(late, after([grad], tf.nest.flatten(late)))
+                late = tf.nest.pack_sequence_as(late, delayed_until([grad], tf.nest.flatten(late)))
             with internals.stop_recording():
                 results = self._backward(late[0], weights, late[1], grad)
             return first_order_only(results, [grad, *tf.nest.flatten([back, weights]), *anchors])

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.gradients import after, attach_gradient
+from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator, untransposed_products
 
 Tensors = dict[str, tf.Tensor]
@@ -172,7 +172,7 @@ def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state
 
 def _zeros_after(tensors: list[tf.Tensor]) -> Callable[[Any, tf.DType], tf.Tensor]:
     """Returns a `tf.zeros` that waits. XLA would fill all layers' buffers as a step starts."""
-    zero = ~after(tensors, [tf.constant(True)])[0]
+    zero = ~delayed_until(tensors, [tf.constant(True)])[0]
     return lambda shape, dtype: tf.fill(shape, tf.cast(zero, dtype))
 
 

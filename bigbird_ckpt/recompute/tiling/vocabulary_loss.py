@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.gradients import after, attach_gradient
+from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
 from bigbird_ckpt.recompute.tiling.compiled import first_order_only
 from bigbird_ckpt.recompute.tiling.tiles import at_least_float32, check_tile_size, default_tile_size
 
@@ -81,7 +81,7 @@ def _tiled(inputs: list[tf.Tensor], ids: tf.Tensor, settings: tuple[float, int])
 
     def backward(grads: list[Any]) -> list[Any]:
         grad = tf.convert_to_tensor(grads[0])
-        hidden = after([grad], inputs[:1])[0] if internals.in_xla_context() else inputs[0]
+        hidden = delayed_until([grad], inputs[:1])[0] if internals.in_xla_context() else inputs[0]
         with internals.stop_recording():
             results = _backward(hidden, *inputs[1:], ids, log_total, grad, *settings)
         return first_order_only(results, [grad, *inputs])

@@ -40,15 +40,15 @@ def step_on(device, options, compiled=lambda f: f):
 
 @pytest.fixture
 def moves(monkeypatch):
-    """Notes the device of each parked tensor, and of each that comes back."""
-    found, fetch = [], offload.Parked.fetch
+    """Notes the device of each offloaded tensor, and of each that comes back."""
+    found, fetch = [], offload.HostCopy.fetch
 
     def noting(self, grads):
         back = fetch(self, grads)
         found.append((self.tensor.device[-5:], back.device[-5:]))
         return back
 
-    monkeypatch.setattr(offload.Parked, "fetch", noting)
+    monkeypatch.setattr(offload.HostCopy, "fetch", noting)
     return found
 
 

@@ -378,11 +378,11 @@ def test_pack_outputs():
     assert internals.pack_outputs(small_model(), [7]) == {"y": 7}
 
 
-def test_joined_with():
+def test_connected_operations():
     inputs, (left, right, apart) = keras.Input([4]), (layers.ReLU() for _ in range(3))
     apart(inputs)
     layers.Add()([left(inputs), right(inputs)])
-    found = internals.joined_with(left)
+    found = internals.connected_operations(left)
     assert right in found and apart not in found and left not in found
 
 

@@ -2,15 +2,15 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.replay.context import may_recompute, new_context
-from bigbird_ckpt.recompute.replay.region import Region
-from bigbird_ckpt.recompute.runtime import hooks, internals
+from bigbird_ckpt.recompute.layers.wrapper import Recompute
+from bigbird_ckpt.recompute.replay.region import run_region
+from bigbird_ckpt.recompute.runtime import internals
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -41,9 +41,7 @@ def recompute_grad(f: _F, seed: Any = None) -> _F:
     name = repr(getattr(f, "name", None) or getattr(f, "__qualname__", None) or f)
 
     @functools.cache
-    def as_layer() -> Any:
-        from bigbird_ckpt.recompute.layers.wrapper import Recompute  # which is built on this module
-
+    def as_layer() -> Callable[..., Any]:
         if isinstance(f, keras.layers.Layer):
             return Recompute(f)
         warnings.warn(
@@ -61,35 +59,3 @@ def recompute_grad(f: _F, seed: Any = None) -> _F:
         return run_region(internals.autograph_like_caller(f), args, kwargs, name, seed, source=f)
 
     return cast(_F, recomputed)
-
-
-def is_training(kwargs: dict[str, Any]) -> bool:
-    """Tells whether a layer called with these keywords trains, by its own word or its caller's."""
-    training = kwargs.get("training")
-    if training is None:
-        training = getattr(internals.copy_keras_scopes()[1], "training", None)
-    return training is not None and training is not False
-
-
-@internals.unconverted
-def run_region(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    name: str,
-    seed: Any = None,
-    source: Any = None,
-    training: bool = True,
-) -> Any:
-    """Calls a function as a region, or plainly where no backward pass can follow.
-
-    A graph can be differentiated after it is traced, so there only `training` False, with no tape
-    in sight, counts as inference. Forward mode keeps no activations and needs no region.
-    """
-    context = new_context(seed)
-    may_follow = internals.is_recording() or (training and not tf.executing_eagerly())
-    # Inside a region, both of its passes must run the same ops.
-    if (may_follow or hooks.any_active()) and may_recompute():
-        return Region(function, name, context, source).forward(args, kwargs)
-    with context:
-        return function(*args, **kwargs)

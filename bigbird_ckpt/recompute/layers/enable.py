@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import Layer
 
-from bigbird_ckpt.recompute.layers.layer_classes import plain_class, set_class, variant
+from bigbird_ckpt.recompute.layers.layer_classes import plain_class, recomputed_class, set_class
 from bigbird_ckpt.recompute.runtime import internals
 
 Selector = type | tuple[type, ...] | str | re.Pattern[str] | Callable[[Layer], bool] | None
@@ -89,8 +89,8 @@ def enable_recomputation(model: Layer, select: Selector = None) -> list[Layer]:
             f"{', '.join(list(inside)[:12]) or 'nothing'}{', ...' if len(inside) > 12 else ''}."
         )
     for layer, names in changes:
-        set_class(layer, variant(type(layer), names))
-    forget_traces(model)
+        set_class(layer, recomputed_class(type(layer), names))
+    reset_train_function(model)
     return list(chosen.values())
 
 
@@ -98,10 +98,10 @@ def disable_recomputation(model: Layer) -> None:
     """Undoes `enable_recomputation` and `add_gradient_recomputation` throughout a model."""
     for layer in [model, *internals.sublayers(model)]:
         set_class(layer, plain_class(type(layer)))
-    forget_traces(model)
+    reset_train_function(model)
 
 
-def forget_traces(model: Layer) -> None:
+def reset_train_function(model: Layer) -> None:
     """Makes `fit` trace the model again."""
     for layer in [model, *internals.sublayers(model)]:
         if isinstance(layer, keras.Model):

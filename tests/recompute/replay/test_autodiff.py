@@ -17,7 +17,7 @@ from keras import layers
 
 from bigbird_ckpt import RecomputingDropout, recompute_grad
 from bigbird_ckpt.recompute.runtime import hooks
-from bigbird_ckpt.recompute.runtime.gradients import after
+from bigbird_ckpt.recompute.runtime.gradients import delayed_until
 
 
 def block(dropout=layers.Dropout):
@@ -126,7 +126,7 @@ def test_autograph_leaves_the_machinery_alone(x):
         return recompute_grad(note)(x)
 
     tf.function(step)(x)
-    assert {"transform.py", "region.py"} <= {pathlib.Path(file).name for file in files}
+    assert {"functions.py", "region.py"} <= {pathlib.Path(file).name for file in files}
 
 
 def test_custom_gradient_inside_a_region(compare):
@@ -158,7 +158,9 @@ def test_jacobian(x, assert_same):
 )
 def test_the_dependency_changes_no_bit(dtype, grad, size, jit):
     value = tf.cast(tf.constant([-0.0, np.inf, np.nan, 1e-30, 3.0][:size]), dtype)
-    tied = tf.function(lambda g, v: after([g], [v])[0], jit_compile=jit)(tf.constant(grad), value)
+    tied = tf.function(lambda g, v: delayed_until([g], [v])[0], jit_compile=jit)(
+        tf.constant(grad), value
+    )
     assert tied.numpy().tobytes() == value.numpy().tobytes()
 
 
