@@ -1,22 +1,27 @@
 """Upstream's `params` dictionary, as a frozen and validated value."""
 
 import dataclasses
+import difflib
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.model_defaults import get_default_config
 from bigbird_ckpt.functional import primitives
 from bigbird_ckpt.text.tokenization import END_ID, PAD_ID, START_ID
 
 ATTENTION_TYPES = ("original_full", "simulated_sparse", "block_sparse")
-ATTENTION_RULES = ("upstream", "huggingface")
 FULL_ATTENTION_UP_TO = 512
 
 _MAY_BE_ZERO = ("num_rand_blocks", "pad_id", "start_id", "end_id")
+# Keys that upstream's scripts or our trainer add to `params`, and that are no flags.
+_RUN_KEYS = ("batch_size", "predict_batch_size", "derived_flags")
 _CHOICES = {
     "attention_type": ATTENTION_TYPES,
-    "attention_rules": ATTENTION_RULES,
+    "attention_rules": ("upstream", "huggingface"),
+    "pattern_length": ("document", "input"),
     "norm_type": ("postnorm", "prenorm"),
     "pooling": ("first", "mean"),
 }
@@ -51,6 +56,7 @@ class ModelConfig:
     layer_norm_epsilon: float = 1e-12
     skip_padding: bool = False
     attention_rules: str = "upstream"
+    pattern_length: str = "document"
     norm_before_dropout: bool = False
     pooler_act: str = "tanh"
     pooling: str = "first"
@@ -83,11 +89,8 @@ class ModelConfig:
                 isinstance(value, numbers.Real) and 0 <= float(value) < 1
             ):
                 raise ValueError(f"{field.name} must be at least 0 and below 1, not {value!r}.")
-        for name, known in _CHOICES.items():
-            if getattr(self, name) not in known:
-                raise ValueError(
-                    f"{name} must be one of {', '.join(known)}, not {getattr(self, name)!r}."
-                )
+        for name in _CHOICES:
+            check_choice(name, getattr(self, name))
         head_size(self.hidden_size, self.num_attention_heads)
         primitives.get_activation(self.hidden_act)
         primitives.get_activation(self.pooler_act)
@@ -101,6 +104,28 @@ class ModelConfig:
     def decoder_layers(self) -> int:
         """The number of layers in a decoder."""
         return self.num_decoder_layers or self.num_hidden_layers
+
+
+def check_choice(name: str, value: object) -> None:
+    """Raises `ValueError` unless `value` is one of the choices of the setting `name`."""
+    if value not in _CHOICES[name]:
+        raise ValueError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}.")
+
+
+def warn_of_near_misses(params: Mapping[str, object]) -> None:
+    """Warns of each key that is neither a flag nor a model's key, but is spelled almost like one.
+
+    Other unknown keys pass in silence, since upstream's users keep their own in `params`.
+    """
+    fields = [field.name for field in dataclasses.fields(ModelConfig)]
+    known = {*flag_table.defaults(), *get_default_config(), *fields, *_RUN_KEYS}
+    for name in params:
+        if name in known:
+            continue
+        spelling = str(name).lower().replace("-", "_")
+        if near := difflib.get_close_matches(spelling, sorted(known), 1, 0.85):
+            # Python shows a warning from one place once, however many models get these params.
+            warnings.warn(f"There is no setting {name!r}; did you mean {near[0]!r}?", stacklevel=1)
 
 
 def head_size(hidden_size: int, num_attention_heads: int) -> int:

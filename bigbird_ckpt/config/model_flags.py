@@ -20,6 +20,9 @@ ATTENTION = (
          choices=("original_full", "simulated_sparse", "block_sparse")),
     Flag("attention_rules", "upstream", "Whose random blocks and rules for lengths to follow.",
          choices=("upstream", "huggingface")),
+    Flag("pattern_length", "document",
+         "Under huggingface rules, what the sparse pattern follows: each document's own length, "
+         "or the padded input's.", choices=("document", "input")),
     Flag("block_size", 16, "Tokens in a block of sparse attention.", low=1),
     Flag("num_rand_blocks", 3, "Random blocks that each query block sees.", low=0),
 )

@@ -34,7 +34,7 @@ class EncoderLayer(TransformerLayer):
 
     Beyond upstream's arguments:
         tile_size: Compute and recompute this many tokens at a time. Results do not depend on it.
-        attention_rules: As in `MultiHeadedAttentionLayer`.
+        attention_rules, pattern_length, max_position_embeddings: As in `MultiHeadedAttentionLayer`.
         skip_padding: Give zeros at padded positions. Tiles of padding then cost nothing.
     """
 
@@ -57,6 +57,8 @@ class EncoderLayer(TransformerLayer):
         *,
         layer_norm_epsilon: float = 1e-12,
         attention_rules: str = "upstream",
+        pattern_length: str = "document",
+        max_position_embeddings: int = 4096,
         skip_padding: bool = False,
         tile_size: int | None = None,
         **kwargs: Any,
@@ -75,6 +77,8 @@ class EncoderLayer(TransformerLayer):
                 seed,
                 name="attention/self",
                 attention_rules=attention_rules,
+                pattern_length=pattern_length,
+                max_position_embeddings=max_position_embeddings,
                 dtype=self.dtype_policy,
             )
             self._add_parts(attention)
@@ -144,6 +148,8 @@ class EncoderStack(Stack):
                     name=f"layer_{index}",
                     layer_norm_epsilon=config.layer_norm_epsilon,
                     attention_rules=config.attention_rules,
+                    pattern_length=config.pattern_length,
+                    max_position_embeddings=config.max_position_embeddings,
                     skip_padding=config.skip_padding,
                     dtype=self.dtype_policy,
                 )

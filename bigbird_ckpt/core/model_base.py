@@ -6,7 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.config.model import ModelConfig, apply_length_rules, saved_params
+from bigbird_ckpt.config.model import (
+    ModelConfig,
+    apply_length_rules,
+    saved_params,
+    warn_of_near_misses,
+)
 from bigbird_ckpt.config.model_defaults import get_default_config
 from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.layers import costs
@@ -26,7 +31,7 @@ class BigBirdModel(ScopedLayer):
     A longer sparse one rounds its length up to whole blocks; an input of exactly
     `max_encoder_length` tokens then gives an output of the rounded length, as in upstream. Every
     other input keeps its length, and at real tokens gives what it would give if padded. With
-    `attention_rules="huggingface"` the sparse pattern follows each input's own length instead.
+    `attention_rules="huggingface"` the sparse pattern follows each document's own length.
     """
 
     embeder: EmbeddingLayer
@@ -37,6 +42,7 @@ class BigBirdModel(ScopedLayer):
 
     def __init__(self, params: Mapping[str, Any], name: str | None = None, **kwargs: Any) -> None:
         params = as_flags(params)
+        warn_of_near_misses(params)
         own = apply_length_rules(params)
         config = ModelConfig.from_params(own)
         super().__init__(name=name or config.scope, **kwargs)

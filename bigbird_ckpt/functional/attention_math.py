@@ -2,6 +2,10 @@
 
 Token masks are int32: `REAL`, `PADDING`, or `ABSENT` for places that only fill up a tile.
 Queries, keys and values arrive as (batch, length, heads, head size).
+
+A sparse pattern is a `table` of the key blocks that each query block sees, (1, blocks, heads,
+slots). Where each document has its own, the table has a row for each, and `last_block`, (batch,),
+tells where each one ends.
 """
 
 import dataclasses
@@ -12,9 +16,10 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.functional.primitives import widened
+from bigbird_ckpt.functional.random_plans import FIXED_SLOTS, NO_BLOCK, most_full_blocks
 from bigbird_ckpt.recompute.replay.dropout import dropout_at
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile
+from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile, map_tiles
 
 REAL, PADDING, ABSENT = 1, 0, -1
 _MASKED, _EXCLUDED = -10000.0, -1e9
@@ -101,10 +106,14 @@ def full_attention(
     allowed = tf.cast((query_mask == REAL)[:, None, :, None] & (key_mask == REAL), tf.float32)
     if pair_mask is not None:
         allowed *= tf.cast(heads_first(pair_mask), tf.float32)
+    repeats = 0.0
     if "table" in shared:
-        places = tile.start + tf.range(keras.ops.shape(queries)[1])
-        allowed *= _sparse_pairs(spec, shared["table"], places, keras.ops.shape(key_mask)[3])
-    bias = tf.where(key_mask == ABSENT, _EXCLUDED, (1 - allowed) * _MASKED)
+        sizes = keras.ops.shape(queries)[1], keras.ops.shape(key_mask)[3]
+        counts = _sparse_counts(spec, tile, shared, *sizes)
+        allowed *= tf.minimum(counts, 1)
+        if "last_block" in shared:  # in `transformers`, a block that is listed twice counts twice
+            repeats = tf.math.log(tf.maximum(counts, 1))
+    bias = tf.where(key_mask == ABSENT, _EXCLUDED, (1 - allowed) * _MASKED + repeats)
     probabilities = tf.nn.softmax(_scores(heads_first(queries), tile.own(shared["keys"]), bias))
     probabilities = dropout_at(
         probabilities,
@@ -115,14 +124,31 @@ def full_attention(
     return heads_first(_average(probabilities, tile.own(shared["values"])))
 
 
-def _sparse_pairs(spec: AttentionSpec, table: tf.Tensor, places: tf.Tensor, keys: int) -> tf.Tensor:
-    last = table.shape[0] - 1
-    query_blocks = tf.minimum(places // spec.block_size, last)
-    listed = tf.reduce_max(tf.one_hot(tf.gather(table, query_blocks), last + 1), axis=2)
-    is_global = (query_blocks == 0) | (query_blocks == last)
-    by_block = tf.where(is_global[:, None, None], 1.0, listed)
-    by_key = tf.gather(by_block, tf.minimum(tf.range(keys) // spec.block_size, last), axis=2)
-    return tf.transpose(by_key, [1, 0, 2])[None]
+def _pattern(tile: Tile, shared: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the table and the last block of the tile's examples, or the one that all share."""
+    if "last_block" in shared:
+        return tile.own(shared["table"]), tile.own(shared["last_block"])
+    return shared["table"], tf.constant([shared["table"].shape[1] - 1])
+
+
+def _is_short(table: tf.Tensor, last_block: tf.Tensor) -> tf.Tensor:
+    return last_block < most_full_blocks(table.shape[3] - FIXED_SLOTS)
+
+
+def _sparse_counts(
+    spec: AttentionSpec, tile: Tile, shared: Mapping[str, tf.Tensor], queries: int, keys: int
+) -> tf.Tensor:
+    """Returns how often each query sees each key, (examples or 1, heads, queries, keys)."""
+    table, last = _pattern(tile, shared)
+    blocks = table.shape[1]
+    query_blocks = tf.minimum((tile.start + tf.range(queries)) // spec.block_size, blocks - 1)
+    listed = tf.reduce_sum(tf.one_hot(tf.gather(table, query_blocks, axis=1), blocks), axis=3)
+    sees_all = (query_blocks == 0) | (query_blocks == last[:, None])
+    if "last_block" in shared:
+        sees_all |= _is_short(table, last)[:, None]
+    by_block = tf.where(sees_all[..., None, None], 1.0, listed)
+    key_blocks = tf.minimum(tf.range(keys) // spec.block_size, blocks - 1)
+    return heads_first(tf.gather(by_block, key_blocks, axis=3))
 
 
 def to_blocks(spec: AttentionSpec, x: tf.Tensor, columns: bool = False) -> tf.Tensor:
@@ -132,10 +158,18 @@ def to_blocks(spec: AttentionSpec, x: tf.Tensor, columns: bool = False) -> tf.Te
     return tf.transpose(blocked, [0, 1, 3, 4, 2] if columns else [0, 1, 3, 2, 4])
 
 
-def global_rows(spec: AttentionSpec, x: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-    """Returns the first block of `x`, followed by the last block of the model's full length."""
-    size = spec.block_size
-    last = keras.ops.minimum((table.shape[0] - 1) * size, keras.ops.shape(x)[1] - size)
+def global_rows(spec: AttentionSpec, x: tf.Tensor, pattern: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """Returns the first block of `x`, followed by the last block of each example's pattern."""
+    size, table = spec.block_size, pattern["table"]
+    if "last_block" in pattern:
+        batch, length, *rest = keras.ops.shape(x)
+        blocks = tf.reshape(x, [batch * (length // size), size, *rest])
+        chosen = tf.range(batch)[:, None] * (length // size) + pattern["last_block"][:, None] * [
+            0,
+            1,
+        ]
+        return tf.reshape(tf.gather(blocks, tf.reshape(chosen, [-1])), [batch, 2 * size, *rest])
+    last = keras.ops.minimum((table.shape[1] - 1) * size, keras.ops.shape(x)[1] - size)
     inner = x.shape.rank - 2
     final = tf.slice(x, [0, last, *[0] * inner], [-1, size, *[-1] * inner])
     return tf.concat([x[:, :size], final], axis=1)
@@ -158,13 +192,74 @@ def global_share(
 
 
 def join_shares(shares: Tensors) -> tf.Tensor:
-    """Returns the global rows' result, (batch, heads, 2 x block size, head size)."""
+    """Returns attention's result from `_softmax_parts` of several sets of keys, along axis 1."""
     skipped, peaks = shares["total"] == 0, tf.stop_gradient(shares["peak"])
     peaks = tf.where(skipped, tf.cast(_EXCLUDED, peaks.dtype), peaks)
     weights = tf.exp(peaks - tf.reduce_max(peaks, 1, keepdims=True))
     total = tf.reduce_sum(weights * shares["total"], axis=1)
     # The total is at least 1, unless the example is all padding.
     return tf.reduce_sum(weights * shares["share"], axis=1) / tf.maximum(total, 0.5)
+
+
+def _listed_keys_values(
+    spec: AttentionSpec, tile: Tile, batch: int, listed: tf.Tensor, shared: Mapping[str, tf.Tensor]
+) -> Tensors:
+    """Gathers `keys`, `values` and their `bias` for rows of a table, and joins each row's slots."""
+    size, columns = spec.block_size, keeps_columns(not tile.is_whole)
+    _, rows, heads, slots = keras.ops.shape(listed)
+    blocks = keras.ops.shape(shared["key_mask"])[1] // size
+    exists = (listed >= 0) & (listed < blocks)
+    examples = tile.example + tf.range(batch)
+    chosen = examples[:, None, None, None] * blocks + tf.where(exists, listed, 0)
+
+    def gather(name: str) -> tf.Tensor:
+        found = tf.gather(shared[name], tf.reshape(chosen * heads + tf.range(heads)[:, None], [-1]))
+        width = found.shape[1 if columns else 2]
+        if not columns:
+            return tf.reshape(found, [batch, rows, heads, slots * size, width])
+        found = tf.transpose(tf.reshape(found, [-1, slots, width, size]), [0, 2, 1, 3])
+        return tf.reshape(found, [batch, rows, heads, width, slots * size])
+
+    is_real = tf.gather(tf.reshape(shared["key_mask"], [-1, size]), chosen) == REAL
+    bias = tf.where(is_real & exists[..., None], 0.0, _MASKED)
+    bias = tf.reshape(bias, [batch, rows, heads, 1, slots * size])
+    return {"keys": gather("keys"), "values": gather("values"), "bias": bias}
+
+
+def _with_unlisted_blocks(
+    spec: AttentionSpec,
+    tile: Tile,
+    queries: tf.Tensor,
+    parts: Tensors,
+    result: tf.Tensor,
+    shared: Mapping[str, tf.Tensor],
+) -> tf.Tensor:
+    """Completes full attention in short documents, which may have more blocks than there are slots.
+
+    Wider tables would slow every document down. Here only the first query blocks do more work,
+    and the tiles of a long document skip it.
+    """
+    table, last = _pattern(tile, shared)
+    heads, slots = table.shape[2:]
+    most, columns = most_full_blocks(slots - FIXED_SLOTS), keeps_columns(not tile.is_whole)
+    is_needed = (last >= slots) & _is_short(table, last)
+    unlisted = tf.tile(tf.range(slots, most)[None, None, None], [1, 1, heads, 1])
+    listed = tf.where(is_needed[:, None, None, None], unlisted, NO_BLOCK)
+    memory = _listed_keys_values(spec, tile, keras.ops.shape(queries)[0], listed, shared)
+    memory["is_seen"] = memory.pop("bias") == 0
+
+    def attend(_: Tile, rows: Tensors, own: Tensors) -> Tensors:
+        bias = tf.where(own["is_seen"], 0.0, _EXCLUDED)
+        return _softmax_parts(rows["queries"], own["keys"], own["values"], bias, columns)
+
+    first = queries[:, :most]
+    wanted = None if tile.is_whole else tf.broadcast_to(is_needed[:, None], first.shape[:2])
+    tile_size = None if tile.is_whole else first.shape[1]
+    further = map_tiles(attend, {"queries": first}, memory, tile_size, wanted)
+    both = {name: tf.stack([x[:, :most], further[name]], 1) for name, x in parts.items()}
+    if queries.shape[1] is not None and queries.shape[1] <= most:
+        return join_shares(both)
+    return tf.concat([join_shares(both), result[:, most:]], 1)
 
 
 def sparse_attention(
@@ -179,32 +274,22 @@ def sparse_attention(
     `shared` holds `keys` and `values` as `to_blocks` gives them, with the first three axes as one;
     `key_mask`, `table` and `global`, which is the result of `join_shares`.
     """
-    size, table = spec.block_size, shared["table"]
+    size, (table, last) = spec.block_size, _pattern(tile, shared)
     blocked = to_blocks(spec, queries)
-    batch, own_blocks, heads, _, width = keras.ops.shape(blocked)
-    blocks, last = keras.ops.shape(shared["key_mask"])[1] // size, table.shape[0] - 1
+    batch, own_blocks = keras.ops.shape(blocked)[:2]
     query_blocks = tile.start // size + tf.range(own_blocks)
-    listed = tf.gather(table, tf.minimum(query_blocks, last))
-    exists = (listed >= 0) & (listed < blocks)
-    examples = tile.example + tf.range(batch)
-    chosen = examples[:, None, None, None] * blocks + tf.where(exists, listed, 0)
-    key_count, columns = table.shape[2] * size, keeps_columns(not tile.is_whole)
-
-    def gather(name: str) -> tf.Tensor:
-        rows = tf.gather(shared[name], tf.reshape(chosen * heads + tf.range(heads)[:, None], [-1]))
-        if not columns:
-            return tf.reshape(rows, [batch, own_blocks, heads, key_count, width])
-        rows = tf.transpose(tf.reshape(rows, [-1, table.shape[2], width, size]), [0, 2, 1, 3])
-        return tf.reshape(rows, [batch, own_blocks, heads, width, key_count])
-
-    is_real = tf.gather(tf.reshape(shared["key_mask"], [-1, size]), chosen) == REAL
-    bias = tf.where(is_real & exists[..., None], 0.0, _MASKED)
-    bias = tf.reshape(bias, [batch, own_blocks, heads, 1, key_count])
-    parts = _softmax_parts(blocked, gather("keys"), gather("values"), bias, columns)
-    result = tf.cast(parts["share"] / parts["total"], queries.dtype)
+    listed = tf.gather(table, tf.minimum(query_blocks, table.shape[1] - 1), axis=1)
+    memory = _listed_keys_values(spec, tile, batch, listed, shared)
+    parts = _softmax_parts(blocked, **memory, columns=keeps_columns(not tile.is_whole))
+    result = parts["share"] / parts["total"]
+    if "last_block" in shared and table.shape[3] > FIXED_SLOTS:
+        result = _with_unlisted_blocks(spec, tile, blocked, parts, result, shared)
+    result = tf.cast(result, queries.dtype)
 
     first, final = tf.split(tf.cast(tile.own(shared["global"]), result.dtype)[:, None], 2, axis=3)
     place = query_blocks[:, None, None, None]
-    result = tf.where(place == 0, first, tf.where(place == last, final, result))
+    result = tf.where(
+        place == 0, first, tf.where(place == last[:, None, None, None, None], final, result)
+    )
     result = tf.reshape(tf.transpose(result, [0, 1, 3, 2, 4]), keras.ops.shape(queries))
     return result * tf.cast(query_mask == REAL, result.dtype)[:, :, None, None]

@@ -19,7 +19,7 @@ from bigbird_ckpt.recompute.tiling.tiles import (
 )
 
 # What attention reads besides queries, keys and values. The first two are always there.
-CONSTANTS = ("mask", "key_mask", "pair_mask", "table", "attention_seed", "first_head")
+CONSTANTS = ("mask", "key_mask", "pair_mask", "table", "last_block", "attention_seed", "first_head")
 # From 32 MiB, glibc maps fresh pages for every tensor. More pieces take longer to trace.
 _PIECE_BYTES, _MOST_PIECES = 28 * 2**20, 8
 # project(weights, rows) gives `keys` and `values`, each (batch, length, heads, head size).
@@ -104,7 +104,7 @@ def _piece_lengths(spec: AttentionSpec, queries: tf.Tensor, table: tf.Tensor) ->
     batch, length, heads, width = queries.shape
     if length is None or has_accelerator() or internals.in_xla_context():
         return [length]
-    blocks, keys = length // spec.block_size, table.shape[2] * spec.block_size
+    blocks, keys = length // spec.block_size, table.shape[3] * spec.block_size
     block_bytes = 4 * (batch or 1) * heads * keys * max(spec.block_size, width)
     count = min(blocks * block_bytes // _PIECE_BYTES + 1, _MOST_PIECES, blocks)
     return [(blocks + i) // count * spec.block_size for i in range(count)]
@@ -144,7 +144,7 @@ def core_attention(
     source = {name: pad_to_multiple(inputs[name], key_unit) for name in ("keys", "values")}
     ends = None
     if spec.attention_type == "block_sparse":
-        ends = math.global_rows(spec, queries, shared["table"])
+        ends = math.global_rows(spec, queries, shared)
     shared |= prepare_keys_values(
         spec, lambda _, pair: pair, {}, source, shared["key_mask"], ends, tile_size and key_unit
     )

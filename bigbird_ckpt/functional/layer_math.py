@@ -227,7 +227,7 @@ def _tiled_keys_values(
     project = keys_values if is_cross else own_keys_values
     global_queries = None
     if attention.attention_type == "block_sparse":
-        ends = attention_math.global_rows(attention, source, masks["table"])
+        ends = attention_math.global_rows(attention, source, masks)
         ends = before(spec, w, _opened(spec, w | masks, ends))
         global_queries = split_heads(dense(w, "query", ends), attention.heads)
     # Under full attention a query that may see no key sees them all, so their values matter.

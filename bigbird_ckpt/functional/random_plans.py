@@ -1,11 +1,15 @@
 """The tables of random key blocks. They equal upstream's, on which its checkpoints depend."""
 
+import contextlib
 import functools
 
 import numpy as np
+import tensorflow as tf
 
 PAPER_LENGTHS = (1024, 2048, 3072, 4096)
+HUGGINGFACE_PAPER_LENGTHS = (1024, 3072, 4096)
 NO_BLOCK = -1
+FIXED_SLOTS = 5  # of a query block: the two global blocks, and its window of three
 
 
 class _Shortfall(Exception):
@@ -43,10 +47,16 @@ def _first(candidates: list[int], count: int) -> list[int]:
 
 
 def _paper_plan(
-    rng: np.random.RandomState, blocks: int, block_size: int, heads: int, count: int
+    rng: np.random.RandomState,
+    blocks: int,
+    block_size: int,
+    heads: int,
+    count: int,
+    positions: int = 4096,
 ) -> np.ndarray:
-    drawn = 4096 // block_size
-    highest = 1024 // block_size - 1 if block_size < 512 else drawn - 2
+    """Draws blocks for `positions` tokens, mostly from the first 1024. Keeps the first rows."""
+    drawn = positions // block_size
+    highest = min(1024 // block_size - 1, drawn - 2) if block_size < 512 else drawn - 2
     table = np.zeros((heads, drawn - 2, count), np.int32)
     pool = np.arange(1, highest + 1)
     for head in range(heads):
@@ -81,18 +91,55 @@ def _general_plan(
     return table[:, 1:-1]
 
 
-def huggingface_blocks(
-    length: int, block_size: int, heads: int, count: int, seed: int, training: bool
-) -> np.ndarray | None:
-    """Returns the table that `transformers` has for an input; None where it attends fully.
+def most_full_blocks(count: int) -> int:
+    """Returns the most blocks on which `transformers` attends fully, with `count` random ones."""
+    return FIXED_SLOTS + 2 * count
 
-    It draws blocks only in training. At inference every one of them is block 0.
+
+@functools.lru_cache(maxsize=256)
+def huggingface_plans(
+    length: int, block_size: int, heads: int, count: int, seed: int, positions: int
+) -> np.ndarray:
+    """Returns the general and the paper's plan as `transformers` draws them in training.
+
+    The result is int32 (2, blocks, heads, count), for the blocks of `length` tokens. A shorter
+    document has the first rows of the same plans. `positions` is `max_position_embeddings`.
     """
-    blocks = -(-length // block_size)
-    if blocks <= 5 + 2 * count:
-        return None
-    drawn = random_blocks(blocks * block_size, block_size, heads, count, seed) if training else None
-    return np.zeros((heads, blocks - 2, count), np.int32) if drawn is None else drawn
+    blocks = length // block_size
+    general = paper = _general_plan(np.random.RandomState(seed), blocks, block_size, heads, count)
+    if length >= min(HUGGINGFACE_PAPER_LENGTHS):
+        with contextlib.suppress(_Shortfall):
+            rng = np.random.RandomState(seed)
+            paper = _paper_plan(rng, blocks, block_size, heads, count, max(positions, length))
+    return np.pad([general, paper], [(0, 0), (0, 0), (1, 1), (0, 0)]).transpose(0, 2, 1, 3)
+
+
+def document_tables(
+    plans: np.ndarray, block_size: int, is_real: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns each document's own table, as `key_blocks` has it, and its last block.
+
+    A document ends at its last real token. One that is short enough for full attention lists its
+    first blocks in order; `attention_math.sparse_attention` adds those that find no slot.
+
+    Args:
+        plans: What `huggingface_plans` returns, or zeros of that shape at inference.
+        block_size: The tokens in a block.
+        is_real: Booleans (batch, length) that are False at padding.
+    """
+    _, blocks, heads, count = plans.shape
+    places = tf.range(tf.shape(is_real)[1])
+    last_block = tf.reduce_max(tf.where(is_real, places // block_size, 0), 1)
+    last, query = last_block[:, None, None, None], tf.range(blocks)[:, None, None]
+    window = query + [-1, 0, 1]
+    window = tf.where((window == 0) | (window == last), NO_BLOCK, window)
+    ends = tf.zeros([blocks, 1, 1], tf.int32) + last * [0, 1]
+    fixed = tf.tile(tf.concat([ends, window], 3), [1, 1, heads, 1])
+    is_paper = tf.reduce_any((last + 1) * block_size == HUGGINGFACE_PAPER_LENGTHS, 3, keepdims=True)
+    table = tf.concat([fixed, tf.where(is_paper, plans[1], plans[0])], 3)
+    return tf.where(
+        last < most_full_blocks(count), tf.range(FIXED_SLOTS + count), table
+    ), last_block
 
 
 def key_blocks(random: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.config.model import ATTENTION_RULES, ATTENTION_TYPES
+from bigbird_ckpt.config.model import ATTENTION_TYPES, check_choice
 from bigbird_ckpt.functional import attention_math, attention_passes, primitives, random_plans
 from bigbird_ckpt.functional.attention_math import REAL, AttentionSpec
 from bigbird_ckpt.functional.primitives import split_heads
@@ -31,8 +31,10 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
     full attention applies `attention_probs_dropout_prob`. Inputs are `input_size` wide: by
     default, as wide as all the heads together. A layer with a `twin` shares its projections.
 
-    With `attention_rules="huggingface"` the pattern is the one that `transformers` has for each
-    input's own length, or for the greatest if a traced function leaves that open.
+    With `attention_rules="huggingface"` each document gets the pattern that `transformers` gives
+    it alone and unpadded, in a model of `max_position_embeddings`. With `pattern_length="input"`
+    the whole batch instead gets the pattern for the input's length, padding included, or for the
+    greatest length if a traced function leaves that open.
 
     Attributes:
         rand_attn: The random key blocks, (heads, blocks - 2, num_rand_blocks), if sparse.
@@ -59,6 +61,8 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         *,
         input_size: int | None = None,
         attention_rules: str = "upstream",
+        pattern_length: str = "document",
+        max_position_embeddings: int = 4096,
         twin: "MultiHeadedAttentionLayer | None" = None,
         **kwargs: Any,
     ) -> None:
@@ -67,10 +71,8 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
                 f"attention_type must be one of {', '.join(ATTENTION_TYPES)}, "
                 f"not {attention_type!r}."
             )
-        if attention_rules not in ATTENTION_RULES:
-            raise ValueError(
-                f"attention_rules must be {' or '.join(ATTENTION_RULES)}, not {attention_rules!r}."
-            )
+        check_choice("attention_rules", attention_rules)
+        check_choice("pattern_length", pattern_length)
         seed = random.randrange(2**31) if seed is None else seed  # kept, so that saving keeps it
         arguments = constructor_arguments(locals())
         super().__init__(name=name, **kwargs)
@@ -137,16 +139,30 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
             return self.spec
         return dataclasses.replace(self.spec, attention_type="original_full", block_size=1)
 
-    def _table_for(self, length: int | None, training: bool | None) -> np.ndarray | None:
-        given = dict(self._arguments)
-        if given["attention_rules"] == "upstream":
-            return self._table
-        blocks = random_plans.huggingface_blocks(
-            length or given["from_seq_length"],
-            *(self.block_size, self.num_attention_heads, given["num_rand_blocks"]),
-            *(given["seed"], bool(training)),
-        )
-        return None if blocks is None else random_plans.key_blocks(blocks)
+    def _pattern(self, key_mask: tf.Tensor, own_heads: slice, training: bool) -> Tensors:
+        """Returns the sparse pattern as `attention_math` takes it; nothing for full attention."""
+        assert self._table is not None
+        given, table = dict(self._arguments), self._table
+        size, count = self.block_size, given["num_rand_blocks"]
+        if given["attention_rules"] == "huggingface":
+            length = key_mask.shape[1] or given["from_seq_length"]
+            blocks = -(-length // size)
+            if blocks <= random_plans.most_full_blocks(count):
+                return {}
+            plan = (size, self.num_attention_heads, count, given["seed"])
+            if given["pattern_length"] == "document":
+                plans = np.zeros((2, blocks, self.num_attention_heads, count), np.int32)
+                if training:
+                    longest, positions = len(table) * size, given["max_position_embeddings"]
+                    plans = random_plans.huggingface_plans(longest, *plan, positions)[:, :blocks]
+                tables, last_block = random_plans.document_tables(
+                    plans[:, :, own_heads], size, key_mask == REAL
+                )
+                return {"table": tables, "last_block": last_block}
+            drawn = random_plans.random_blocks(blocks * size, *plan) if training else None
+            zeros = np.zeros((self.num_attention_heads, blocks - 2, count), np.int32)
+            table = random_plans.key_blocks(zeros if drawn is None else drawn)
+        return {"table": tf.constant(table[None, :, own_heads])}
 
     def tensors(self) -> Tensors:
         """Returns the weights of the three projections."""
@@ -172,8 +188,8 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         if self._table is not None:
             limit = len(self._table) * self.block_size
             found["mask"] = within_length(found["mask"], limit)
-            if (table := self._table_for(queries.shape[1], training)) is not None:
-                found["table"] = tf.constant(table[:, first : first + self._own_heads])
+            own_heads = slice(first, first + self._own_heads)
+            found |= self._pattern(found["key_mask"], own_heads, bool(training))
         if pairs is not None and self.spec_for(found).attention_type != "block_sparse":
             pairs = tf.stop_gradient(pairs)
             size = [

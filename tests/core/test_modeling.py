@@ -207,3 +207,13 @@ def test_bad_inputs_are_explained():
     with pytest.raises(tf.errors.InvalidArgumentError, match="vocab_size is 50"):
         model(IDS + 50)
     assert np.isnan(tf.function(model, jit_compile=True)(IDS + 50)[1]).all()
+
+
+@pytest.mark.parametrize("model_class", [BertModel, TransformerModel])
+def test_a_mistyped_key_is_reported_and_other_keys_pass(model_class):
+    small = {"vocab_size": 9, "hidden_size": 12, "intermediate_size": 4, "num_hidden_layers": 1}
+    with pytest.warns(UserWarning) as caught:
+        model_class(small | {"use_gradient_checkpoint": True, "batch_size": 2, "my_note": ""})
+    assert [str(warning.message) for warning in caught] == [
+        "There is no setting 'use_gradient_checkpoint'; did you mean 'use_gradient_checkpointing'?"
+    ]

@@ -32,17 +32,19 @@ def configure(folder, **changes):
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_encoders_and_their_heads_agree_with_transformers(name, assert_same):
-    expected, model = np.load(MODELS / name / "expected.npz"), from_pretrained(MODELS / name)
+    expected, padded = np.load(MODELS / name / "expected.npz"), {"pattern_length": "input"}
+    model = from_pretrained(MODELS / name, **padded)
     ids, real = expected["ids"], expected["mask"]
     assert isinstance(model, BertModel)
     assert_same(model(ids)[0][real], expected["hidden"][real], 1e-4)
-    assert_same(from_pretrained(MODELS / name, "classifier")(ids)[1], expected["log_probs"], 1e-4)
+    classifier = from_pretrained(MODELS / name, "classifier", **padded)
+    assert_same(classifier(ids)[1], expected["log_probs"], 1e-4)
 
 
 def test_a_sharded_bfloat16_pegasus_agrees_and_generates_the_same(assert_same):
     folder = MODELS / "bigbird_pegasus"
     expected = np.load(folder / "expected.npz")
-    model = from_pretrained(folder, max_decoder_length=6, beam_size=1)
+    model = from_pretrained(folder, max_decoder_length=6, beam_size=1, pattern_length="input")
     (_, logits, generated), hidden = model(expected["ids"], expected["targets"])
     assert_same(hidden[expected["mask"]], expected["hidden"][expected["mask"]], 1e-4)
     log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
@@ -75,6 +77,10 @@ def test_an_export_has_the_tensors_and_settings_that_came_in(name, tmp_path):
 def test_an_export_that_would_disagree_is_refused(bert, tmp_path):
     with pytest.raises(ValueError, match="--pooling=first"):
         save_pretrained(from_pretrained(bert, "classifier", pooling="mean"), tmp_path / "out")
+    with pytest.raises(ValueError, match="--pattern_length=document"):
+        save_pretrained(
+            from_pretrained(MODELS / "big_bird", pattern_length="input"), tmp_path / "out"
+        )
     with pytest.raises(ValueError, match="in the way"):
         save_pretrained(from_pretrained(bert), bert)
     assert [path.name for path in tmp_path.iterdir()] == ["bert"]

@@ -95,6 +95,11 @@ def _kind(model: keras.layers.Layer) -> tuple[str, str]:
             "which uses no random blocks at inference. Give --attention_rules=huggingface, and "
             "evaluate again under it"
         )
+    if is_sparse and config.pattern_length != "document":
+        _refuse(
+            "where the sparse pattern follows each document's own length, and not our padding. "
+            "Give --pattern_length=document, and evaluate again under it"
+        )
     has_decoder = len(backbone.stacks) > 1
     if (config.norm_type == "prenorm") != has_decoder:
         _refuse("whose BigBird is postnorm as an encoder alone, and prenorm with a decoder")
