@@ -16,7 +16,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.functional.primitives import widened
-from bigbird_ckpt.functional.random_plans import FIXED_SLOTS, NO_BLOCK, most_full_blocks
+from bigbird_ckpt.functional.random_plans import FIXED_SLOTS, most_full_blocks
 from bigbird_ckpt.recompute.replay.dropout import dropout_at
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile, map_tiles
@@ -175,24 +175,27 @@ def global_rows(spec: AttentionSpec, x: tf.Tensor, pattern: Mapping[str, tf.Tens
     return tf.concat([x[:, :size], final], axis=1)
 
 
+def _joined_blocks(blocked: tf.Tensor, columns: bool) -> tf.Tensor:
+    """Turns what `to_blocks` gives into one matrix for each example and head."""
+    batch, blocks, heads, rows, width = keras.ops.shape(blocked)
+    order = [0, 2, 3, 1, 4] if columns else [0, 2, 1, 3, 4]
+    matrix = [rows, blocks * width] if columns else [blocks * rows, width]
+    return tf.reshape(tf.transpose(blocked, order), [batch, heads, *matrix])
+
+
 def global_share(
     queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, key_mask: tf.Tensor, columns: bool
 ) -> Tensors:
     """Attends from the global rows to one tile of blocked keys. `join_shares` weighs the tiles."""
-    batch, _, heads, width = keras.ops.shape(queries)
-    _, blocks, size = keras.ops.shape(key_mask)
-    order = [0, 2, 3, 1, 4] if columns else [0, 2, 1, 3, 4]
-    matrix = [width, blocks * size] if columns else [blocks * size, width]
-    keys, values = (
-        tf.reshape(tf.transpose(x, order), [batch, heads, *matrix]) for x in (keys, values)
-    )
+    batch, blocks, size = keras.ops.shape(key_mask)
+    keys, values = (_joined_blocks(x, columns) for x in (keys, values))
     bias = tf.reshape(tf.where(key_mask == REAL, 0.0, _MASKED), [batch, 1, 1, blocks * size])
     parts = _softmax_parts(heads_first(queries), keys, values, bias, columns)
     return {name: x[:, None] for name, x in parts.items()}
 
 
 def join_shares(shares: Tensors) -> tf.Tensor:
-    """Returns attention's result from `_softmax_parts` of several sets of keys, along axis 1."""
+    """Returns the global rows' result, (batch, heads, 2 x block size, head size)."""
     skipped, peaks = shares["total"] == 0, tf.stop_gradient(shares["peak"])
     peaks = tf.where(skipped, tf.cast(_EXCLUDED, peaks.dtype), peaks)
     weights = tf.exp(peaks - tf.reduce_max(peaks, 1, keepdims=True))
@@ -201,65 +204,61 @@ def join_shares(shares: Tensors) -> tf.Tensor:
     return tf.reduce_sum(weights * shares["share"], axis=1) / tf.maximum(total, 0.5)
 
 
-def _listed_keys_values(
-    spec: AttentionSpec, tile: Tile, batch: int, listed: tf.Tensor, shared: Mapping[str, tf.Tensor]
+def unlisted_blocks(
+    blocked: Tensors, blocked_mask: tf.Tensor, pattern: Mapping[str, tf.Tensor], columns: bool
 ) -> Tensors:
-    """Gathers `keys`, `values` and their `bias` for rows of a table, and joins each row's slots."""
-    size, columns = spec.block_size, keeps_columns(not tile.is_whole)
-    _, rows, heads, slots = keras.ops.shape(listed)
-    blocks = keras.ops.shape(shared["key_mask"])[1] // size
-    exists = (listed >= 0) & (listed < blocks)
-    examples = tile.example + tf.range(batch)
-    chosen = examples[:, None, None, None] * blocks + tf.where(exists, listed, 0)
+    """Returns the keys and values that full attention on a short document has no table slots for.
 
-    def gather(name: str) -> tf.Tensor:
-        found = tf.gather(shared[name], tf.reshape(chosen * heads + tf.range(heads)[:, None], [-1]))
-        width = found.shape[1 if columns else 2]
-        if not columns:
-            return tf.reshape(found, [batch, rows, heads, slots * size, width])
-        found = tf.transpose(tf.reshape(found, [-1, slots, width, size]), [0, 2, 1, 3])
-        return tf.reshape(found, [batch, rows, heads, width, slots * size])
+    Wider tables would slow every document down. `blocked` holds `keys` and `values` as `to_blocks`
+    gives them. The result is empty unless each document has its own pattern.
+    """
+    table = pattern["table"]
+    slots = table.shape[3]
+    count = most_full_blocks(slots - FIXED_SLOTS) - slots
+    if "last_block" not in pattern or not count:
+        return {}
 
-    is_real = tf.gather(tf.reshape(shared["key_mask"], [-1, size]), chosen) == REAL
-    bias = tf.where(is_real & exists[..., None], 0.0, _MASKED)
-    bias = tf.reshape(bias, [batch, rows, heads, 1, slots * size])
-    return {"keys": gather("keys"), "values": gather("values"), "bias": bias}
+    def taken(x: tf.Tensor) -> tf.Tensor:
+        x = x[:, slots : slots + count]
+        missing = count - keras.ops.shape(x)[1]
+        x = tf.pad(x, [[0, 0], [0, missing], *[[0, 0]] * (x.shape.rank - 2)])
+        return tf.ensure_shape(x, [None, count, *x.shape[2:]])
+
+    is_seen = (taken(blocked_mask) == REAL) & _is_short(table, pattern["last_block"])[:, None, None]
+    batch, _, size = keras.ops.shape(is_seen)
+    found = {"unlisted_mask": tf.reshape(is_seen, [batch, 1, 1, 1, count * size])}
+    for name, x in blocked.items():
+        found[f"unlisted_{name}"] = _joined_blocks(taken(x), columns)[:, None]
+    return found
 
 
 def _with_unlisted_blocks(
-    spec: AttentionSpec,
-    tile: Tile,
-    queries: tf.Tensor,
-    parts: Tensors,
-    result: tf.Tensor,
-    shared: Mapping[str, tf.Tensor],
+    tile: Tile, queries: tf.Tensor, parts: Tensors, shared: Mapping[str, tf.Tensor]
 ) -> tf.Tensor:
-    """Completes full attention in short documents, which may have more blocks than there are slots.
+    """Returns attention's result from `parts`, with what `unlisted_blocks` adds to it.
 
-    Wider tables would slow every document down. Here only the first query blocks do more work,
-    and the tiles of a long document skip it.
+    Only the first query blocks do more work, and the tiles of a long document skip it.
     """
-    table, last = _pattern(tile, shared)
-    heads, slots = table.shape[2:]
-    most, columns = most_full_blocks(slots - FIXED_SLOTS), keeps_columns(not tile.is_whole)
-    is_needed = (last >= slots) & _is_short(table, last)
-    unlisted = tf.tile(tf.range(slots, most)[None, None, None], [1, 1, heads, 1])
-    listed = tf.where(is_needed[:, None, None, None], unlisted, NO_BLOCK)
-    memory = _listed_keys_values(spec, tile, keras.ops.shape(queries)[0], listed, shared)
-    memory["is_seen"] = memory.pop("bias") == 0
+    most = most_full_blocks(shared["table"].shape[3] - FIXED_SLOTS)
+    memory = {name: tile.own(shared[f"unlisted_{name}"]) for name in ("keys", "values", "mask")}
 
     def attend(_: Tile, rows: Tensors, own: Tensors) -> Tensors:
-        bias = tf.where(own["is_seen"], 0.0, _EXCLUDED)
+        bias, columns = tf.where(own["mask"], 0.0, _EXCLUDED), keeps_columns(not tile.is_whole)
         return _softmax_parts(rows["queries"], own["keys"], own["values"], bias, columns)
 
-    first = queries[:, :most]
-    wanted = None if tile.is_whole else tf.broadcast_to(is_needed[:, None], first.shape[:2])
-    tile_size = None if tile.is_whole else first.shape[1]
+    first, tile_size, wanted = queries[:, :most], None, None
+    if not tile.is_whole:  # a block at a time: XLA would hoist the work out of a loop of one turn
+        tile_size, wanted = 1, tf.fill(first.shape[:2], tf.reduce_any(memory["mask"]))
+    listed = {name: x[:, :most] for name, x in parts.items()}
     further = map_tiles(attend, {"queries": first}, memory, tile_size, wanted)
-    both = {name: tf.stack([x[:, :most], further[name]], 1) for name, x in parts.items()}
+    lead = tf.stop_gradient(further["peak"] - listed["peak"])
+    lead = tf.where(further["total"] == 0, tf.cast(_EXCLUDED, lead.dtype), lead)
+    old, new = tf.sigmoid(-lead), tf.sigmoid(lead)  # in the ratio of the peaks' exponentials
+    total = old * listed["total"] + new * further["total"]
+    result = listed["share"] * (old / total) + further["share"] * (new / total)
     if queries.shape[1] is not None and queries.shape[1] <= most:
-        return join_shares(both)
-    return tf.concat([join_shares(both), result[:, most:]], 1)
+        return result
+    return tf.concat([result, parts["share"][:, most:] / parts["total"][:, most:]], 1)
 
 
 def sparse_attention(
@@ -272,19 +271,35 @@ def sparse_attention(
     """Attends to the key blocks that `table` lists, and puts the global rows in their places.
 
     `shared` holds `keys` and `values` as `to_blocks` gives them, with the first three axes as one;
-    `key_mask`, `table` and `global`, which is the result of `join_shares`.
+    `key_mask`, the pattern, `global`, which is the result of `join_shares`, and what
+    `unlisted_blocks` returns.
     """
     size, (table, last) = spec.block_size, _pattern(tile, shared)
     blocked = to_blocks(spec, queries)
-    batch, own_blocks = keras.ops.shape(blocked)[:2]
+    batch, own_blocks, heads, _, width = keras.ops.shape(blocked)
+    blocks, slots = keras.ops.shape(shared["key_mask"])[1] // size, table.shape[3]
     query_blocks = tile.start // size + tf.range(own_blocks)
     listed = tf.gather(table, tf.minimum(query_blocks, table.shape[1] - 1), axis=1)
-    memory = _listed_keys_values(spec, tile, batch, listed, shared)
-    parts = _softmax_parts(blocked, **memory, columns=keeps_columns(not tile.is_whole))
-    result = parts["share"] / parts["total"]
-    if "last_block" in shared and table.shape[3] > FIXED_SLOTS:
-        result = _with_unlisted_blocks(spec, tile, blocked, parts, result, shared)
-    result = tf.cast(result, queries.dtype)
+    exists = (listed >= 0) & (listed < blocks)
+    examples = tile.example + tf.range(batch)
+    chosen = examples[:, None, None, None] * blocks + tf.where(exists, listed, 0)
+    key_count, columns = slots * size, keeps_columns(not tile.is_whole)
+
+    def gather(name: str) -> tf.Tensor:
+        rows = tf.gather(shared[name], tf.reshape(chosen * heads + tf.range(heads)[:, None], [-1]))
+        if not columns:
+            return tf.reshape(rows, [batch, own_blocks, heads, key_count, width])
+        rows = tf.transpose(tf.reshape(rows, [-1, slots, width, size]), [0, 2, 1, 3])
+        return tf.reshape(rows, [batch, own_blocks, heads, width, key_count])
+
+    is_real = tf.gather(tf.reshape(shared["key_mask"], [-1, size]), chosen) == REAL
+    bias = tf.where(is_real & exists[..., None], 0.0, _MASKED)
+    bias = tf.reshape(bias, [batch, own_blocks, heads, 1, key_count])
+    parts = _softmax_parts(blocked, gather("keys"), gather("values"), bias, columns)
+    if "unlisted_mask" in shared:
+        result = tf.cast(_with_unlisted_blocks(tile, blocked, parts, shared), queries.dtype)
+    else:
+        result = tf.cast(parts["share"] / parts["total"], queries.dtype)
 
     first, final = tf.split(tf.cast(tile.own(shared["global"]), result.dtype)[:, None], 2, axis=3)
     place = query_blocks[:, None, None, None]

@@ -44,7 +44,7 @@ def prepare_keys_values(
     project: Projection,
     weights: Tensors,
     source: Tensors,
-    key_mask: tf.Tensor,
+    masks: Tensors,
     global_queries: tf.Tensor | None,
     tile_size: int | None = None,
     wanted: tf.Tensor | None = None,
@@ -53,9 +53,9 @@ def prepare_keys_values(
     """Returns what `attend` needs to know of the whole `source` sequence.
 
     That includes the result of block-sparse attention's global rows, which see every key.
-    `wanted` and `handed_on` are those of `map_tiles`.
+    `masks` holds `key_mask` and the sparse pattern. `wanted` and `handed_on` are those of `map_tiles`.
     """
-    columns = math.keeps_columns(bool(tile_size))
+    key_mask, columns = masks["key_mask"], math.keeps_columns(bool(tile_size))
     if tile_size:  # a token costs less in this pass, and each tile leaves a share of those rows
         tiles = (key_mask.shape[1] or tile_size) // tile_size
         most = min(max(4 * default_tile_size() // tile_size, 1), 4)
@@ -87,7 +87,9 @@ def prepare_keys_values(
         tf.reduce_any(blocked_mask == math.REAL, 2),
         handed_on=list(memory),
     )
-    rows = {name: tf.reshape(shares.pop(name), [-1, *x.shape[-2:]]) for name, x in memory.items()}
+    memory = {name: shares.pop(name) for name in memory}
+    rows = {name: tf.reshape(x, [-1, *x.shape[-2:]]) for name, x in memory.items()}
+    rows |= math.unlisted_blocks(memory, blocked_mask, masks, columns)
     return others | rows | {"global": math.join_shares(shares)}
 
 
@@ -146,7 +148,7 @@ def core_attention(
     if spec.attention_type == "block_sparse":
         ends = math.global_rows(spec, queries, shared)
     shared |= prepare_keys_values(
-        spec, lambda _, pair: pair, {}, source, shared["key_mask"], ends, tile_size and key_unit
+        spec, lambda _, pair: pair, {}, source, shared, ends, tile_size and key_unit
     )
 
     def one_tile(tile: Tile, own: Tensors, whole: Tensors) -> Tensors:

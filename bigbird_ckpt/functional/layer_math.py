@@ -242,7 +242,7 @@ def _tiled_keys_values(
         lambda weights, rows: project(spec, weights, rows["x"]),
         _only(w | masks, *needed),
         {"x": source},
-        masks["key_mask"],
+        masks,
         global_queries,
         tile_size,
         wanted,
