@@ -11,11 +11,12 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["bigbird_ckpt", "bigbird_ckpt.*"]),
+    py_modules=["bigbird_ckpt_launcher"],
     package_data={"bigbird_ckpt": ["py.typed"]},
     python_requires=">=3.11",
     install_requires=[
         "absl-py>=2.1",
-        "charset-normalizer>=3.3",
+        "chardet>=7.4",
         "filelock>=3.12",
         "huggingface-hub>=0.34",
         "ijson>=3.2",
@@ -26,6 +27,7 @@ setup(
         "pyarrow>=15",
         "rouge-score>=0.1.2",
         "safetensors>=0.4.3",
+        "scikit-learn>=1.4",
         "sentencepiece>=0.2",
         "tensorboard>=2.20",
         "tensorflow>=2.20,<2.23",
@@ -42,5 +44,5 @@ setup(
         "plot": ["matplotlib"],
         "benchmark": ["torch", "transformers", "matplotlib", "keras-hub"],
     },
-    entry_points={"console_scripts": ["bigbird-ckpt = bigbird_ckpt.cli:main"]},
+    entry_points={"console_scripts": ["bigbird-ckpt = bigbird_ckpt_launcher:main"]},
 )

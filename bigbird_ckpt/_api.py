@@ -19,7 +19,7 @@ from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout, stateless_
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.tiling.vocabulary_loss import vocabulary_loss
 from bigbird_ckpt.tasks import from_pretrained
-from bigbird_ckpt.training.strategies import MultiWorkerStrategy
+from bigbird_ckpt.training.stepping.strategies import MultiWorkerStrategy
 
 __all__ = [
     "BertModel",

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
 from bigbird_ckpt.commands.table import COMMANDS, Command
 from bigbird_ckpt.config import flag_parsing
@@ -45,18 +46,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(command: Command, arguments: Sequence[str]) -> None:
     params = command.params(arguments)
-    tf = _import_tensorflow()
+    tf = import_tensorflow()
     try:
         with _messages_on_stderr():
-            results = importlib.import_module(command.module).run(params)
+            importlib.import_module(command.module).run(params)
     except tf.errors.ResourceExhaustedError as error:
         raise MemoryError(
             "Out of memory; give --use_gradient_checkpointing, or lower the batch sizes and raise "
             "--gradient_accumulation_steps."
         ) from error
-    for name, value in (results or {}).items():
-        if name != "format_version":
-            print(f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}")
 
 
 @contextlib.contextmanager
@@ -74,16 +72,29 @@ def _messages_on_stderr() -> Iterator[None]:
         logger.propagate = propagate
 
 
-def _import_tensorflow() -> ModuleType:
+def import_tensorflow() -> ModuleType:
     """Imports TensorFlow without its start-up messages, unless `TF_CPP_MIN_LOG_LEVEL` is 0."""
     if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
-        return importlib.import_module("tensorflow")
+        return _import_alone()
     # Some messages are written to the descriptor before that setting is read.
     stderr = os.dup(2)
     with tempfile.TemporaryFile() as sink:
         os.dup2(sink.fileno(), 2)
         try:
-            return importlib.import_module("tensorflow")
+            return _import_alone()
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)
+
+
+def _import_alone() -> ModuleType:
+    """Keras imports these packages if they are installed: 100 MiB that no command needs of it."""
+    optional = ("IPython", "jax", "matplotlib", "pandas", "scipy", "sklearn")
+    hidden: dict[str, Any] = {name: None for name in optional if name not in sys.modules}
+    sys.modules.update(hidden)
+    try:
+        importlib.import_module("keras")
+        return importlib.import_module("tensorflow")
+    finally:
+        for name in hidden:
+            del sys.modules[name]

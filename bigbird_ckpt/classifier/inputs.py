@@ -1,12 +1,16 @@
 """Labelled documents as `[CLS] text [SEP]` ids."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
 from bigbird_ckpt.classifier.labels import Labels, class_number, find_labels
+from bigbird_ckpt.classifier.problems import Problem, SingleLabel
+from bigbird_ckpt.config.settings import DataSettings
+from bigbird_ckpt.data.examples import Ids, Shape
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
+from bigbird_ckpt.data.records import Record
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.files.paths import PathLike
@@ -20,34 +24,39 @@ def prepare(text: str, substitute_newline: str | None) -> str:
     return text.replace("\n", substitute_newline) if substitute_newline else text
 
 
-def encode(text: str, vocabulary: Vocabulary, length: int) -> tuple[list[int], bool]:
-    """Returns at most `length` ids from the start of a prepared text, and whether it was cut."""
+def encode(record: Record, vocabulary: Vocabulary, data: DataSettings) -> tuple[list[Ids], bool]:
+    """Returns a document's ids, followed by its token types if it is a pair, and if it was cut."""
+    length, text = data.max_encoder_length, prepare(record.text("text"), data.substitute_newline)
+    if length < 3:
+        raise ValueError(f"max_encoder_length is {length}; [CLS], text and [SEP] need at least 3.")
+    if "text_pair" in record.columns:
+        second = prepare(record.text("text_pair"), data.substitute_newline)
+        return vocabulary.encode_pair(text, second, length)
     ids, cut = vocabulary.encode_start(text, length - 2)
-    return [vocabulary.special("cls"), *ids, vocabulary.special("sep")], cut
+    return [[vocabulary.special("cls"), *ids, vocabulary.special("sep")]], cut
 
 
 def tokenize(
-    split: Split,
+    records: Iterable[Record],
     vocabulary: Vocabulary,
-    length: int,
-    substitute_newline: str | None,
-    labels: Labels,
+    data: DataSettings,
+    problem: Problem,
+    is_pair: bool = False,
     tmp_dir: PathLike | None = None,
 ) -> TokenStore:
-    """Encodes a split, keeping the start of long documents, and logs how many were cut."""
-    if length < 3:
-        raise ValueError(f"max_encoder_length is {length}; [CLS], text and [SEP] need at least 3.")
-    truncated = 0
+    """Encodes each record as ids, target and, for a pair, token types. Logs how many were cut."""
+    length, truncated = data.max_encoder_length, 0
 
-    def examples() -> Iterator[tuple[list[int], list[int]]]:
+    def examples() -> Iterator[list[Ids]]:
         nonlocal truncated
-        for record in split:
-            ids, cut = encode(prepare(record.text("text"), substitute_newline), vocabulary, length)
+        for record in records:
+            (ids, *types), cut = encode(record, vocabulary, data)
             truncated += cut
-            yield ids, [labels.number(record)]
+            yield [ids, problem.target(record), *types]
 
-    store = TokenStore(examples(), [(length,), ()], tmp_dir, [vocabulary.special("pad")])
-    _log.info("%s: %d documents, %d cut to %d tokens.", split, len(store), truncated, length)
+    shapes: list[Shape] = [(length,), problem.shape, *[(length,)] * is_pair]
+    store = TokenStore(examples(), shapes, tmp_dir, [vocabulary.special("pad")])
+    _log.info("%s: %d documents, %d cut to %d tokens.", records, len(store), truncated, length)
     return store
 
 
@@ -73,9 +82,9 @@ def input_fn_builder(
     labels = Labels(tf.int32.max)
     if any(class_number(record.value("label")) is None for record in split):
         labels = find_labels(Split(data_dir, "train", _COLUMNS), labels)[0]
-    settings = max_encoder_length, substitute_newline, labels
+    settings = DataSettings(max_encoder_length, substitute_newline), SingleLabel(labels)
     return build_input_fn(
-        lambda vocabulary, folder: tokenize(split, vocabulary, *settings, folder),
+        lambda vocabulary, folder: tokenize(split, vocabulary, *settings, tmp_dir=folder),
         vocab_model_file,
         is_training,
         tmp_dir,

@@ -5,16 +5,15 @@ import logging
 import re
 import reprlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bigbird_ckpt.data.records import Record
-from bigbird_ckpt.data.splits import Split
 
 MAX_LABELS, MAX_NAME_LENGTH = 100_000, 200
 
 _log = logging.getLogger(__name__)
-_NUMBER = re.compile(r"[-+]?\d{1,18}([.,]\d*)?([eE][-+]?\d{1,2})?")
+_NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
 
 
 def class_number(value: Any) -> float | None:
@@ -43,6 +42,12 @@ def _name(record: Record) -> str:
     if len(name) > MAX_NAME_LENGTH:
         raise record.error(f"the label {reprlib.repr(name)} is too long; check --label_column.")
     return name
+
+
+def label_key(record: Record) -> str | float:
+    """Returns what is the same for all spellings of a record's label."""
+    number = class_number(record.value("label"))
+    return _key(_name(record)) if number is None else number
 
 
 class Labels:
@@ -88,16 +93,15 @@ class Labels:
 
 
 def find_labels(
-    split: Split, labels: Labels, fixed_count: bool = False, fixed_names: bool = False
-) -> tuple[Labels, set[int]]:
-    """Returns the classes of a training set, and those that occur in it. Checks every record.
+    split: Iterable[Record], labels: Labels, fixed_count: bool = False, fixed_names: bool = False
+) -> tuple[Labels, collections.Counter[int]]:
+    """Returns the classes of a training set, and how often each occurs in it.
 
     They are `labels` if the data fits those, and otherwise its own names in sorted order.
     """
     firsts: dict[Any, Record] = {}
     counts: collections.Counter[Any] = collections.Counter()
     for record in split:
-        record.text("text")
         number = class_number(record.value("label"))
         key = _key(_name(record)) if number is None else labels.number(record)
         if key not in firsts:
@@ -117,7 +121,7 @@ def find_labels(
     names = labels.names or range(labels.count)
     shown = [f"{names[index]} ({size})" for index, size in sorted(sizes.items())]
     _log.info("Labels: %s%s.", ", ".join(shown[:20]), ", ..." * (len(shown) > 20))
-    return labels, set(sizes)
+    return labels, sizes
 
 
 def _own_names(named: dict[str, Record], firsts: dict[Any, Record], count: int | None) -> Labels:

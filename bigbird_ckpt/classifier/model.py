@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.core import utils
-from bigbird_ckpt.core.modeling import BertModel
-from bigbird_ckpt.layers.base import ScopedLayer
+from bigbird_ckpt.classifier.problems import problem_class
+from bigbird_ckpt.config.task_table import SINGLE_LABEL
+from bigbird_ckpt.core.task_model import TaskModel
+from bigbird_ckpt.layers.base import ScopedLayer, create_initializer
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 
 
@@ -18,6 +19,7 @@ class ClassifierLossLayer(ScopedLayer):
 
     A call returns `(loss, log_probs)`, in float32 under mixed precision too. The loss is the mean
     over the batch, or 0 without labels. A label outside `range(num_labels)` makes it NaN.
+    Another `problem_type` has its own outputs and loss, as `classifier.problems` describes.
     """
 
     def __init__(
@@ -28,6 +30,7 @@ class ClassifierLossLayer(ScopedLayer):
         initializer: Any = None,
         use_bias: bool = True,
         name: str = "classifier",
+        problem_type: str = SINGLE_LABEL,
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
@@ -36,6 +39,7 @@ class ClassifierLossLayer(ScopedLayer):
         self.dropout_prob = dropout_prob
         self.initializer = keras.initializers.get(initializer or "glorot_uniform")
         self.use_bias = use_bias
+        self.problem_type, self.problem = problem_type, problem_class(problem_type)
         with self.own_scope():
             self.dropout = RecomputingDropout(dropout_prob, dtype=self.dtype_policy)
             self.kernel = self.add_weight(
@@ -50,10 +54,10 @@ class ClassifierLossLayer(ScopedLayer):
         logits = tf.matmul(self.dropout(input_tensor, training=training), self.kernel)
         if self.use_bias:
             logits += self.bias
-        log_probs = tf.nn.log_softmax(tf.cast(logits, self.variable_dtype))
+        outputs = self.problem.outputs(tf.cast(logits, self.variable_dtype))
         if labels is None:
-            return tf.zeros((), log_probs.dtype), log_probs
-        return tf.reduce_mean(cross_entropy(log_probs, labels)), log_probs
+            return tf.zeros((), outputs.dtype), outputs
+        return tf.reduce_mean(self.problem.losses(outputs, labels)), outputs
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -63,39 +67,43 @@ class ClassifierLossLayer(ScopedLayer):
             "dropout_prob": self.dropout_prob,
             "initializer": keras.initializers.serialize(self.initializer),
             "use_bias": self.use_bias,
+            "problem_type": self.problem_type,
         }
 
 
-def cross_entropy(log_probs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    """Returns each row's loss, and NaN where its label is not a class."""
-    labels = tf.cast(tf.reshape(labels, [-1, 1]), tf.int32)
-    chosen = tf.equal(labels, tf.range(log_probs.shape[-1]))
-    losses = -tf.reduce_sum(tf.where(chosen, log_probs, tf.zeros_like(log_probs)), -1)
-    return tf.where(tf.reduce_any(chosen, -1), losses, tf.constant(float("nan"), losses.dtype))
-
-
 @keras.saving.register_keras_serializable("bigbird_ckpt")
-class Classifier(ScopedLayer):
-    """`BertModel` with `ClassifierLossLayer`. A call returns `(loss, log_probs)`."""
+class Classifier(TaskModel):
+    """`BertModel` with `ClassifierLossLayer`. A call returns `(loss, log_probs)`.
+
+    With another `problem_type`, the second result is each class's own log-probability, or the
+    predicted number.
+    """
 
     def __init__(self, params: Mapping[str, Any], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.params = dict(params)
-        # The head reads position 0 alone, so nothing needs the output at padded positions.
-        self.bert = BertModel({**params, "skip_padding": True})
+        names = params.get("label_names")
+        count = params.get("num_labels") or (len(names) if names else 2)
+        if names and len(names) != count:
+            raise ValueError(
+                f"label_names has {len(names)} names, but num_labels is {count}; make them agree."
+            )
+        super().__init__(params, **kwargs)
+        config = self.bert.config
         self.head = ClassifierLossLayer(
-            params["hidden_size"],
-            params["num_labels"],
-            params["hidden_dropout_prob"],
-            utils.create_initializer(params["initializer_range"]),
-            name=f"{params['scope']}/classifier",
+            config.hidden_size,
+            count,
+            config.hidden_dropout_prob,
+            create_initializer(config.initializer_range),
+            name=f"{config.scope}/classifier",
+            problem_type=params.get("problem_type") or SINGLE_LABEL,
+            dtype=self.dtype_policy,
         )
 
     def call(
-        self, input_ids: tf.Tensor, labels: tf.Tensor | None = None, training: bool | None = None
+        self,
+        input_ids: tf.Tensor,
+        labels: tf.Tensor | None = None,
+        training: bool | None = None,
+        segment_ids: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        _, pooled = self.bert(input_ids, training=training)
+        _, pooled = self.bert(input_ids, segment_ids, training=training)
         return self.head(pooled, labels, training=training)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "params": dict(self.params)}

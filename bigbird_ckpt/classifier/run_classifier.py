@@ -13,18 +13,19 @@ if __name__ == "__main__":
 from bigbird_ckpt.classifier.inputs import input_fn_builder
 from bigbird_ckpt.classifier.model import ClassifierLossLayer
 from bigbird_ckpt.classifier.task import ClassifierTask
+from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.training import trainer
-from bigbird_ckpt.training.task import Params
+from bigbird_ckpt.training.task import Results
 
 __all__ = ["FLAGS", "ClassifierLossLayer", "input_fn_builder", "main", "run"]
 
 FLAGS = flags.FLAGS
 
 
-def run(params: Params) -> dict[str, float] | None:
+def run(params: Params) -> Results | None:
     """Runs with `params` over the flags' defaults, and returns the evaluation's results if any."""
-    return trainer.run(ClassifierTask(), params)
+    return trainer.run(ClassifierTask, params)
 
 
 def main(_: object = None) -> None:

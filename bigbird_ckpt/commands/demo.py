@@ -1,6 +1,5 @@
 """`bigbird-ckpt demo`: the main job from start to end, with nothing to download."""
 
-import collections
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +7,10 @@ from pathlib import Path
 
 from bigbird_ckpt.classifier import run_classifier
 from bigbird_ckpt.commands import demo_corpus, demo_memory
+from bigbird_ckpt.commands.train import table
+from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.files.paths import local_path
-from bigbird_ckpt.training.task import Params
 
 SETTINGS = {
     "max_encoder_length": 4096,
@@ -55,13 +55,14 @@ def _run_in(folder: Path) -> None:
         f"learns it from scratch, at {params['max_encoder_length']} tokens.\n",
         flush=True,
     )
-    labels = demo_corpus.write_corpus(data_dir)["test"]
+    demo_corpus.write_corpus(data_dir)
     results = run_classifier.run(params)
     assert results is not None
-    [(_, commonest)] = collections.Counter(labels).most_common(1)
+    print(table("package", results["classes"]))
     print(
         f"\nAccuracy on {results['examples']} documents from unseen files: "
-        f"{results['accuracy']:.1%} (the commonest class alone: {commonest / len(labels):.1%})\n\n"
+        f"{results['accuracy']:.1%} "
+        f"(the commonest class alone: {results['baseline_accuracy']:.1%})\n\n"
         f"Memory of a forward and backward pass over {params['train_batch_size']} x "
         f"{params['max_encoder_length']} tokens, beyond weights and gradients:",
         flush=True,

@@ -14,22 +14,21 @@ _MIN_LENGTH = 3_000
 _FILES_PER_PACKAGE = 28
 
 
-def write_corpus(folder: Path) -> dict[str, list[int]]:
-    """Writes `train.jsonl` and `test.jsonl`, and returns the labels of each.
+def write_corpus(folder: Path) -> None:
+    """Writes `train.jsonl` and `test.jsonl`.
 
     Long files are cut into several documents. Every fourth file goes to the test set whole, so no
     file is on both sides.
     """
     splits: dict[str, list[dict]] = {"train": [], "test": []}
-    for label, package in enumerate(PACKAGES):
+    for package in PACKAGES:
         for index, (name, source) in enumerate(_sources(package)):
             splits["test" if index % 4 == 1 else "train"] += [
-                {"text": text, "label": label, "file": name} for text in _documents(source)
+                {"text": text, "label": package, "file": name} for text in _documents(source)
             ]
     for split, examples in splits.items():
         with write_atomically(folder / f"{split}.jsonl") as file:
             file.writelines(json.dumps(example).encode() + b"\n" for example in examples)
-    return {split: [e["label"] for e in examples] for split, examples in splits.items()}
 
 
 def _sources(package: str) -> list[tuple[str, str]]:

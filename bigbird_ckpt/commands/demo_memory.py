@@ -8,9 +8,9 @@ import sys
 import tensorflow as tf
 
 from bigbird_ckpt.classifier.task import ClassifierTask
+from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.recompute.runtime.memory import step_memory
-from bigbird_ckpt.training import steps
-from bigbird_ckpt.training.task import Params
+from bigbird_ckpt.training.stepping import steps
 
 
 def measure(params: Params) -> int:
@@ -31,8 +31,8 @@ def measure(params: Params) -> int:
 
 
 def _serve() -> None:
-    params, task = json.load(sys.stdin), ClassifierTask()
-    step = steps.TrainStep(task, steps.build_model(task, params), params)
+    task = ClassifierTask(params := json.load(sys.stdin))
+    step = steps.TrainStep(task, task.build_model())
     shape = (params["train_batch_size"], params["max_encoder_length"])
     ids = tf.random.uniform(shape, 1, params["vocab_size"], tf.int32)
     print(step_memory(lambda: step.gradients((ids, tf.zeros(shape[0], tf.int32)))))

@@ -1,131 +1,115 @@
-"""`bigbird-ckpt predict`: labels or summaries for new documents, from a trained run."""
+"""`bigbird-ckpt predict`: answers for new documents, from a run or a published model."""
 
-import itertools
+import dataclasses
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from bigbird_ckpt.commands.table import PREDICTION_OVERRIDES
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.data.readers import read_file
-from bigbird_ckpt.data.records import Reading
-from bigbird_ckpt.data.store import TokenStore
-from bigbird_ckpt.data.writers import write_csv
+from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.data.formats.readers import read_file
+from bigbird_ckpt.data.formats.writers import Row, writer_for
+from bigbird_ckpt.data.records import Reading, Record
 from bigbird_ckpt.files.paths import local_path
-from bigbird_ckpt.files.writing import json_line, write_atomically
-from bigbird_ckpt.pretrained.archive import Archive, archive_of_run
-from bigbird_ckpt.tasks import TASKS
-from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training import checkpoints, inference, steps
-from bigbird_ckpt.training.layout import Layout
-from bigbird_ckpt.training.task import Params, PredictingTask
+from bigbird_ckpt.files.writing import write_atomically
+from bigbird_ckpt.pretrained.archive import archive_of_run
+from bigbird_ckpt.tasks import load_trained
+from bigbird_ckpt.training.prediction import Predictor
+from bigbird_ckpt.training.task import Results
 
 FORMAT_VERSION = 1
 
-_log = logging.getLogger(__name__)
-_TASKS = {name: task for name, task in TASKS.items() if isinstance(task, PredictingTask)}
-_USUAL_COLUMNS = {"classifier": ["text", "document"], "summarization": ["document", "text"]}
-_OVERRIDES = ("eval_batch_size", "beam_size", "alpha")
+
+@dataclasses.dataclass
+class Documents:
+    """The records of one file. Reading them notes which kinds of id they have."""
+
+    path: Path
+    reading: Reading
+    id_column: str | None
+    _id_types: set[type] = dataclasses.field(default_factory=set)
+
+    def __iter__(self) -> Iterator[Record]:
+        for number, record in enumerate(read_file(self.path, self.reading), 1):
+            key = self.key(record).get(self.id_column or "id", number)
+            self._id_types.add(str if isinstance(key, int) and abs(key) >= 2**63 else type(key))
+            yield record
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def key(self, record: Record) -> Results:
+        """Returns the record's id under its name, or nothing if it has none."""
+        name = self.id_column or "id"
+        own = dataclasses.replace(record, columns={"id": [name]})
+        return {name: own.key("id")} if self.id_column or own.has("id") else {}
+
+    def table_key(self, record: Record, number: int) -> Results:
+        """In a table all ids have one type, and a record without one gets its number."""
+        name = self.id_column or "id"
+        key = self.key(record).get(name, number)
+        return {
+            name: key if self._id_types in ({int}, {float}) else "" if key is None else str(key)
+        }
 
 
-def run(params: Params) -> None:
-    """Writes one JSON line or CSV row for each document of `input_file`, in order.
-
-    Every document is checked before the first is answered, and `output_file` appears only whole.
-    """
-    for name in ("run_dir", "input_file"):
-        if not params.get(name):
-            raise ValueError(f"--{name} is missing; give a path.")
+def checked_files(params: Params) -> tuple[Path, Path | None]:
+    """Returns `input_file`, which exists, and `output_file`, which may be written."""
+    if not params.get("input_file"):
+        raise ValueError("--input_file is missing; give a path.")
     source = local_path(params["input_file"], "input_file")
     if not source.is_file():
         raise ValueError(f"input_file {str(source)!r} is not a file.")
     target = local_path(params["output_file"], "output_file") if params.get("output_file") else None
-    checkpoint = _newest_checkpoint(local_path(params["run_dir"], "run_dir"))
-    inputs = (source, checkpoint.path)
-    if target and target.exists() and (not target.is_file() or any(map(target.samefile, inputs))):
+    if target and target.exists() and (not target.is_file() or target.samefile(source)):
         raise ValueError(f"output_file {str(target)!r} is an input or no plain file; use another.")
-    answers = _answers(checkpoint, source, params)
-    if target is None:
-        for answer in answers:
-            print(json.dumps(answer))  # ASCII, which every terminal and pipe can take.
-        return
-    first = next(answers)  # which reads the input, whose errors are not the output's
-    with write_atomically(target) as file:
-        if target.suffix.lower() == ".csv":
-            write_csv(file, _table(first, answers, checkpoint.manifest["params"]))
-        else:
-            file.writelines(map(json_line, itertools.chain([first], answers)))
+    return source, target
 
 
-def _table(first: Params, rest: Iterator[Params], params: Params) -> Iterator[list[Any]]:
-    """Yields a header and the rows. A document without an `id` gets its number, from 1."""
-    answer = "label" if "label" in first else "summary"
-    classes = params.get("label_names") or range(len(first.get("probabilities", ())))
-    yield ["id", answer, *(f"probability of {name}" for name in classes), "format_version"]
-    for number, row in enumerate(itertools.chain([first], rest), 1):
-        yield [row.get("id", number), row[answer], *row.get("probabilities", ()), FORMAT_VERSION]
-
-
-def _newest_checkpoint(path: Path) -> Archive:
-    checkpoint = Archive(path) if path.is_file() else archive_of_run(path)
-    if checkpoint is None:
-        raise ValueError(f"There is no checkpoint in {path}; give the --output_dir of a run.")
-    if checkpoint.manifest.get("task") not in _TASKS:
+def model_origin(params: Params) -> str:
+    """Returns what `run_dir` or `init_checkpoint` names."""
+    if bool(params.get("run_dir")) == bool(params.get("init_checkpoint")):
+        raise ValueError("Give either --run_dir or --init_checkpoint, to say which model answers.")
+    if not params.get("run_dir"):
+        return params["init_checkpoint"]
+    path = local_path(params["run_dir"], "run_dir").absolute()
+    if path.is_file():
+        return str(path)
+    if (best := archive_of_run(path)) is None:
         raise ValueError(
-            f"{checkpoint.path} is neither a classifier nor a summarizer; first give it to "
-            "classify or summarize as --init_checkpoint."
+            f"There is no checkpoint in {params['run_dir']}; give the --output_dir of a run."
         )
-    return checkpoint
+    return str(best.path)
 
 
-def _answers(checkpoint: Archive, source: Path, given: Params) -> Iterator[dict[str, Any]]:
-    task = _TASKS[checkpoint.manifest["task"]]
-    defaults = flag_table.defaults(task.name)
-    params = defaults | checkpoint.manifest["params"] | {"tensor_parallel_size": 1}
-    for name in _OVERRIDES:
-        if given.get(name) is not None:
-            if name not in defaults:
-                raise ValueError(f"--{name} has no effect on a {task.name}; leave it out.")
-            params[name] = given[name]
-    usual = [*filter(None, [params["text_column"]]), *_USUAL_COLUMNS[task.name]]
-    reading = Reading({"text": [given["text_column"]] if given.get("text_column") else usual})
-    vocabulary = Vocabulary(checkpoint.vocabulary)
-    documents = _tokenize(task, source, reading, vocabulary, params)
-    model = steps.build_model(task, params)
-    position = checkpoints.restore(checkpoint, checkpoints.named_state(model))
-    _log.info("Restored step %d from %s.", position.step, checkpoint.path)
-    rows = inference.each_row(
-        lambda batch: task.serve(model, *batch), documents, params, "Predicting", Layout()
-    )
-    for record, row in zip(read_file(source, reading), rows, strict=True):
-        if not all(np.isfinite(values).all() for values in row.values()):
-            raise ValueError(f"{checkpoint.path} gives results that are not finite; use another.")
-        key = {"id": record.key("id")} if record.has("id") else {}
-        yield {**key, **task.answer(row, vocabulary, params), "format_version": FORMAT_VERSION}
+def run(params: Params) -> None:
+    """Writes an answer for each document of `input_file`, in order.
 
+    Every document is checked before the first is answered, and `output_file` appears only whole.
+    """
+    flag_table.check_finite(params)
+    source, target = checked_files(params)
+    writer = target and writer_for(target)
+    given = {name: params[name] for name in PREDICTION_OVERRIDES if params.get(name) is not None}
+    task, model, vocabulary = load_trained(model_origin(params), given)
+    named = {"text": [given["text_column"]]} if "text_column" in given else {}
+    reading = Reading({**task.input_columns(), **named}, given.get("encoding"))
+    documents = Documents(source, reading, params.get("id_column"))
+    answers = Predictor(task, model, vocabulary).answers(documents)
 
-def _tokenize(
-    task: PredictingTask, source: Path, reading: Reading, vocabulary: Vocabulary, params: Params
-) -> TokenStore:
-    length, truncated = params["max_encoder_length"], 0
+    def rows() -> Iterator[Row]:
+        for number, (record, answer) in enumerate(answers, 1):
+            key = documents.key(record)
+            if writer and writer.is_table:
+                key, answer = documents.table_key(record, number), task.table_row(answer)
+            if clash := key.keys() & {*answer, "format_version"}:
+                raise ValueError(f"The answers have a {clash.pop()!r} too; rename that id column.")
+            yield {**key, **answer, "format_version": FORMAT_VERSION}
 
-    def texts() -> Iterator[str]:
-        for record in read_file(source, reading):
-            if record.has("id"):
-                record.key("id")
-            yield record.text("text")
-
-    def examples() -> Iterator[list[list[int]]]:
-        nonlocal truncated
-        for ids, cut in task.encode(texts(), vocabulary, params):
-            truncated += cut
-            yield [ids]
-
-    store = TokenStore(examples(), [(length,)], pads=[params["pad_id"]])
-    if not len(store):
-        raise ValueError(f"There are no documents in {source}; add some.")
-    _log.info("%s: %d documents, %d cut to %d tokens.", source, len(store), truncated, length)
-    return store
+    if not (target and writer):
+        for row in rows():
+            print(json.dumps(row))  # ASCII, which every terminal and pipe can take.
+        return
+    with write_atomically(target) as file:
+        writer.write(file, rows())

@@ -26,7 +26,7 @@ class Command:
         """Parses a command line. Where there is a `--task`, flags left out have its defaults."""
         values = flag_parsing.parse(self.groups, arguments)
         if self.task:
-            return flags.as_dictionary(self.task, values)
+            return flags.as_dictionary(self.task, values) | {"task": self.task}
         params = values.flag_values_dict()
         if "task" in params:
             for name, default in TASKS[params["task"]].defaults.items():
@@ -35,6 +35,12 @@ class Command:
             params[flag_table.GIVEN] = [name for name in params if values[name].present]
         return params
 
+
+# The flags of a run that `predict` may set otherwise.
+PREDICTION_OVERRIDES = (
+    *("text_column", "text_pair_column", "encoding", "max_encoder_length", "eval_batch_size"),
+    *("precision", "beam_size", "alpha", "max_decoder_length"),
+)
 
 # fmt: off
 _PLAN = {
@@ -46,41 +52,31 @@ _PLAN = {
     **GROUPS,
 }
 _PREDICT = (
-    Flag("run_dir", None, "The output_dir of a classifier or summarizer, or a checkpoint in it."),
-    Flag("input_file", None, "A JSON, CSV, TSV or TFRecord file, or .txt with a document a line."),
-    Flag("text_column", None, "The column or field of the documents. Unset, as in the run."),
-    Flag("output_file", None, "A .csv, or else JSON Lines, to write. Unset, standard output."),
-    Flag("eval_batch_size", None, "Documents at a time. Unset, as in the run.", int, low=1),
-    Flag("beam_size", None, "Sequences that the search keeps. Unset, as in the run.", int, low=1),
-    Flag("alpha", None, "Length penalty of beam search. Unset, as in the run.", float, low=0),
+    Flag("run_dir", None, "A run's output_dir, whose best model answers, or a checkpoint in it."),
+    Flag("init_checkpoint", None, "In place of a run: a Hugging Face model's name or folder."),
+    Flag("input_file", None, "A file in any format of training, or .txt with a document a line."),
+    Flag("output_file", None,
+         "A .jsonl, .json, .csv, .tsv, .xlsx or .parquet to write. Unset, standard output."),
+    Flag("id_column", None, "The column or field to repeat in the output. Unset, id if it exists."),
+    *(dataclasses.replace(flag, default=None, kind=flag.value_type)
+      for flag in flag_table.flags_of(None) if flag.name in PREDICTION_OVERRIDES),
 )
 _DEMO = (Flag("output_dir", None, "Folder to keep the run in. Unset, none is kept."),)
 # fmt: on
 
 COMMANDS = {
-    "classify": Command(
-        "bigbird_ckpt.classifier.run_classifier",
-        "Train, evaluate and export a document classifier.",
-        task="classifier",
-    ),
-    "summarize": Command(
-        "bigbird_ckpt.summarization.run_summarization",
-        "Train, evaluate and export a summarizer.",
-        task="summarization",
-    ),
-    "pretrain": Command(
-        "bigbird_ckpt.pretrain.run_pretraining",
-        "Pre-train an encoder by masked language modelling.",
-        task="pretraining",
-    ),
+    **{
+        task.command: Command("bigbird_ckpt.commands.train", task.summary, name)
+        for name, task in TASKS.items()
+    },
     "predict": Command(
         "bigbird_ckpt.commands.predict",
         "Label or summarize new documents with a trained model.",
-        options={"Flags": _PREDICT},
+        options={"Flags (unset, as in the run)": _PREDICT},
     ),
     "plan": Command(
         "bigbird_ckpt.plan",
-        "Estimate the memory and time of a training step under each recompute policy.",
+        "Estimate a run's peak memory and a step's time under each recompute policy.",
         options=_PLAN,
     ),
     "demo": Command(

@@ -1,11 +1,13 @@
 """Every flag as data: its default, its limits, its help and the tasks that take it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from bigbird_ckpt.config import model_flags
 from bigbird_ckpt.config.flag import Flag
+from bigbird_ckpt.config.task_table import TASKS
 
 CONFIG_VERSION = 1
 GIVEN = "given_flags"
@@ -21,15 +23,19 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("do_train", True, "Train."),
         Flag("do_eval", False, "Score the evaluation examples and write eval_results.json."),
         Flag("do_export", False, "Write the model into the run's folder."),
-        Flag("export_format", "saved_model", "What do_export writes, into export or huggingface.",
-             choices=("saved_model", "huggingface")),
+        Flag("export_format", "saved_model", "What do_export writes: export, huggingface or peft.",
+             choices=("saved_model", "huggingface", "peft")),
         Flag("max_eval_steps", None, "Most batches to score. Unset or 0, all.", int, low=0),
         Flag("seed", 0, "Seed of the weights, dropout and data order.", low=0, high=2**31 - 1),
         Flag("save_checkpoints_steps", 1000, "Updates between checkpoints.", low=1),
         Flag("keep_checkpoint_max", 5, "How many of the newest checkpoints to keep.", low=1),
     ),
     "Data": (
-        Flag("data_dir", None, "Folder with train.* and the evaluation's files, or tfds://NAME."),
+        Flag("data_dir", None,
+             "One file, a folder with train.* and the evaluation's files, or tfds://NAME."),
+        Flag("encoding", None, "The encoding of text files. Unset, UTF-8 or what is detected."),
+        Flag("validation_share", 0.1, "Share of the examples held out if there is no validation.*.",
+             low=0, high=0.5),
         Flag("text_column", None,
              "The column or field of the documents. Unset, text; in summarization, document."),
         Flag("vocab_model_file", None,
@@ -39,18 +45,7 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("max_encoder_length", 512, "Tokens kept of each document.", low=3),
         Flag("substitute_newline", None, "Text that replaces each newline."),
     ),
-    "Classifier": (
-        Flag("num_labels", 2, "Number of classes. With named labels, as many as there are.", low=2),
-        Flag("label_column", "label", "The column or field that holds each label."),
-        Flag("label_names", None, "The classes in order, with commas. Unset, the data's.", list),
-    ),
-    "Summarization": model_flags.SUMMARIZATION,
-    "Pre-training": (
-        Flag("masked_lm_prob", 0.15, "Share of the tokens to predict.", low=0, high=1),
-        Flag("max_predictions_per_seq", 75, "Most tokens to predict in one example.", low=1),
-        Flag("preprocessed_data", False, "Read examples that are already tokenized and masked."),
-        Flag("use_nsp", False, "Also predict whether the second segment follows the first."),
-    ),
+    **{task.group: task.flags for task in TASKS.values()},
     "Memory and speed": (
         Flag("use_gradient_checkpointing", False,
              "Recompute activations in the backward pass instead of keeping them."),
@@ -70,6 +65,11 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("offload_saved_activations", False, "Keep the saved inputs in host memory."),
         Flag("recompute_memory_budget", None,
              "Pick the fastest policy whose step fits in this, as in 700MiB, 6GB or auto."),
+        Flag("memory_limit", None,
+             "Keep the whole process below this, as in 2300MiB, with the same results."),
+        Flag("micro_batch_size", None,
+             "Examples in one pass, with the results of the whole batch. Unset, all of it.",
+             int, low=1),
         Flag("precision", "float32", "Keras dtype policy. Weights stay in float32.",
              choices=("float32", "mixed_bfloat16", "mixed_float16")),
         Flag("jit_compile", None,
@@ -80,16 +80,34 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
         Flag("train_batch_size", 8, "Examples in one pass of each data-parallel replica.", low=1),
         Flag("gradient_accumulation_steps", 1, "Batches averaged into one update.", low=1),
         Flag("eval_batch_size", 8, "Examples that each device scores at a time.", low=1),
+        Flag("num_train_epochs", None,
+             "Passes over the examples. Turns on validation and the defaults for fine-tuning.",
+             float, low=0),
+        Flag("early_stopping_patience", None,
+             "Stop after this many epochs in a row with no better validation score.", int, low=1),
         Flag("num_train_steps", 16000, "Updates in the whole run.", low=1),
         Flag("num_warmup_steps", 1000, "Updates over which the rate rises from 0.", low=0),
+        Flag("warmup_ratio", None, "The warm-up as a share of the run.", float, low=0, high=1),
+        Flag("lr_schedule", "linear", "How the rate falls after the warm-up.",
+             choices=("linear", "rsqrt", "constant")),
+        Flag("max_grad_norm", 0.0, "Clip the gradients to this global norm. 0 does not.", low=0),
         Flag("num_frozen_layers", None,
              "Leave the embeddings and this many first encoder layers untrained.", int, low=0),
-        Flag("optimizer", "AdamWeightDecay", "AdamWeightDecay, Adafactor, Adam or SGD."),
+        Flag("optimizer", "AdamWeightDecay",
+             "AdamWeightDecay, AdamW, AdamW8bit, Adafactor, Adam or SGD."),
         Flag("learning_rate", 1e-5, "Learning rate before warm-up and decay.", low=0),
-        Flag("weight_decay_rate", 0.01, "Weight decay of AdamWeightDecay.", low=0),
+        Flag("weight_decay_rate", 0.01, "Weight decay of the AdamW kinds.", low=0),
         Flag("optimizer_beta1", 0.9, "Decay of Adam's mean gradient.", low=0, high=1),
         Flag("optimizer_beta2", 0.999, "Decay of Adam's mean squared gradient.", low=0, high=1),
         Flag("optimizer_epsilon", 1e-6, "Added to Adam's denominator.", low=0),
+    ),
+    "LoRA": (
+        Flag("lora_rank", None, "Freeze the model and train adapters of this rank.", int, low=1),
+        Flag("lora_alpha", None, "Adapters count alpha / rank times. Unset, twice the rank.", float,
+             low=0),
+        Flag("lora_targets", None,
+             "Any of query, key, value, projection, expand and contract, or all. Unset, query and "
+             "value.", list),
     ),
     "Attention": model_flags.ATTENTION,
     "Dropout and initialization": model_flags.DROPOUT,
@@ -114,58 +132,6 @@ GROUPS: dict[str, tuple[Flag, ...]] = {
     ),
 }
 # fmt: on
-
-
-@dataclasses.dataclass(frozen=True)
-class TaskFlags:
-    """What sets a task's flags apart.
-
-    Attributes:
-        group: The group that only this task takes.
-        defaults: Its own defaults for the shared flags.
-        architecture: The flags of its group that decide which weights there are.
-    """
-
-    group: str
-    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    architecture: tuple[str, ...] = ()
-
-
-TASKS = {
-    "classifier": TaskFlags("Classifier", architecture=("num_labels", "label_names")),
-    "summarization": TaskFlags(
-        "Summarization",
-        {
-            "max_encoder_length": 128,
-            "optimizer": "Adafactor",
-            "learning_rate": 0.32,
-            "num_train_steps": 1000,
-            "num_warmup_steps": 100,
-            "save_checkpoints_steps": 2000,
-            "max_eval_steps": 100,
-        },
-        (
-            "couple_encoder_decoder",
-            "num_decoder_layers",
-            "separate_decoder_positions",
-            "use_logits_bias",
-            "start_id",
-        ),
-    ),
-    "pretraining": TaskFlags(
-        "Pre-training",
-        {
-            "substitute_newline": " ",
-            "train_batch_size": 4,
-            "eval_batch_size": 4,
-            "learning_rate": 1e-4,
-            "num_train_steps": 100000,
-            "num_warmup_steps": 10000,
-            "max_eval_steps": 100,
-        },
-        ("use_nsp",),
-    ),
-}
 
 
 def groups_of(task: str | None) -> dict[str, tuple[Flag, ...]]:
@@ -196,6 +162,13 @@ def names_in(*titles: str) -> list[str]:
 def flags_of(task: str | None) -> list[Flag]:
     """Returns the flags of `groups_of(task)` in one list."""
     return [flag for group in groups_of(task).values() for flag in group]
+
+
+def check_finite(params: Mapping[str, Any]) -> None:
+    """Refuses NaN and infinity, which pass every comparison with a flag's limits."""
+    for name, value in params.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError(f"{name} is {value}; give a finite number.")
 
 
 def defaults(task: str | None = None) -> dict[str, Any]:

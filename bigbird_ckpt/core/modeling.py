@@ -14,6 +14,7 @@ from bigbird_ckpt.functional import primitives
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.layers.base import Dense
 from bigbird_ckpt.layers.embeddings import EmbeddingLayer
+from bigbird_ckpt.layers.lora import add_lora
 from bigbird_ckpt.recompute.planning.calibration import Cost
 from bigbird_ckpt.recompute.planning.cost_model import Workload
 from bigbird_ckpt.recompute.runtime.internals import unconverted
@@ -47,6 +48,7 @@ class BertModel(BigBirdModel):
                 name="pooler/dense",
                 dtype=dtype,
             )
+        add_lora(self, self.params)
 
     @unconverted
     def call(

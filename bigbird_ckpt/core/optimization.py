@@ -1,12 +1,15 @@
 """Upstream's module name for the optimizers and learning-rate schedules."""
 
 from bigbird_ckpt.optimizers.adafactor import Adafactor
-from bigbird_ckpt.optimizers.adam import AdamWeightDecay
+from bigbird_ckpt.optimizers.adam import AdamW, AdamWeightDecay
+from bigbird_ckpt.optimizers.adam_8bit import AdamW8bit
 from bigbird_ckpt.optimizers.registry import get_optimizer
 from bigbird_ckpt.optimizers.schedules import LinearWarmupLinearDecay, LinearWarmupRsqrtDecay
 
 __all__ = [
     "Adafactor",
+    "AdamW",
+    "AdamW8bit",
     "AdamWeightDecay",
     "LinearWarmupLinearDecay",
     "LinearWarmupRsqrtDecay",

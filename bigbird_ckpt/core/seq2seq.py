@@ -16,6 +16,7 @@ from bigbird_ckpt.functional import decoding
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.layers.base import within_length
 from bigbird_ckpt.layers.embeddings import EmbeddingLayer, TiedTable
+from bigbird_ckpt.layers.lora import add_lora
 from bigbird_ckpt.layers.stack import Stack
 from bigbird_ckpt.recompute.planning.calibration import Cost
 from bigbird_ckpt.recompute.planning.cost_model import Workload
@@ -62,6 +63,7 @@ class TransformerModel(BigBirdModel):
                     trainable=False,
                     autocast=False,
                 )
+        add_lora(self, self.params)
 
     @property
     def layer_counts(self) -> list[int]:

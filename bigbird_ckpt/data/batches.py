@@ -40,15 +40,6 @@ def evaluation_batches(examples: Examples, batch_size: int) -> tf.data.Dataset:
     return _load(tf.data.Dataset.range(0, len(examples), batch_size), picks, examples, None)
 
 
-def filled_batches(examples: Examples, total: int, stride: int, own: range) -> tf.data.Dataset:
-    """Returns the rows `own` of each `stride` examples. Those past `total` are repeats."""
-
-    def picks(first: int) -> list[tuple[int, Draw]]:
-        return [((first + row) % total, ()) for row in own]
-
-    return _load(tf.data.Dataset.range(0, total, stride), picks, examples, len(own))
-
-
 def _load(
     firsts: tf.data.Dataset,
     picks: Callable[[int], list[tuple[int, Draw]]],

@@ -6,6 +6,7 @@ import math
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 # For each field that a task reads, the names that it may have in a file, the preferred one first.
@@ -22,9 +23,16 @@ def folded(name: str) -> str:
 
 @dataclasses.dataclass
 class Reading:
-    """What a reader is to look for. Files are read several times, but each warning comes once."""
+    """What a reader is to look for. Files are read several times, but each warning comes once.
+
+    Attributes:
+        encoding: That of all text files, if the user named one.
+        detected: Otherwise, that of each file that has been read.
+    """
 
     columns: Columns = dataclasses.field(default_factory=dict)
+    encoding: str | None = None
+    detected: dict[Path, str] = dataclasses.field(default_factory=dict)
     _notes: set[str] = dataclasses.field(default_factory=set)
 
     def record(self, fields: Sequence[tuple[str, Any]], place: str) -> "Record":
@@ -127,5 +135,6 @@ class Record:
 
 def remedy(name: str) -> str:
     """Says what to do about a field that is missing."""
-    flag = {"document": "text", "text": "text", "label": "label", "summary": "summary"}.get(name)
+    flag = "text" if name == "document" else name
+    flag *= flag in ("text", "text_pair", "label", "summary", "id")
     return f"add it, or name another with --{flag}_column" if flag else "add or rename it"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from bigbird_ckpt.data import readers, tfds_source
+from bigbird_ckpt.data.formats import readers, tfds_source
 from bigbird_ckpt.data.records import Columns, Reading, Record
 from bigbird_ckpt.files.paths import PathLike, local_path
 
@@ -13,27 +13,48 @@ _DOCUMENT = re.compile(r"[^.]*|.*\.(txt|text|md|\d+)(\.gz)?", re.IGNORECASE)
 _SPLITS = ("train", "test", "validation")
 
 
+class NoSplit(ValueError):
+    """The data has no split of the wanted name."""
+
+
+def is_one_file(data_dir: PathLike) -> bool:
+    """Tells whether the data is a single file, which has no splits."""
+    is_tfds = str(data_dir).startswith(tfds_source.PREFIX)
+    return not is_tfds and local_path(data_dir, "data_dir").is_file()
+
+
 class Split:
     """The records of `<data_dir>/<name>.*` or of the folder `<name>`, in the order of their names.
 
-    It can be iterated many times, and holds one record in memory at a time. With `plain_text`,
-    `.txt` files with a document on each line count too.
+    If `data_dir` is a file, they are all of its records. It can be iterated many times, and holds
+    one record in memory at a time. With `plain_text`, `.txt` files with a document on each line
+    count too.
     """
 
     def __init__(
-        self, data_dir: PathLike, name: str, columns: Columns, plain_text: bool = False
+        self,
+        data_dir: PathLike,
+        name: str,
+        columns: Columns,
+        plain_text: bool = False,
+        encoding: str | None = None,
     ) -> None:
-        self._reading, self._plain_text = Reading(columns), plain_text
+        self._reading, self._plain_text = Reading(columns, encoding), plain_text
         self._parts: dict[str, Callable[[], Iterator[Record]]] = {}
         if str(data_dir).startswith(tfds_source.PREFIX):
+            if name == "validation" and not tfds_source.has_split(str(data_dir), name):
+                raise NoSplit(f"{data_dir} has no split {name!r}.")
             read = functools.partial(tfds_source.read_tfds, str(data_dir), name, self._reading)
             self._parts[f"{data_dir} ({name})"] = read
             return
         folder = local_path(data_dir, "data_dir")
+        if folder.is_file():
+            self._parts[str(folder)] = functools.partial(readers.read_file, folder, self._reading)
+            return
         if not folder.is_dir():
             raise ValueError(
-                f"data_dir {str(data_dir)!r} is not a folder; give the one with {name}.jsonl or "
-                f"{name}.csv in it."
+                f"data_dir {str(data_dir)!r} is not a folder or a file; give one file, or the "
+                f"folder with {name}.jsonl or {name}.csv in it."
             )
         entries = _entries(folder)
         own = [p for p in entries if re.match(rf"{name}($|\.|[-_]\d)", p.name, re.IGNORECASE)]
@@ -58,9 +79,9 @@ class Split:
         similar = [p for p in entries if p.name.lower().startswith(name) and p not in own]
         if not self._parts:
             unread = ", ".join(path.name for path in own + similar)
-            raise ValueError(
-                f"{folder} has no {f'{name}.txt, ' * plain_text}{name}.jsonl, .json, .csv, .tsv or "
-                f".tfrecord, and no folder {name} with examples; "
+            raise (ValueError if unread else NoSplit)(
+                f"{folder} has no {f'{name}.txt, ' * plain_text}{name}.jsonl, .json, .csv, .tsv, "
+                f".parquet, .xlsx or .tfrecord, and no folder {name} with examples; "
                 + (f"convert or rename {unread}." if unread else "add one.")
             )
         self._skip(similar, f"further parts need names such as {name}.2.csv")

@@ -21,9 +21,15 @@ def widened(x: tf.Tensor) -> tf.Tensor:
 
 
 def dense(weights: Weights, name: str, x: tf.Tensor) -> tf.Tensor:
-    """Applies `<name>/kernel`, and `<name>/bias` if there is one, to the last axis."""
+    """Applies `<name>/kernel`, and `<name>/bias` if there is one, to the last axis.
+
+    A LoRA adapter is applied on its own, so that no gradient has the size of the kernel.
+    """
     kernel = weights[f"{name}/kernel"]
-    y = tf.matmul(tf.reshape(x, [-1, kernel.shape[0]]), kernel)
+    rows = tf.reshape(x, [-1, kernel.shape[0]])
+    y = tf.matmul(rows, kernel)
+    if f"{name}/lora_a" in weights:
+        y += tf.matmul(tf.matmul(rows, weights[f"{name}/lora_a"]), weights[f"{name}/lora_b"])
     if f"{name}/bias" in weights:
         y = tf.nn.bias_add(y, weights[f"{name}/bias"])
     return tf.reshape(y, [*keras.ops.shape(x)[:-1], kernel.shape[1]])

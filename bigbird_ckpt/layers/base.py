@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.functional import primitives
 from bigbird_ckpt.recompute.runtime import shards
-from bigbird_ckpt.recompute.runtime.internals import in_xla_context, unconverted
+from bigbird_ckpt.recompute.runtime.internals import current_path, in_xla_context, unconverted
 
 
 def create_initializer(initializer_range: float = 0.02) -> keras.initializers.Initializer:
@@ -64,7 +64,13 @@ class Part(ScopedLayer):
 
 
 class Dense(Part):
-    """A dense layer over the last axis. Ranks split its kernel along `split_axis`, if given."""
+    """A dense layer over the last axis. Ranks split its kernel along `split_axis`, if given.
+
+    Attributes:
+        lora_scale: The factor of its LoRA adapter, or None if it applies none.
+    """
+
+    lora_scale: float | None = None
 
     def __init__(
         self,
@@ -86,6 +92,24 @@ class Dense(Part):
             if use_bias:
                 axis = 0 if split_axis == 1 else None
                 self.bias = shards.add_weight(self, "bias", (units,), "zeros", axis)
+
+    def add_adapter(self, rank: int, scale: float) -> None:
+        """Adds `lora_a`, and `lora_b`, whose zeros leave the layer's results as they are."""
+        inputs, units = self.kernel.shape
+        spread = keras.initializers.RandomUniform(-(inputs**-0.5), inputs**-0.5)
+        with self.own_scope(
+            self.kernel.path.rpartition("/")[0].removeprefix(current_path()).lstrip("/")
+        ):
+            self.lora_a = self.add_weight(name="lora_a", shape=(inputs, rank), initializer=spread)
+            self.lora_b = self.add_weight(name="lora_b", shape=(rank, units), initializer="zeros")
+        self.lora_scale = scale
+
+    def tensors(self, prefix: str) -> dict[str, tf.Tensor]:
+        """The adapter's scale is part of the `lora_b` that this returns."""
+        tensors = super().tensors(prefix)
+        if self.lora_scale is None:
+            return {name: x for name, x in tensors.items() if "/lora_" not in name}
+        return tensors | {f"{prefix}/lora_b": tensors[f"{prefix}/lora_b"] * self.lora_scale}
 
     @unconverted
     def call(self, inputs: tf.Tensor) -> tf.Tensor:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.layers.norm_shift import Shifted, can_shift
 from bigbird_ckpt.layers.transformer import TransformerLayer
+from bigbird_ckpt.optimizers.registry import optimizer_entry
 from bigbird_ckpt.recompute.planning import calibration, planner
 from bigbird_ckpt.recompute.planning.calibration import Cost
 from bigbird_ckpt.recompute.planning.cost_model import LayerCosts, Workload
@@ -30,7 +31,6 @@ _PROBE_TOKENS, _PROBE_SCORES = 8192, 2**26
 _QUICK_TOKENS, _QUICK_WORK = 2048, 2**33
 _TILED_COPIES = 7  # of its input that a tiled layer holds: keys, values, and the gradients
 _CPU_SCRATCH = 4 * 2**20  # XLA's own buffers and gaps in the heap, which measure 2 to 9 MiB
-_OPTIMIZER_COPIES = {"SGD": 0, "Adafactor": 0}  # of the weights; Adam has two
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,42 +167,11 @@ def workload(parts: Sequence[Cost | Sequence[LayerCosts]]) -> Workload:
     return Workload(parts, scratch=0 if has_accelerator() else _CPU_SCRATCH)
 
 
-def check_distribution(params: Mapping[str, Any]) -> None:
-    """Refuses `distribute_saved_activations` where there is nothing for it to do."""
-    if not params["distribute_saved_activations"]:
-        return
-    policy = RecomputePolicy.from_params(params)
-    if params["tensor_parallel_size"] == 1:
-        cause = "among tensor-parallel ranks, and there is only one; give --tensor_parallel_size"
-    elif not (policy.kinds & {"full", "tiled"} or policy.nested_groups or policy.memory_budget):
-        cause = (
-            "of whole layers, and no layer is recomputed whole; give --use_gradient_checkpointing"
-        )
-        cause += " in place of selective recomputation" * policy.is_on
-    elif policy.offload:
-        cause = "on the devices, which --offload_saved_activations empties; give one of the two"
-    else:
-        return
-    raise ValueError(f"--distribute_saved_activations splits the saved inputs {cause}.")
-
-
-def optimizer_bytes(params: Mapping[str, Any], shapes: Sequence[Sequence[int]]) -> int:
-    """Returns the size of the optimizer's state for float32 weights of these shapes."""
-    name = params.get("optimizer", "Adam")
-    if name == "Adafactor":
-        return 4 * sum(sum(shape) for shape in shapes)
-    return 4 * _OPTIMIZER_COPIES.get(name, 2) * sum(map(math.prod, shapes))
-
-
-def gradient_copies(params: Mapping[str, Any]) -> int:
-    """Accumulation holds the sum so far beside a batch's own gradients."""
-    return 2 if params.get("gradient_accumulation_steps", 1) > 1 else 1
-
-
 def reserved_bytes(params: Mapping[str, Any], weights: Sequence[keras.Variable]) -> int:
     """Returns what gradients and optimizer state will take besides a step's own memory."""
-    state = optimizer_bytes(params, [w.shape for w in weights])
-    return gradient_copies(params) * weight_bytes(weights) + state
+    state_bytes = optimizer_entry(params.get("optimizer", "Adam")).state_bytes
+    copies = 2 if params.get("gradient_accumulation_steps", 1) > 1 else 1  # the sum so far
+    return copies * weight_bytes(weights) + sum(state_bytes(w.shape) for w in weights)
 
 
 def definite_policy(

@@ -24,6 +24,15 @@ from bigbird_ckpt.recompute.tiling.compiled import compiled_region
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, check_tile_size
 
 
+def _tiled_layer(
+    spec: LayerSpec, inputs: Tensors, weights: Tensors, constants: Tensors
+) -> tf.Tensor:
+    """Takes the frozen kernels back from among the constants."""
+    kernels = {name: x for name, x in constants.items() if name.endswith("/kernel")}
+    others = {name: x for name, x in constants.items() if name not in kernels}
+    return transformer_layer(spec, inputs, weights | kernels, others)
+
+
 class TransformerLayer(ScopedLayer):
     """Self-attention and a feed-forward, each with dropout, a residual and a LayerNorm.
 
@@ -141,8 +150,12 @@ class TransformerLayer(ScopedLayer):
             return self._run_split(spec, (inputs, weights, constants))
         if plan.granularity != "tiled":
             return transformer_layer(spec, inputs, weights, constants)
+        if not any(w.trainable for w in self.weights if w.name == "kernel"):
+            kernels = {name: w for name, w in weights.items() if name.endswith("/kernel")}
+            weights = {name: w for name, w in weights.items() if name not in kernels}
+            constants = constants | kernels  # which get no gradient
         with offloading([inputs["x"]] if plan.offload else []):
-            return compiled_region(transformer_layer, spec)(inputs, weights, constants)
+            return compiled_region(_tiled_layer, spec)(inputs, weights, constants)
 
     def _run_split(self, spec: LayerSpec, tensors: tuple[Tensors, ...]) -> tf.Tensor:
         if current_ranks().size != self.attn_layer.ranks.size:

@@ -1,10 +1,52 @@
-"""Adam with decoupled weight decay."""
+"""Adam, with and without decoupled weight decay. Each updates its weights in place."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+from bigbird_ckpt.optimizers.in_place import update_in_place
+
+
+def adam_rule(
+    values: list[tf.Tensor], gradient: tf.Tensor, numbers: dict[str, tf.Tensor]
+) -> list[tf.Tensor]:
+    """Returns the new weight, mean and mean square. `correction` undoes the moments' bias."""
+    weight, mean, square = values
+    mean = numbers["beta_1"] * mean + numbers["rest_1"] * gradient
+    square = numbers["beta_2"] * square + numbers["rest_2"] * tf.square(gradient)
+    update = numbers["correction"] * mean / (tf.sqrt(square) + numbers["epsilon"])
+    return [weight - numbers["rate"] * (update + numbers["decay"] * weight), mean, square]
+
+
+def _numbers(
+    optimizer: keras.optimizers.Optimizer, dtype: str, **more: float | tf.Tensor
+) -> dict[str, tf.Tensor]:
+    first, second = optimizer.beta_1, optimizer.beta_2
+    betas = {"beta_1": first, "beta_2": second, "rest_1": 1 - first, "rest_2": 1 - second}
+    return {name: keras.ops.convert_to_tensor(x, dtype) for name, x in (betas | more).items()}
+
+
+def _biases(optimizer: keras.optimizers.Optimizer) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the factors by which the mean, and the root of the mean square, are too small."""
+    step = keras.ops.cast(optimizer.iterations + 1, "float32")
+    return 1 - optimizer.beta_1**step, tf.sqrt(1 - optimizer.beta_2**step)
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class InPlaceAdam(keras.optimizers.Adam):
+    """Keras' Adam, with its results and its state, but without its temporaries."""
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: Any) -> None:
+        if self.amsgrad:
+            super().update_step(gradient, variable, learning_rate)
+            return
+        index, (first, second) = self._get_variable_index(variable), _biases(self)
+        more = {"correction": second / first, "epsilon": self.epsilon, "decay": 0.0}
+        numbers = _numbers(self, variable.dtype, rate=learning_rate, **more)
+        state = self._momentums[index], self._velocities[index]
+        update_in_place(adam_rule, [variable, *state], gradient, numbers)
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
@@ -13,6 +55,8 @@ class AdamWeightDecay(keras.optimizers.Optimizer):
 
     A variable is not decayed if its path contains any string of `exclude_from_decay`.
     """
+
+    corrects_bias = False
 
     def __init__(
         self,
@@ -35,25 +79,30 @@ class AdamWeightDecay(keras.optimizers.Optimizer):
         if self.built:
             return
         super().build(variables)
-        self._means = [self.add_variable_from_reference(v, "momentum") for v in variables]
-        self._squares = [self.add_variable_from_reference(v, "velocity") for v in variables]
+        self._add_state(variables)
         # Decided here because `update_step` gets the backend's variables, which have no path.
         self._decayed = [
             not any(part in getattr(v, "path", v.name) for part in self.exclude_from_decay)
             for v in variables
         ]
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    def _add_state(self, variables: Sequence[keras.Variable]) -> None:
+        self._means = [self.add_variable_from_reference(v, "momentum") for v in variables]
+        self._squares = [self.add_variable_from_reference(v, "velocity") for v in variables]
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: Any) -> None:
         index = self._get_variable_index(variable)
-        gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)
-        mean = self.beta_1 * self._means[index] + (1 - self.beta_1) * gradient
-        square = self.beta_2 * self._squares[index] + (1 - self.beta_2) * tf.square(gradient)
-        update = mean / (tf.sqrt(square) + self.epsilon)
-        if self._decayed[index]:
-            update += self.weight_decay_rate * variable
-        self.assign(self._means[index], mean)
-        self.assign(self._squares[index], square)
-        self.assign_sub(variable, keras.ops.cast(learning_rate, variable.dtype) * update)
+        first, second = _biases(self) if self.corrects_bias else (1.0, 1.0)
+        more = {"correction": second / first, "epsilon": self.epsilon * second}
+        more["decay"] = self.weight_decay_rate * self._decayed[index]
+        numbers = _numbers(self, variable.dtype, rate=learning_rate, **more)
+        self._update(index, variable, gradient, numbers)
+
+    def _update(
+        self, index: int, variable: tf.Variable, gradient: tf.Tensor, numbers: dict[str, tf.Tensor]
+    ) -> None:
+        state = self._means[index], self._squares[index]
+        update_in_place(adam_rule, [variable, *state], gradient, numbers)
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -64,3 +113,13 @@ class AdamWeightDecay(keras.optimizers.Optimizer):
             "epsilon": self.epsilon,
             "exclude_from_decay": list(self.exclude_from_decay),
         }
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class AdamW(AdamWeightDecay):
+    """`AdamWeightDecay` with bias correction, which is PyTorch's AdamW (Loshchilov and Hutter).
+
+    Without the correction, the first few hundred updates are up to six times as large as the rate.
+    """
+
+    corrects_bias = True

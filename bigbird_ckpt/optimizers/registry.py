@@ -1,30 +1,63 @@
-"""The optimizers by name."""
+"""The optimizers by name, with the size of each one's state."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import keras
 
+from bigbird_ckpt.optimizers import adam_8bit
 from bigbird_ckpt.optimizers.adafactor import Adafactor
-from bigbird_ckpt.optimizers.adam import AdamWeightDecay
+from bigbird_ckpt.optimizers.adam import AdamW, AdamWeightDecay, InPlaceAdam
+
+LearningRate: TypeAlias = float | keras.optimizers.schedules.LearningRateSchedule
+
+_MOMENTS = {
+    "beta_1": "optimizer_beta1",
+    "beta_2": "optimizer_beta2",
+    "epsilon": "optimizer_epsilon",
+}
+_DECAYED = _MOMENTS | {"weight_decay_rate": "weight_decay_rate"}
 
 
-def get_optimizer(params: Mapping[str, Any], learning_rate: Any) -> keras.optimizers.Optimizer:
+@dataclasses.dataclass(frozen=True)
+class OptimizerEntry:
+    """One value of the `optimizer` flag.
+
+    Attributes:
+        make: Takes the learning rate and the keywords of `arguments`.
+        arguments: The flag behind each keyword.
+        state_bytes: Gives the size of the state for a float32 weight of some shape.
+        may_split: Whether tensor-parallel ranks can each hold a slice of the state.
+    """
+
+    make: Callable[..., keras.optimizers.Optimizer]
+    arguments: Mapping[str, str]
+    state_bytes: Callable[[Sequence[int]], int] = lambda shape: 8 * math.prod(shape)
+    may_split: bool = True
+
+
+OPTIMIZERS = {
+    "AdamWeightDecay": OptimizerEntry(AdamWeightDecay, _DECAYED),
+    "AdamW": OptimizerEntry(AdamW, _DECAYED),
+    "AdamW8bit": OptimizerEntry(adam_8bit.AdamW8bit, _DECAYED, adam_8bit.state_bytes, False),
+    "Adafactor": OptimizerEntry(Adafactor, {}, lambda shape: 4 * sum(shape)),
+    "Adam": OptimizerEntry(InPlaceAdam, _MOMENTS),
+    "SGD": OptimizerEntry(keras.optimizers.SGD, {}, lambda shape: 0),
+}
+
+
+def optimizer_entry(name: str) -> OptimizerEntry:
+    """Raises `ValueError`, with the known names, for another name."""
+    if name not in OPTIMIZERS:
+        raise ValueError(f"optimizer {name!r} is not supported; use {', '.join(OPTIMIZERS)}.")
+    return OPTIMIZERS[name]
+
+
+def get_optimizer(
+    params: Mapping[str, Any], learning_rate: LearningRate
+) -> keras.optimizers.Optimizer:
     """Returns the optimizer that `params["optimizer"]` names, for a rate or a schedule."""
-    name = params["optimizer"]
-    if name == "SGD":
-        return keras.optimizers.SGD(learning_rate)
-    if name == "Adafactor":
-        return Adafactor(learning_rate)
-    if name not in ("Adam", "AdamWeightDecay"):
-        raise ValueError(
-            f"optimizer {name!r} is not supported; use AdamWeightDecay, Adafactor, Adam or SGD."
-        )
-    moments = {
-        "beta_1": params["optimizer_beta1"],
-        "beta_2": params["optimizer_beta2"],
-        "epsilon": params["optimizer_epsilon"],
-    }
-    if name == "Adam":
-        return keras.optimizers.Adam(learning_rate, **moments)
-    return AdamWeightDecay(learning_rate, params["weight_decay_rate"], **moments)
+    entry = optimizer_entry(params["optimizer"])
+    return entry.make(learning_rate, **{key: params[flag] for key, flag in entry.arguments.items()})

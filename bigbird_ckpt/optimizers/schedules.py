@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.config.settings import OptimizerSettings
+
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
 class LinearWarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
@@ -63,3 +65,24 @@ class LinearWarmupRsqrtDecay(keras.optimizers.schedules.LearningRateSchedule):
             "hidden_size": self.hidden_size,
             "num_warmup_steps": self.num_warmup_steps,
         }
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class LinearWarmupConstant(LinearWarmupLinearDecay):
+    """Rises from 0 during the warm-up, and then stays."""
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        warmup = self.num_warmup_steps
+        rising = keras.ops.cast(step, "float32") / warmup if warmup else 1.0
+        return self.learning_rate * tf.minimum(rising, 1.0)
+
+
+def get_schedule(
+    settings: OptimizerSettings, hidden_size: int
+) -> keras.optimizers.schedules.LearningRateSchedule:
+    """Returns the schedule that `lr_schedule` names."""
+    rate, warmup = settings.learning_rate, settings.num_warmup_steps
+    if settings.lr_schedule == "rsqrt":
+        return LinearWarmupRsqrtDecay(rate, hidden_size, warmup)
+    kind = LinearWarmupLinearDecay if settings.lr_schedule == "linear" else LinearWarmupConstant
+    return kind(rate, settings.num_train_steps, warmup)

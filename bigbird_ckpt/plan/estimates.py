@@ -1,116 +1,74 @@
-"""Predicting a training run from a model of one layer, so that the real one need not fit."""
+"""`plan_memory`: a run's peak memory and a step's time under each policy."""
 
 import bisect
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import keras
+from collections.abc import Callable
 
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.config.model import FULL_ATTENTION_UP_TO, ModelConfig, apply_length_rules
-from bigbird_ckpt.layers import costs
+from bigbird_ckpt.config.model import FULL_ATTENTION_UP_TO
+from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.layers.costs import Size
 from bigbird_ckpt.plan.report import MemoryPlan, PlanRow
 from bigbird_ckpt.pretrained.sources import open_source
-from bigbird_ckpt.recompute.planning import calibration, planner
-from bigbird_ckpt.recompute.planning.calibration import Cost
-from bigbird_ckpt.recompute.planning.cost_model import Workload, predict
+from bigbird_ckpt.recompute.planning import planner
+from bigbird_ckpt.recompute.planning.cost_model import predict
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
-from bigbird_ckpt.recompute.runtime.ranks import simulated_rank
-from bigbird_ckpt.tasks import TASKS
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training import pressure, settings
-from bigbird_ckpt.training.task import Params, Task
+from bigbird_ckpt.training import flag_checks, inheritance
+from bigbird_ckpt.training.sizing import limit
+from bigbird_ckpt.training.sizing.peak import Specimen
+from bigbird_ckpt.training.task import Task, task_class
 
 _LONGEST, _LARGEST_BATCH = 2**27, 2**20
 
 
-class _Specimen:
-    """A task's model with one layer in each stack, standing in for the whole."""
-
-    def __init__(self, task: Task, params: Params) -> None:
-        self.size, self.counts = pressure.step_size(params), task.layer_counts(params)
-        one = {"num_hidden_layers": 1, "num_decoder_layers": 1}
-
-        def build() -> keras.layers.Layer:  # in a thread of its own, where Keras' policy stays
-            keras.config.set_dtype_policy(params["precision"])
-            with simulated_rank(
-                params["tensor_parallel_size"], params["distribute_saved_activations"]
-            ):
-                return task.build_model({**params, **one, **RecomputePolicy().to_params()})
-
-        model = calibration.run_isolated(build)
-        self.backbone = pressure.backbone(task, model)
-        self.held = costs.weight_bytes(model.weights)
-        self._trained = {id(w) for w in task.trained_weights(model, params)}
-        self._weights, seen = list(model.weights), set()
-        for stack, count in zip(self.backbone.stacks, self.counts, strict=True):
-            own = [w for w in stack.weights if "/layer_0/" in w.path and id(w) not in seen]
-            seen |= set(map(id, own))
-            self._weights += own * (count - 1)
-        self._params = params
-
-    def fixed(self, length: int) -> tuple[int, int, int]:
-        """Returns the bytes of weights, gradients and optimizer state; positions grow to fit."""
-        positions = self.backbone.embeder.position_embeddings
-
-        def shape(w: keras.Variable) -> tuple[int, ...]:
-            return (max(length, w.shape[0]), w.shape[1]) if w is positions else tuple(w.shape)
-
-        trained = [shape(w) for w in self._weights if id(w) in self._trained]
-        return (
-            4 * sum(math.prod(shape(w)) for w in self._weights),
-            4 * sum(map(math.prod, trained)) * costs.gradient_copies(self._params),
-            costs.optimizer_bytes(self._params, trained),
-        )
-
-    def workload(self, size: Size) -> Workload:
-        counts = iter(self.counts)
-        parts = self.backbone.workload(size, self.size).parts
-        return costs.workload([p if isinstance(p, Cost) else [p[0]] * next(counts) for p in parts])
+def _most(fits: Callable[[int], bool], unit: int, most: int) -> int:
+    return unit * bisect.bisect_left(range(unit, most + 1, unit), True, key=lambda n: not fits(n))
 
 
-def _most(fits: Callable[[int], bool], unit: int, limit: int) -> int:
-    return unit * bisect.bisect_left(range(unit, limit + 1, unit), True, key=lambda n: not fits(n))
-
-
-def plan_memory(params: Mapping[str, Any], task: str = "classifier") -> MemoryPlan:
-    """Predicts a training step's memory and time under each policy, without building the model.
-
-    One layer is measured on this machine the first time. `params` are flags, over `task`'s
-    defaults. What fits is judged against `recompute_memory_budget`, or else against free memory.
-    All sizes are those of one device.
-    """
-    params = flag_table.completed(task, as_flags(params))
+def _resolved(params: Params, name: str) -> Task:
+    """Resolves the flags as a new run does, as far as that needs no data."""
+    kind, params = task_class(name), flag_table.completed(name, as_flags(params))
+    flag_table.check_finite(params)
     if params["init_checkpoint"]:
-        params = settings.from_source(TASKS[task], params, open_source(params["init_checkpoint"]))
+        params = inheritance.from_source(kind, params, open_source(params["init_checkpoint"]))
     elif params["vocab_model_file"]:
         params["vocab_size"] = len(Vocabulary.from_file(params["vocab_model_file"]))
-    config = ModelConfig.from_params(apply_length_rules(params))
-    costs.check_distribution(params)
-    given = RecomputePolicy.from_params(params, TASKS[task].layer_counts(params))
-    own = _Specimen(TASKS[task], params)
-    free, size = planner.free_memory() + own.held, own.size
+    params = inheritance.for_fine_tuning(name, params)
+    flag_checks.check_ranks(params)
+    flag_checks.check_training(kind, params)
+    return kind(params)
+
+
+def plan_memory(params: Params, task: str = "classifier") -> MemoryPlan:
+    """Predicts a run's peak memory and a step's time under each policy, without the whole model.
+
+    One layer is measured on this machine the first time. `params` are flags, over `task`'s
+    defaults. A policy fits if the peak is within `memory_limit`, or else within the free memory,
+    and if its step is within any `recompute_memory_budget`. All sizes are those of one device.
+    """
+    own = Specimen(_resolved(params, task))
+    settings, size = own.task.settings, own.size
+    config, given = settings.model, settings.policy
+    room = limit.limit_bytes(settings) or planner.free_memory() + planner.held_memory()
+    budget = given.memory_budget if isinstance(given.memory_budget, int) else None
 
     @functools.cache
-    def sparse() -> _Specimen:
+    def sparse() -> Specimen:
         length = max(2 * FULL_ATTENTION_UP_TO, (2 * config.num_rand_blocks + 6) * config.block_size)
         positions = max(length, config.max_position_embeddings)
-        longer = {"max_encoder_length": length, "max_position_embeddings": positions}
-        return _Specimen(TASKS[task], {**params, **longer})
-
-    def budget(length: int) -> int:
-        limit = given.memory_budget
-        return limit if isinstance(limit, int) else free - sum(own.fixed(length))
+        return Specimen(
+            own.task.updated(max_encoder_length=length, max_position_embeddings=positions)
+        )
 
     def fits(policy: RecomputePolicy, size: Size) -> bool:
         turns_sparse = own.size.length <= FULL_ATTENTION_UP_TO < size.length
-        specimen = sparse() if turns_sparse and params["attention_type"] == "block_sparse" else own
-        return planner.needed(predict(specimen.workload(size), policy)) <= budget(size.length)
+        specimen = sparse() if turns_sparse and config.attention_type == "block_sparse" else own
+        step = predict(specimen.workload(size), policy)
+        is_in_budget = budget is None or planner.needed(step) <= budget
+        return is_in_budget and own.around(step.memory, size).total * limit.MARGIN <= room
 
     def row(name: str, policy: RecomputePolicy) -> PlanRow:
         found = predict(own.workload(size), policy)
@@ -118,9 +76,8 @@ def plan_memory(params: Mapping[str, Any], task: str = "classifier") -> MemoryPl
             lambda n: fits(policy, dataclasses.replace(size, length=n)), config.block_size, _LONGEST
         )
         batch = _most(lambda n: fits(policy, dataclasses.replace(size, batch=n)), 1, _LARGEST_BATCH)
-        return PlanRow(
-            name, policy, found.memory, found.seconds, fits(policy, size), longest, batch
-        )
+        verdict, parts = fits(policy, size), own.around(found.memory, size)
+        return PlanRow(name, policy, found.memory, found.seconds, verdict, longest, batch, parts)
 
     policies = {"off": RecomputePolicy()}
     policies |= {kind: RecomputePolicy(kind) for kind in ("selective", "full", "tiled")}
@@ -131,12 +88,20 @@ def plan_memory(params: Mapping[str, Any], task: str = "classifier") -> MemoryPl
         )
     if given.is_on and not given.memory_budget:
         policies["as given"] = given
-    chosen, refusal = None, None
+    for_step = min(limit.room_for_step(own, room, own.task), budget or room)
+    chosen, refusal, advice = None, None, None
     try:
-        chosen = policies["fastest that fits"] = planner.choose(
-            own.workload(size), budget(size.length)
-        ).policy
+        chosen = policies["fastest that fits"] = planner.choose(own.workload(size), for_step).policy
     except planner.BudgetError as error:
         refusal = str(error)
+    if refusal and for_step != budget:  # the whole process is too large, not only the step
+        try:
+            leaner = limit.choose(own, room)[0].settings
+            advice = f"This fits: {leaner.policy} --micro_batch_size={leaner.micro_batch_size}"
+            refusal = None
+        except planner.BudgetError as error:
+            refusal = str(error)
     rows = tuple(row(name, policy) for name, policy in policies.items())
-    return MemoryPlan(*own.fixed(size.length), budget(size.length), rows, chosen, refusal)
+    parts = rows[0].parts
+    fixed = parts.weights, parts.gradients, parts.optimizer
+    return MemoryPlan(*fixed, for_step, rows, chosen, refusal, room, advice)

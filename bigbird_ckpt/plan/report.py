@@ -8,6 +8,8 @@ from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.files.writing import write_atomically
 from bigbird_ckpt.recompute.planning.planner import MIB
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.training.progress import aligned
+from bigbird_ckpt.training.sizing.peak import Peak
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +21,7 @@ class PlanRow:
         seconds: A forward and backward pass.
         longest: The most tokens that fit at this batch size; 0 if none do.
         largest_batch: The most examples that fit at this length.
+        parts: What `peak` is made of.
     """
 
     name: str
@@ -28,6 +31,12 @@ class PlanRow:
     fits: bool
     longest: int
     largest_batch: int
+    parts: Peak
+
+    @property
+    def peak(self) -> int:
+        """The most bytes that the whole process holds, from its start to its exit."""
+        return self.parts.total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +44,10 @@ class MemoryPlan:
     """What training would take, in bytes. Printing it gives the table.
 
     Attributes:
-        budget: The step memory on offer: as given, or what is free after the three fixed parts.
+        budget: The step memory on offer: as given, or what the peak's other parts leave.
         chosen: The fastest policy that fits, or None; `refusal` then has the smallest budget.
+        limit: What the peak must stay within: `memory_limit`, or else the free memory.
+        advice: The flags that fit, if only smaller micro-batches do.
     """
 
     weights: int
@@ -46,30 +57,30 @@ class MemoryPlan:
     rows: tuple[PlanRow, ...]
     chosen: RecomputePolicy | None
     refusal: str | None = None
+    limit: int = 0
+    advice: str | None = None
 
     def __str__(self) -> str:
-        fixed = (self.weights, self.gradients, self.optimizer)
         table = [
-            ["Policy", "Weights", "Gradients", "Optimizer", "Activations", "Total"]
+            ["Policy", "Runtime", "Weights", "Gradients", "Optimizer", "Activations", "Peak"]
             + ["Seconds", "Fits", "Longest", "Batch"]
         ]
         for row in self.rows:
-            sizes = (*fixed, row.activations, sum(fixed) + row.activations)
+            sizes = (*dataclasses.astuple(row.parts), row.peak)
             table.append(
                 [row.name, *(f"{size / MIB:,.0f}" for size in sizes), f"{row.seconds:.2f}"]
                 + ["yes" if row.fits else "no", f"{row.longest:,}", f"{row.largest_batch:,}"]
             )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        width = max(len(row.name) for row in self.rows)
         lines = [
-            "  ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])])
-            for cells in table
-        ]
-        lines += [
+            aligned(table),
             "",
-            f"Predictions, in MiB, against {max(self.budget, 0) / MIB:,.0f} MiB for activations. "
+            f"Predictions, in MiB, against {self.limit / MIB:,.0f} MiB for the peak and "
+            f"{self.budget / MIB:,.0f} MiB for activations.",
             "Longest and Batch are the most tokens and examples that fit.",
             "",
-            *(f"{row.name.ljust(widths[0])}  {_flags(row.policy)}" for row in self.rows),
+            *(f"{row.name.ljust(width)}  {_flags(row.policy)}" for row in self.rows),
+            *(["", self.advice] if self.advice else []),
         ]
         return "\n".join(lines)
 

@@ -1,7 +1,7 @@
 """Pre-training examples from plain text or from preprocessed records."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -35,7 +35,10 @@ def masking_of(params: Mapping[str, Any]) -> Masking:
 
 
 def tokenize(
-    split: Split, vocabulary: Vocabulary, params: Mapping[str, Any], tmp_dir: PathLike | None = None
+    split: Iterable[Record],
+    vocabulary: Vocabulary,
+    params: Mapping[str, Any],
+    tmp_dir: PathLike | None = None,
 ) -> Examples:
     """Checks every record, and returns examples whose fields are `Features`."""
     masking = masking_of(params)

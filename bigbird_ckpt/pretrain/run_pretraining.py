@@ -10,21 +10,22 @@ if __name__ == "__main__":
 
     sys.exit(cli.main(["pretrain", *sys.argv[1:]]))
 
+from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.pretrain.heads import MaskedLMLayer, NSPLayer
 from bigbird_ckpt.pretrain.inputs import input_fn_builder
 from bigbird_ckpt.pretrain.task import PretrainingTask
 from bigbird_ckpt.training import trainer
-from bigbird_ckpt.training.task import Params
+from bigbird_ckpt.training.task import Results
 
 __all__ = ["FLAGS", "MaskedLMLayer", "NSPLayer", "input_fn_builder", "main", "run"]
 
 FLAGS = flags.FLAGS
 
 
-def run(params: Params) -> dict[str, float] | None:
+def run(params: Params) -> Results | None:
     """Runs with `params` over the flags' defaults, and returns the evaluation's results if any."""
-    return trainer.run(PretrainingTask(), params)
+    return trainer.run(PretrainingTask, params)
 
 
 def main(_: object = None) -> None:

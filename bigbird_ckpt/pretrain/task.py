@@ -1,51 +1,18 @@
 """Pre-training as a task for the trainer."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.core.modeling import BertModel
+from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.splits import Split
-from bigbird_ckpt.layers.base import ScopedLayer, create_initializer
 from bigbird_ckpt.pretrain import inputs
 from bigbird_ckpt.pretrain.features import Features
-from bigbird_ckpt.pretrain.heads import MaskedLMLayer, NSPLayer, weighted_mean
+from bigbird_ckpt.pretrain.heads import weighted_mean
+from bigbird_ckpt.pretrain.model import PretrainingModel
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training.task import Batch, Evaluation, Params, Task
-
-
-class PretrainingModel(ScopedLayer):
-    """`BertModel` with its heads. A call returns the vectors to score, and the pooled output."""
-
-    def __init__(self, params: Params, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        width, spread = params["hidden_size"], params["initializer_range"]
-        # Only real tokens are predicted, so nothing needs the output at padded positions.
-        self.bert = BertModel({**params, "skip_padding": True})
-        self.masked_lm = MaskedLMLayer(
-            width,
-            params["vocab_size"],
-            self.bert.embeder,
-            create_initializer(spread),
-            params["hidden_act"],
-            layer_norm_epsilon=self.bert.config.layer_norm_epsilon,
-        )
-        self.next_sentence = (
-            NSPLayer(width, create_initializer(spread)) if params["use_nsp"] else None
-        )
-
-    def call(
-        self,
-        input_ids: tf.Tensor,
-        segment_ids: tf.Tensor,
-        masked_lm_positions: tf.Tensor,
-        training: bool | None = None,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        sequence, pooled = self.bert(input_ids, segment_ids, training=training)
-        return self.masked_lm.transform(sequence, masked_lm_positions), pooled
+from bigbird_ckpt.training.task import Batch, Evaluation, Records, Results, Task
 
 
 class PretrainingTask(Task):
@@ -53,29 +20,31 @@ class PretrainingTask(Task):
 
     name = "pretraining"
     config_file = "pretrain.config"
-    eval_split = "test"
     plain_text = True
     word_gradient = "tied"
+    token_fields = (0, 1)
     serving_inputs = ("input_ids", "segment_ids", "masked_lm_positions")
 
-    def check(self, params: Params) -> None:
+    @classmethod
+    def check(cls, params: Params) -> None:
         inputs.masking_of(params)
         if params["use_nsp"] and params["type_vocab_size"] < 2:
             raise ValueError("use_nsp has two segments; give a --type_vocab_size of at least 2.")
 
-    def texts(self, split: Split, params: Params) -> Iterator[str]:
+    @classmethod
+    def texts(cls, records: Records, params: Params) -> Iterator[str]:
         if params["preprocessed_data"]:
             raise ValueError(
                 "Preprocessed data has no text to learn a vocabulary from; give the "
                 "--vocab_model_file that made its ids."
             )
-        return (inputs.document(record, params["substitute_newline"]) for record in split)
+        return (inputs.document(record, params["substitute_newline"]) for record in records)
 
-    def tokenize(self, split: Split, vocabulary: Vocabulary, params: Params) -> Examples:
-        return inputs.tokenize(split, vocabulary, params)
+    def tokenize(self, records: Records, vocabulary: Vocabulary) -> Examples:
+        return inputs.tokenize(records, vocabulary, self.settings.params)
 
-    def build_model(self, params: Params) -> PretrainingModel:
-        return PretrainingModel(params)
+    def make_model(self) -> PretrainingModel:
+        return PretrainingModel(self.settings.params)
 
     def loss(self, model: PretrainingModel, batch: Batch) -> tf.Tensor:
         given = Features(*batch)
@@ -86,7 +55,7 @@ class PretrainingTask(Task):
             return tf.stack([words, tf.zeros_like(words)])
         return tf.stack([words, model.next_sentence(pooled, given.next_sentence_labels)[0]])
 
-    def counts(self, batch: Batch, params: Params) -> tuple[int, int]:
+    def counts(self, batch: Batch) -> tuple[int, int]:
         return int(np.count_nonzero(Features(*batch).masked_lm_weights)), len(batch[0])
 
     def score(self, model: PretrainingModel, batch: Batch) -> dict[str, tf.Tensor]:
@@ -106,11 +75,11 @@ class PretrainingTask(Task):
             scores["next_sentence_accuracy"] = tf.equal(tf.argmax(log_probs, -1, tf.int32), labels)
         return scores
 
-    def results(self, evaluation: Evaluation) -> dict[str, float]:
+    def results(self, evaluation: Evaluation) -> Results:
         means = super().results(evaluation)
         predictions = means.pop("predictions")
         if not predictions:
-            raise ValueError(f"{evaluation.split} has no position to predict; mask some.")
+            raise ValueError(f"{evaluation.records} has no position to predict; mask some.")
         means["masked_lm_loss"] /= predictions
         means["masked_lm_accuracy"] /= predictions
         return {"loss": means["masked_lm_loss"] + means.get("next_sentence_loss", 0), **means}

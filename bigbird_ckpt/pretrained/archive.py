@@ -1,6 +1,10 @@
 """Our checkpoint file, `ckpt-<step>.npz`: a zip of NumPy arrays, a manifest and the vocabulary.
 
 Zip gives each member a checksum, and arrays are written one at a time. Nothing is pickled.
+
+Two kinds of file in the same format may lie beside the checkpoints. `best-<step>.npz` has the
+weights of an epoch that validated best. `frozen.npz` has the weights that LoRA does not change; a
+checkpoint that needs it has format version 2, and its manifest has that file's digest.
 """
 
 import contextlib
@@ -19,11 +23,12 @@ import numpy as np
 from bigbird_ckpt.files.writing import write_atomically
 from bigbird_ckpt.text.vocabulary import SENTENCEPIECE_FILE, TOKENIZER_FILE, Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHTS = "weights/"  # An array named `weights/<path>` is the model's weight with that path.
 
 _log = logging.getLogger(__name__)
-_MANIFEST = "manifest.json"
+_MANIFEST, _FROZEN = "manifest.json", "frozen.npz"
+_FORMER_VALUES = {"pattern_length": "input"}
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 
 
@@ -31,14 +36,18 @@ def archive_path(folder: Path, step: int) -> Path:
     return folder / f"ckpt-{step}.npz"
 
 
+def best_path(folder: Path, step: int) -> Path:
+    return folder / f"best-{step}.npz"
+
+
+def step_of(path: Path) -> int:
+    return int(path.stem.partition("-")[2])
+
+
 def list_archives(folder: Path) -> list[Path]:
     """Returns the checkpoints in `folder`, oldest first."""
-    steps = {
-        path: int(match[1])
-        for path in folder.glob("ckpt-*.npz")
-        if (match := re.fullmatch(r"ckpt-(\d+)\.npz", path.name))
-    }
-    return sorted(steps, key=steps.__getitem__)
+    paths = (p for p in folder.glob("ckpt-*.npz") if re.fullmatch(r"ckpt-\d+\.npz", p.name))
+    return sorted(paths, key=step_of)
 
 
 def write_archive(
@@ -49,11 +58,35 @@ def write_archive(
 ) -> None:
     """Writes a checkpoint atomically. If `arrays` raises an error, nothing is left behind."""
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_MANIFEST, json.dumps({**manifest, "format_version": FORMAT_VERSION}))
+        version = FORMAT_VERSION if "frozen" in manifest else 1  # which older releases can read
+        archive.writestr(_MANIFEST, json.dumps({**manifest, "format_version": version}))
         archive.writestr(vocabulary.file_name, vocabulary.serialized)
         for name, value in arrays:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, value, allow_pickle=False)
+
+
+def keep_frozen(
+    folder: Path, arrays: Iterable[tuple[str, np.ndarray]], vocabulary: Vocabulary
+) -> int:
+    """Writes the frozen weights unless a checkpoint relies on them already. Returns the digest."""
+    if not list_archives(folder):
+        write_archive(folder / _FROZEN, arrays, {}, vocabulary)
+    return Archive(folder / _FROZEN).digest
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Deletes all but the newest checkpoints, the best models that they name, and partial files."""
+    for old in list_archives(folder)[:-keep]:
+        old.unlink()
+    for unfinished in folder.glob("*.npz.partial"):
+        unfinished.unlink()
+    unneeded = {path for path in folder.glob("best-*.npz") if path.stem[5:].isdigit()}
+    for path in list_archives(folder) if unneeded else ():
+        with contextlib.suppress(DamagedArchive):
+            unneeded.discard(_best_beside(Archive(path)))
+    for path in unneeded:
+        path.unlink()
 
 
 class DamagedArchive(ValueError):
@@ -76,8 +109,26 @@ class Archive:
             is_json = TOKENIZER_FILE in archive.namelist()
             self.vocabulary = archive.read(TOKENIZER_FILE if is_json else SENTENCEPIECE_FILE)
             self.names = [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
+            self.digest = zlib.crc32(repr([m.CRC for m in archive.infolist()]).encode())
+        self._frozen = self._open_frozen() if "frozen" in self.manifest else None
+        self.names += self._frozen.names if self._frozen else []
+
+    def _open_frozen(self) -> "Archive":
+        path = self.path.with_name(_FROZEN)
+        if not path.is_file() or (frozen := Archive(path)).digest != self.manifest["frozen"]:
+            raise ValueError(
+                f"{self.path} holds only what LoRA trained; copy its run's own {_FROZEN} beside it."
+            )
+        return frozen
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The run's flags. One that is newer than the run has the value that keeps its results."""
+        return _FORMER_VALUES | self.manifest["params"]
 
     def read(self, name: str) -> np.ndarray:
+        if self._frozen and name in self._frozen.names:
+            return self._frozen.read(name)
         with self._open() as archive, archive.open(f"{name}.npy") as member:
             value = np.lib.format.read_array(member, allow_pickle=False)
             if member.read(1):  # The checksum is verified only at the member's end.
@@ -122,6 +173,15 @@ def newest_archive(folder: Path) -> Archive | None:
     return None
 
 
+def _best_beside(checkpoint: Archive) -> Path:
+    best = checkpoint.manifest.get("best")
+    return best_path(checkpoint.path.parent, best["step"]) if best else checkpoint.path
+
+
 def archive_of_run(folder: Path) -> Archive | None:
-    """Does so for a run's folder, or for the folder of its checkpoints."""
-    return newest_archive(folder / "checkpoints") or newest_archive(folder)
+    """Returns the model that a run, or the folder of its checkpoints, stands for.
+
+    That is the best one if the run validates, and otherwise the newest.
+    """
+    newest = newest_archive(folder / "checkpoints") or newest_archive(folder)
+    return newest and Archive(_best_beside(newest))

@@ -4,11 +4,14 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 
 import keras
 import numpy as np
 
 from bigbird_ckpt.files.paths import PathLike
+from bigbird_ckpt.layers import lora
+from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.recompute.runtime.shards import assign_whole, read_whole, whole_shape
@@ -36,23 +39,34 @@ def load_weights(model: keras.layers.Layer, path: PathLike) -> LoadReport:
         model: Any Keras layer or model whose weights exist.
         path: One of our `ckpt-<step>.npz` files, the prefix of a name-based TensorFlow checkpoint,
             a folder or run, whose newest checkpoint is taken, or a Hugging Face model's name or
-            folder. For that, `from_pretrained` also builds the matching model.
+            folder. For that, `from_pretrained` also builds the matching model. A run's LoRA
+            adapters are merged into the weights, and the model's own then start from zero.
 
     Raises:
-        ValueError: If no name matches, a shape conflicts or the file is damaged. The model is then
-            unchanged.
+        ValueError: If no name matches, a shape conflicts, a value is not finite or the file is
+            damaged. The model is then unchanged.
     """
     return load_source(model, open_source(path))
 
 
 def load_source(
-    model: keras.layers.Layer, source: WeightSource, skipped: Collection[str] = ()
+    model: keras.layers.Layer,
+    source: WeightSource,
+    skipped: Collection[str] = (),
+    is_new: bool = False,
 ) -> LoadReport:
-    """Does what `load_weights` does, with a checkpoint that is open. `skipped` paths stay new."""
+    """Does what `load_weights` does, with a checkpoint that is open. `skipped` paths stay new.
+
+    The values are read twice, to check them and to assign them, unless the model `is_new` and so
+    has nothing to lose.
+    """
     weights = weights_by_path(model)
     if source.adapted:
         source = source.adapted({name: whole_shape(weight) for name, weight in weights.items()})
+    elif any(map(_is_adapter, source.names)):
+        source = _with_adapters_merged(source)
     stored = set(source.names)
+    weights = {name: weight for name, weight in weights.items() if not _is_adapter(name)}
     wanted = [name for name in weights if name not in skipped]
     found = {name: key for name in wanted for key in _spellings(name) if key in stored}
     matched = {key: weights[name] for name, key in found.items()}
@@ -62,7 +76,12 @@ def load_source(
             f"others{_preview(tuple(source.names))}; check the model's scope, and that the "
             "checkpoint is name-based."
         )
-    assign_all(matched, source.read, source.path)
+    for name, variable in () if is_new else matched.items():
+        _checked(source.read(name), name, variable, source.path)
+    assign_each(matched, source.read, source.path)
+    for layer in lora.adapted_layers(model):
+        if layer.kernel.path in found:  # its adapter was trained for another kernel
+            layer.lora_b.assign(np.zeros(layer.lora_b.shape))
     return LoadReport(
         loaded=tuple(found),
         new=tuple(name for name in weights if name not in found),
@@ -87,28 +106,58 @@ def weights_by_path(model: keras.layers.Layer) -> dict[str, keras.Variable]:
     return {weight.path: weight for weight in model.weights}
 
 
-def weight_readers(model: keras.layers.Layer) -> dict[str, Callable[[], np.ndarray]]:
-    """Returns, by path, a function that reads each weight as an export should hold it."""
-    return {path: functools.partial(read_whole, w) for path, w in weights_by_path(model).items()}
+def weight_readers(
+    model: keras.layers.Layer, merged: bool = True
+) -> dict[str, Callable[[], np.ndarray]]:
+    """Returns, by path, a function that reads each weight but LoRA's, which are `merged` in."""
+    weights = {path: w for path, w in weights_by_path(model).items() if not _is_adapter(path)}
+    readers = {path: functools.partial(read_whole, weight) for path, weight in weights.items()}
+    layers = lora.adapted_layers(model) if merged else []
+    return readers | {x.kernel.path: functools.partial(lora.merged_kernel, x) for x in layers}
 
 
-def assign_all(
+def _is_adapter(path: str) -> bool:
+    return path.endswith(("/lora_a", "/lora_b"))
+
+
+def _with_adapters_merged(source: WeightSource) -> WeightSource:
+    """Lets a model with no adapters, or with new ones, start from a run that trained some."""
+    config = lora.LoraConfig.from_params(Archive(Path(source.path)).params)
+    assert config is not None
+
+    def read(name: str) -> np.ndarray:
+        first, second = (name.removesuffix("kernel") + part for part in ("lora_a", "lora_b"))
+        if first not in source.names:
+            return source.read(name)
+        update = source.read(first) @ source.read(second)
+        return source.read(name) + np.float32(config.alpha / config.rank) * update
+
+    return dataclasses.replace(
+        source, names=[n for n in source.names if not _is_adapter(n)], read=read
+    )
+
+
+def assign_each(
     variables: Mapping[str, keras.Variable], read: Callable[[str], np.ndarray], origin: PathLike
 ) -> None:
-    """Assigns `read(name)` to each variable, but only once every value is read and fits."""
-    values = {}
+    """Checks `read(name)` and assigns it to its variable, holding one value at a time."""
     for name, variable in variables.items():
-        value = read(name)
-        if value.shape != whole_shape(variable):
-            raise ValueError(
-                f"{name} has shape {value.shape} in {origin} but {whole_shape(variable)} in the "
-                "model; build the model with the checkpoint's sizes."
-            )
-        if value.dtype.kind in "OSU":
-            raise ValueError(f"{name} in {origin} does not hold numbers; use another checkpoint.")
-        values[name] = value
-    for name, variable in variables.items():
-        assign_whole(variable, values.pop(name))
+        assign_whole(variable, _checked(read(name), name, variable, origin))
+
+
+def _checked(
+    value: np.ndarray, name: str, variable: keras.Variable, origin: PathLike
+) -> np.ndarray:
+    if value.shape != whole_shape(variable):
+        raise ValueError(
+            f"{name} has shape {value.shape} in {origin} but {whole_shape(variable)} in the "
+            "model; build the model with the checkpoint's sizes."
+        )
+    if value.dtype.kind in "OSU":
+        raise ValueError(f"{name} in {origin} does not hold numbers; use another checkpoint.")
+    if not np.isfinite(value).all():
+        raise ValueError(f"{name} in {origin} holds NaN or infinity; use another checkpoint.")
+    return value
 
 
 def _preview(names: tuple[str, ...]) -> str:

@@ -43,7 +43,7 @@ def open_source(path: PathLike) -> WeightSource:
         )
     archive = Archive(found)
     names = [name.removeprefix(WEIGHTS) for name in archive.names if name.startswith(WEIGHTS)]
-    saved = archive.manifest["params"]
+    saved = archive.params
     params = {name: saved[name] for name in _HANDED_ON if name in saved}
     return WeightSource(
         found,

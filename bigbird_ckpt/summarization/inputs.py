@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
+from bigbird_ckpt.data.records import Record
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.files.paths import PathLike
@@ -32,7 +33,7 @@ def decode(ids: Iterable[int], vocabulary: Vocabulary, substitute_newline: str |
     return text
 
 
-def pairs(split: Split, substitute_newline: str | None) -> Iterator[tuple[str, str]]:
+def pairs(split: Iterable[Record], substitute_newline: str | None) -> Iterator[tuple[str, str]]:
     """Yields the checked and prepared `document` and `summary` of each record."""
     for record in split:
         document, summary = record.text("document"), record.text("summary")
@@ -40,7 +41,7 @@ def pairs(split: Split, substitute_newline: str | None) -> Iterator[tuple[str, s
 
 
 def tokenize(
-    split: Split,
+    split: Iterable[Record],
     vocabulary: Vocabulary,
     lengths: tuple[int, int],
     substitute_newline: str | None,

@@ -10,21 +10,22 @@ if __name__ == "__main__":
 
     sys.exit(cli.main(["summarize", *sys.argv[1:]]))
 
+from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.summarization.inputs import input_fn_builder
 from bigbird_ckpt.summarization.loss import padded_cross_entropy_loss
 from bigbird_ckpt.summarization.task import SummarizationTask
 from bigbird_ckpt.training import trainer
-from bigbird_ckpt.training.task import Params
+from bigbird_ckpt.training.task import Results
 
 __all__ = ["FLAGS", "input_fn_builder", "main", "padded_cross_entropy_loss", "run"]
 
 FLAGS = flags.FLAGS
 
 
-def run(params: Params) -> dict[str, float] | None:
+def run(params: Params) -> Results | None:
     """Runs with `params` over the flags' defaults, and returns the evaluation's results if any."""
-    return trainer.run(SummarizationTask(), params)
+    return trainer.run(SummarizationTask, params)
 
 
 def main(_: object = None) -> None:

@@ -1,23 +1,23 @@
 """Summarization as a task for the trainer."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.core import modeling, optimization
-from bigbird_ckpt.data.records import Columns
-from bigbird_ckpt.data.splits import Split
+from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.core import modeling
+from bigbird_ckpt.data.examples import Ids
+from bigbird_ckpt.data.records import Columns, Record
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.files.writing import json_line, write_atomically
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.summarization import inputs, loss
-from bigbird_ckpt.text.tokenization import PAD_ID
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training.task import Batch, Evaluation, Params, PredictingTask, Rows
+from bigbird_ckpt.training.task import Batch, Evaluation, PredictingTask, Records, Results, Rows
 
 SUMMARIES_VERSION = 1
 
@@ -30,43 +30,46 @@ class SummarizationTask(PredictingTask):
     name = "summarization"
     config_file = "summarization.config"
     eval_split = "validation"
+    usual_columns = ("document", "text")
 
-    def check(self, params: Params) -> None:
+    @classmethod
+    def check(cls, params: Params) -> None:
         loss.smoothing_entropy(params["label_smoothing"], params["vocab_size"])
 
-    def adapt(self, source: WeightSource, params: Params) -> dict[str, Any]:
+    @classmethod
+    def adapt(cls, source: WeightSource, params: Params) -> dict[str, Any]:
         """Any source serves: weights that it lacks start new."""
         return {}
 
-    def columns(self, params: Params) -> Columns:
+    @classmethod
+    def has_head(cls, source: WeightSource) -> bool:
+        return "num_decoder_layers" in source.params
+
+    @classmethod
+    def columns(cls, params: Params) -> Columns:
         document = params["text_column"] or "document"
         return {"document": [document], "summary": [params["summary_column"]]}
 
-    def layer_counts(self, params: Params) -> list[int]:
-        layers = params["num_hidden_layers"]
-        return [layers, params.get("num_decoder_layers") or layers]
+    @classmethod
+    def texts(cls, records: Records, params: Params) -> Iterator[str]:
+        return itertools.chain.from_iterable(inputs.pairs(records, params["substitute_newline"]))
 
-    def texts(self, split: Split, params: Params) -> Iterator[str]:
-        return itertools.chain.from_iterable(inputs.pairs(split, params["substitute_newline"]))
+    def layer_counts(self) -> list[int]:
+        return [self.settings.model.num_hidden_layers, self.settings.model.decoder_layers]
 
-    def tokenize(self, split: Split, vocabulary: Vocabulary, params: Params) -> TokenStore:
-        lengths = params["max_encoder_length"], params["max_decoder_length"]
-        return inputs.tokenize(split, vocabulary, lengths, params["substitute_newline"])
+    def tokenize(self, records: Records, vocabulary: Vocabulary) -> TokenStore:
+        data = self.settings.data
+        lengths = data.max_encoder_length, self.settings.model.max_decoder_length
+        return inputs.tokenize(records, vocabulary, lengths, data.substitute_newline)
 
-    def build_model(self, params: Params) -> keras.layers.Layer:
+    def make_model(self) -> keras.layers.Layer:
         # Cross-attention masks padding, so nothing needs the encoder's output there.
-        return modeling.TransformerModel({**params, "skip_padding": True})
+        return modeling.TransformerModel({**self.settings.params, "skip_padding": True})
 
-    def trained_weights(self, model: keras.layers.Layer, params: Params) -> list[keras.Variable]:
+    def is_frozen(self, path: str) -> bool:
         """Pegasus, which upstream knows by its lack of biases, has a fixed position table."""
-        is_learned = params["use_bias"] or params["separate_decoder_positions"]
-        fixed = None if is_learned else _PEGASUS_POSITIONS
-        return [weight for weight in super().trained_weights(model, params) if weight.path != fixed]
-
-    def schedule(self, params: Params) -> optimization.LinearWarmupRsqrtDecay:
-        return optimization.LinearWarmupRsqrtDecay(
-            params["learning_rate"], params["hidden_size"], params["num_warmup_steps"]
-        )
+        is_learned = self.settings.model.use_bias or self.settings.model.separate_decoder_positions
+        return super().is_frozen(path) or (path == _PEGASUS_POSITIONS and not is_learned)
 
     def loss(self, model: keras.layers.Layer, batch: Batch) -> tf.Tensor:
         document, summary = batch
@@ -74,8 +77,8 @@ class SummarizationTask(PredictingTask):
             loss.token_losses(model, document, summary, True), summary, model.config.pad_id
         )
 
-    def counts(self, batch: Batch, params: Params) -> int:
-        return int(np.count_nonzero(batch[1] != params.get("pad_id", PAD_ID)))
+    def counts(self, batch: Batch) -> int:
+        return int(np.count_nonzero(batch[1] != self.settings.model.pad_id))
 
     def score(self, model: keras.layers.Layer, batch: Batch) -> dict[str, tf.Tensor]:
         document, summary = batch
@@ -85,33 +88,31 @@ class SummarizationTask(PredictingTask):
             **self.serve(model, document),
         }
 
-    def results(self, evaluation: Evaluation) -> dict[str, float]:
+    def results(self, evaluation: Evaluation) -> Results:
         # Imported late because it loads NLTK, which takes a second that training can do without.
         from bigbird_ckpt.summarization.rouge import rouge
 
-        scores, newline = evaluation.scores, evaluation.params["substitute_newline"]
+        scores, newline = evaluation.scores, self.settings.data.substitute_newline
         pairs = [
             (record.text("summary"), inputs.decode(ids, evaluation.vocabulary, newline))
-            for ids, record in zip(scores["pred_ids"], evaluation.split, strict=False)
+            for ids, record in zip(scores["pred_ids"], evaluation.records, strict=False)
         ]
-        with write_atomically(evaluation.folder / "summaries.jsonl") as file:
-            for reference, summary in pairs:
-                line = {"summary": summary, "reference": reference}
-                file.write(json_line(line | {"format_version": SUMMARIES_VERSION}))
+        if evaluation.folder:
+            with write_atomically(evaluation.folder / "summaries.jsonl") as file:
+                for reference, summary in pairs:
+                    line = {"summary": summary, "reference": reference}
+                    file.write(json_line(line | {"format_version": SUMMARIES_VERSION}))
         mean = scores["loss"].sum(dtype=np.float64) / scores["tokens"].sum()
         return {"loss": float(mean), **rouge(pairs)}
 
     def serve(self, model: keras.layers.Layer, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"pred_ids": model.generate(*inputs)}
 
-    def encode(
-        self, texts: Iterable[str], vocabulary: Vocabulary, params: Params
-    ) -> Iterator[tuple[list[int], bool]]:
-        length = params["max_encoder_length"]
-        for text in texts:
-            yield vocabulary.encode_start(
-                inputs.prepare(text, params["substitute_newline"]), length
-            )
+    def encode(self, record: Record, vocabulary: Vocabulary) -> tuple[list[Sequence[Ids]], bool]:
+        text = inputs.prepare(record.text("text"), self.settings.data.substitute_newline)
+        ids, cut = vocabulary.encode_start(text, self.settings.data.max_encoder_length)
+        return [[ids]], cut
 
-    def answer(self, row: Rows, vocabulary: Vocabulary, params: Params) -> dict[str, Any]:
-        return {"summary": inputs.decode(row["pred_ids"], vocabulary, params["substitute_newline"])}
+    def answer(self, record: Record, rows: Sequence[Rows], vocabulary: Vocabulary) -> Results:
+        newline = self.settings.data.substitute_newline
+        return {"summary": inputs.decode(rows[0]["pred_ids"], vocabulary, newline)}

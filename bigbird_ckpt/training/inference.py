@@ -1,62 +1,127 @@
-"""Runs a model over examples, without training it."""
+"""Runs a model over examples, without training it and with little padding."""
 
 import collections
 import functools
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tqdm import tqdm
 
-from bigbird_ckpt.data.batches import filled_batches
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.training.layout import Layout
-from bigbird_ckpt.training.steps import compiles_whole_step
-from bigbird_ckpt.training.task import Batch, Params, Rows, Task
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
+from bigbird_ckpt.training.progress import progress_bar
+from bigbird_ckpt.training.stepping.layout import Layout
+from bigbird_ckpt.training.task import Batch, Rows, Task
 
 _log = logging.getLogger(__name__)
+_SHORTEST = 32  # tokens that a batch is padded to
+_SORTED_TOGETHER = 1024  # examples, whose results wait for their turn
+_WORTH_COMPILING = 2**14  # tokens of padding that a further length must save
 
 
-def each_row(
-    function: Callable[[Batch], dict[str, tf.Tensor]],
-    examples: Examples,
-    params: Params,
-    title: str,
-    layout: Layout,
-    limit: int | None = None,
-) -> Iterator[Rows]:
-    """Yields a row of `function`'s results for each example in order, up to `limit`."""
-    total = min(len(examples), limit or len(examples))
-    size = min(params["eval_batch_size"], -(-total // layout.copies))
-    stride, own = size * layout.copies, layout.own_copies
-    run = layout.on_devices(function, compiles_whole_step(params))
-    # Filling the last batch with repeats saves a compilation, and gives every device some rows.
-    batches = filled_batches(examples, total, stride, range(own.start * size, own.stop * size))
-    with tqdm(total=total, desc=title, unit="doc", disable=None) as bar:
-        for first, batch in zip(range(0, total, stride), batches, strict=True):
-            parts, count = run(layout.split(batch)), min(stride, total - first)
-            results = {name: layout.gathered([part[name] for part in parts]) for name in parts[0]}
-            for row in range(count):
-                yield {name: values[row] for name, values in results.items()}
-            bar.update(count)
+class Runner:
+    """Applies a function of a batch to examples. Batches of like length share a compilation."""
+
+    def __init__(
+        self,
+        task: Task,
+        function: Callable[[Batch], dict[str, tf.Tensor]],
+        layout: Layout,
+        token_fields: Sequence[int],
+    ) -> None:
+        """`token_fields` are the places of the fields whose padding may be cut."""
+        self._task, self._layout, self._token_fields = task, layout, token_fields
+        self._lengths: set[int] = set()
+        self._run = layout.on_devices(function, task.settings.compiles_whole_step)
+
+    def rows(self, examples: Examples, title: str, limit: int | None = None) -> Iterator[Rows]:
+        """Yields a row of the function's results for each example in order, up to `limit`."""
+        total = min(len(examples), limit or len(examples))
+        with progress_bar(title, total, "doc") as bar:
+            for first in range(0, total, _SORTED_TOGETHER):
+                indices, done = range(first, min(first + _SORTED_TOGETHER, total)), {}
+                for length, group in self._by_length(examples, indices).items():
+                    size = self._batch_size(length, total)
+                    for start in range(0, len(group), size * self._layout.copies):
+                        chosen = group[start : start + size * self._layout.copies]
+                        results = self._batch(examples, chosen, size, length)
+                        for row, index in enumerate(chosen):
+                            done[index] = {name: values[row] for name, values in results.items()}
+                        bar.update(len(chosen))
+                yield from map(done.pop, indices)
+
+    def _by_length(self, examples: Examples, indices: range) -> dict[int, list[int]]:
+        """Groups examples under the powers of two that hold them, where that saves enough."""
+        model, longest = self._task.settings.model, math.prod(examples.shapes[0])
+        if model.attention_rules == "huggingface" and model.pattern_length == "input":
+            return {longest: list(indices)}  # the answers would change with the padding
+        lengths = [2**n for n in range(longest.bit_length()) if _SHORTEST <= 2**n < longest]
+        waiting = {index: len(examples.example(index)[0]) for index in indices}
+        groups = {}
+        for length in [*lengths, longest]:
+            fitting = [index for index, own in waiting.items() if own <= length]
+            is_cheap = length in self._lengths or len(fitting) * length >= _WORTH_COMPILING
+            if fitting and (is_cheap or len(fitting) == len(waiting)):
+                groups[length] = fitting
+                waiting = {index: own for index, own in waiting.items() if own > length}
+        self._lengths.update(groups)
+        return groups
+
+    def _batch_size(self, length: int, total: int) -> int:
+        """Tiles are computed one by one, so a batch larger than training's would gain nothing."""
+        settings = self._task.settings
+        size = min(settings.run.eval_batch_size, -(-total // self._layout.copies))
+        if settings.memory.memory_limit or (settings.policy.is_tiled and not has_accelerator()):
+            tokens = settings.micro_batch_size * settings.data.max_encoder_length
+            size = min(size, max(tokens // length, 1))
+        return size
+
+    def _batch(self, examples: Examples, chosen: Sequence[int], size: int, length: int) -> Rows:
+        # Filling the last batch with repeats saves a compilation, and gives every device some rows.
+        layout, cut = self._layout, self._token_fields
+        own = range(layout.own_copies.start * size, layout.own_copies.stop * size)
+        fields = examples.rows([(chosen[row % len(chosen)], ()) for row in own])
+        batch = tuple(tf.constant(x[:, :length] if i in cut else x) for i, x in enumerate(fields))
+        parts = self._run(layout.split(batch))
+        every = layout.ranks.size  # the ranks of a copy all give the same
+        results = {name: layout.gathered([part[name] for part in parts]) for name in parts[0]}
+        return {
+            name: x.reshape(-1, size, *x.shape[1:])[::every].reshape(-1, *x.shape[1:])
+            for name, x in results.items()
+        }
 
 
-def score(
-    task: Task, model: keras.layers.Layer, examples: Examples, params: Params, layout: Layout
-) -> Rows:
-    """Returns the task's scores for the examples in the first `max_eval_steps` batches."""
-    limit = (params["max_eval_steps"] or 0) * params["eval_batch_size"]
-    if 0 < limit < len(examples):
-        _log.warning(
-            "Scoring the first %d of %d examples; give --max_eval_steps=0 for all.",
-            limit,
-            len(examples),
-        )
-    columns = collections.defaultdict(list)
-    scores = functools.partial(task.score, model)
-    for row in each_row(scores, examples, params, "Evaluating", layout, limit):
-        for name, value in row.items():
-            columns[name].append(value)
-    return {name: np.stack(values) for name, values in columns.items()}
+class Scorer:
+    """Gives a task's scores for the examples in the first `max_eval_steps` batches."""
+
+    def __init__(self, task: Task, model: keras.layers.Layer, layout: Layout) -> None:
+        run = task.settings.run
+        self._limit = (run.max_eval_steps or 0) * run.eval_batch_size
+        self._runner = Runner(task, functools.partial(task.score, model), layout, task.token_fields)
+
+    def __call__(self, examples: Examples) -> Rows:
+        """Raises `ValueError` if a score is not finite."""
+        if 0 < self._limit < len(examples):
+            _log.warning(
+                "Scoring the first %d of %d examples; give --max_eval_steps=0 for all.",
+                *(self._limit, len(examples)),
+            )
+        columns = collections.defaultdict(list)
+        for number, row in enumerate(self._runner.rows(examples, "Evaluating", self._limit), 1):
+            check_finite(row, f"example {number}")
+            for name, value in row.items():
+                columns[name].append(value)
+        return {name: np.stack(values) for name, values in columns.items()}
+
+
+def check_finite(row: Rows, place: str) -> None:
+    """Refuses a result that is NaN or infinite, which no figure or file should hide."""
+    for name, values in row.items():
+        if not np.isfinite(values).all():
+            raise ValueError(
+                f"The model's {name} for {place} is not finite; use --precision=float32, or an "
+                "earlier checkpoint."
+            )

@@ -1,16 +1,43 @@
-"""The training loop: steps, progress, checkpoints and stopping."""
+"""The training loop: steps, progress, validation, checkpoints and stopping."""
 
+import dataclasses
+import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from bigbird_ckpt.config.settings import OptimizerSettings
 from bigbird_ckpt.data.batches import training_batches
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.training import run_folder
-from bigbird_ckpt.training.checkpoints import CheckpointWriter, Position, diverged
+from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.training.progress import progress
-from bigbird_ckpt.training.steps import TrainStep
+from bigbird_ckpt.training.stepping.steps import TrainStep
+from bigbird_ckpt.training.storage import run_folder
+from bigbird_ckpt.training.storage.checkpoints import Best, CheckpointWriter, Position, diverged
+from bigbird_ckpt.training.task import Results, Task
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    """Scores the model after every so many steps, and after the last."""
+
+    every: int
+    evaluate: Callable[[], Results]
+
+
+def why_complete(position: Position, settings: OptimizerSettings) -> str | None:
+    """Says why there is no further step to take, or returns None if there is one."""
+    patience = settings.early_stopping_patience
+    if patience and position.epochs_since_best >= patience:
+        return f"Training stopped early at step {position.step}: {patience} epoch(s) with no gain."
+    if position.step >= settings.num_train_steps:
+        flag = "num_train_epochs" if settings.num_train_epochs else "num_train_steps"
+        return f"Training is complete; raise --{flag} to go on."
+    return None
 
 
 def train(
@@ -19,14 +46,18 @@ def train(
     position: Position,
     writer: CheckpointWriter,
     log_dir: Path,
+    validation: Validation | None = None,
 ) -> Position:
-    """Trains from `position` to the last step, or raises `run_folder.Stopped`."""
-    params, layout = writer.params, train_step.layout
-    size, count = params["train_batch_size"], params["gradient_accumulation_steps"]
-    last_step, stride = params["num_train_steps"], size * layout.copies
+    """Trains from `position` until it is complete, or raises `run_folder.Stopped`."""
+    settings, layout = train_step.task.settings, train_step.layout
+    size, count = (
+        settings.optimizer.train_batch_size,
+        settings.optimizer.gradient_accumulation_steps,
+    )
+    last_step, stride = settings.optimizer.num_train_steps, size * layout.copies
     start = position.examples_seen + size * layout.own_copies.start
-    own_size = size * len(layout.own_copies)
-    stream = iter(training_batches(examples, own_size, params["seed"], start, stride))
+    own_size, pad_id = size * len(layout.own_copies), settings.model.pad_id
+    stream = iter(training_batches(examples, own_size, settings.run.seed, start, stride))
     with (
         run_folder.deferred_signals() as signals,
         progress(log_dir if layout.is_chief else None, position.step, last_step) as report,
@@ -37,17 +68,36 @@ def train(
             loss = train_step(batches)
             if not math.isfinite(loss):
                 raise diverged(f"the loss is {loss}", step)
-            position = Position(step, position.examples_seen + stride * count)
-            own = sum(int(np.count_nonzero(b[0].numpy() != params["pad_id"])) for b in batches)
+            seen = position.examples_seen + stride * count
+            position = dataclasses.replace(position, step=step, examples_seen=seen)
+            own = sum(int(np.count_nonzero(batch[0].numpy() != pad_id)) for batch in batches)
             tokens, stops = layout.of_workers(own, max(signals, default=0)).T
-            is_due = step % params["save_checkpoints_steps"] == 0 or step == last_step
+            is_due = step % settings.run.save_checkpoints_steps == 0 or step == last_step
             try:
                 report(step, loss, learning_rate, int(tokens.mean() * stride / own_size))
             finally:  # Ctrl-C also ends a `tee` that the bar writes to
+                if validation and (step % validation.every == 0 or step == last_step):
+                    position, is_due = _validated(train_step.task, validation, position), True
                 if is_due or stops.any():
+                    heap.release()
                     writer.save(position)
             if is_due:
                 stops = layout.of_workers(max(signals, default=0))
             if stops.any():
                 raise run_folder.Stopped(int(stops.max()), step)
+            if step < last_step and (cause := why_complete(position, settings.optimizer)):
+                _log.info("%s", cause)
+                break
     return position
+
+
+def _validated(task: Task, validation: Validation, position: Position) -> Position:
+    heap.release()
+    results, best = validation.evaluate(), position.best
+    is_best = best is None or task.quality(results) > task.quality(best.results)
+    figures = ", ".join(f"{n} {x:.4f}" for n, x in results.items() if isinstance(x, float))
+    epoch = round(position.step / validation.every, 2)
+    _log.info("Epoch %g, validation: %s%s.", epoch, figures, " (the best so far)" * is_best)
+    if is_best:
+        return dataclasses.replace(position, best=Best(position.step, results), epochs_since_best=0)
+    return dataclasses.replace(position, epochs_since_best=position.epochs_since_best + 1)

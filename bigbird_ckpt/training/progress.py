@@ -1,9 +1,10 @@
 """The progress bar and the TensorBoard log of a training run."""
 
 import contextlib
+import io
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
@@ -12,28 +13,49 @@ from tqdm import tqdm
 from bigbird_ckpt.recompute.runtime.memory import peak_memory
 
 
+class _Lines(io.TextIOBase):
+    """Gives each drawing of a bar a line of its own on standard error, as a log file needs."""
+
+    _last = ""
+
+    def write(self, text: str) -> int:
+        if (line := text.strip()) and line != self._last:
+            print(line, file=sys.stderr, flush=True)
+            self._last = line
+        return len(text)
+
+
+def progress_bar(title: str, total: int, unit: str, initial: int = 0) -> tqdm:
+    """Returns a bar. Off a terminal it is a plain line at the start, the end and every 30 s."""
+    is_terminal = sys.stderr.isatty()
+    drawing = "|{bar}| " * is_terminal
+    return tqdm(
+        desc=title,
+        initial=initial,
+        total=total,
+        unit=unit,
+        file=sys.stderr if is_terminal else _Lines(),
+        mininterval=0.2 if is_terminal else 30,
+        maxinterval=60,
+        miniters=1,
+        position=None if is_terminal else 0,
+        bar_format="{desc} {n_fmt}/{total_fmt} " + drawing + "{elapsed}<{remaining}{postfix}",
+    )
+
+
 @contextlib.contextmanager
 def progress(
     log_dir: Path | None, first_step: int, last_step: int
 ) -> Iterator[Callable[[int, float, float, int], None]]:
     """Yields `report(step, loss, learning_rate, tokens)`, to be called after each update.
 
-    The bar shows a moving average of the loss, and TensorBoard each step's own. Off a terminal the
-    bar is drawn only every 30 seconds. Without a `log_dir` nothing is logged.
+    The bar shows a moving average of the loss, and TensorBoard each step's own. Without a `log_dir`
+    nothing is logged.
     """
     with _writing(log_dir):
         writer = tf.summary.create_file_writer(str(log_dir)) if log_dir else None
     writer = writer or tf.summary.create_noop_writer()
-    interval = 0.2 if sys.stderr.isatty() else 30
-    bar = tqdm(
-        desc="Training",
-        initial=first_step,
-        total=last_step,
-        unit="step",
-        mininterval=interval,
-        maxinterval=60,
-        bar_format="{desc} {n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}",
-    )
+    bar = progress_bar("Training", last_step, "step", first_step)
     last_time, average = time.perf_counter(), 0.0
 
     def report(step: int, loss: float, learning_rate: float, tokens: int) -> None:
@@ -68,3 +90,11 @@ def _writing(log_dir: Path | None) -> Iterator[None]:
     except tf.errors.OpError as error:
         cause = error.message.partition("[Op:")[0].strip().splitlines()[0].rpartition("; ")[2]
         raise OSError(f"Cannot write to {log_dir}: {cause}.") from error
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Returns a table as text, with the first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )

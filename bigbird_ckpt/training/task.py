@@ -2,114 +2,153 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import importlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.core import optimization
-from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.records import Columns
-from bigbird_ckpt.data.splits import Split
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.settings import Params, Settings
+from bigbird_ckpt.data.examples import Examples, Ids
+from bigbird_ckpt.data.records import Columns, Record
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
-Params = Mapping[str, Any]
 Batch = tuple[tf.Tensor, ...]
 Rows = Mapping[str, np.ndarray]
+Results = dict[str, Any]  # numbers, and dictionaries of them by label
+Records = Iterable[Record]  # can be read many times; as a string, it names its files
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The `Task.score` rows of the first examples of `split`, and the run that they belong to."""
+    """The `Task.score` rows of the first examples of `records`.
+
+    Attributes:
+        folder: Where the task may write files of its own, or None if it is not to.
+    """
 
     scores: Rows
-    split: Split
+    records: Records
     vocabulary: Vocabulary
-    params: Params
-    folder: Path
+    folder: Path | None = None
 
 
 class Task(abc.ABC):
     """A data format, a model and a loss. The first field of a batch holds the encoder's ids.
 
+    The class methods help to resolve the flags. An instance has the settings that came of that.
+
     Attributes:
-        name: The task's key in `flag_table.TASKS`.
+        name: The task's key in `config.task_table.TASKS`.
         config_file: The name under which a run saves its flags.
-        eval_split: The stem of the evaluation files.
+        eval_split: The stem of the files that `do_eval` scores.
         plain_text: Whether `.txt` files hold enough to train on.
         serving_inputs: The names of the arguments of `serve`, each int32 `(batch, length)`.
+        token_fields: The places of a batch's fields that have an entry for each encoder token.
         word_gradient: What `BigBirdModel.word_gradient` is in this task's training step.
     """
 
-    name: str
-    config_file: str
-    eval_split: str
-    plain_text: bool = False
+    name: ClassVar[str]
+    config_file: ClassVar[str]
+    eval_split: ClassVar[str] = "test"
+    plain_text: ClassVar[bool] = False
     serving_inputs: tuple[str, ...] = ("input_ids",)
-    word_gradient: str = "dense"
+    token_fields: tuple[int, ...] = (0,)
+    word_gradient = "rows"
 
-    def check(self, params: Params) -> None:  # noqa: B027
+    def __init__(self, params: Params) -> None:
+        """Flags that `params` lacks get the task's defaults."""
+        self.settings = Settings.from_params(params, self.name)
+
+    def updated(self, **changes: Any) -> Self:
+        """Returns the task with other values for some flags."""
+        return type(self)({**self.settings.params, **changes})
+
+    @classmethod  # noqa: B027
+    def check(cls, params: Params) -> None:
         """Refuses flags that make no sense together. Needs no data."""
 
-    def adapt(self, source: WeightSource, params: Params) -> dict[str, Any]:
-        """Refuses starting weights that cannot serve, and returns further settings for others."""
+    @classmethod
+    def adapt(cls, source: WeightSource, params: Params) -> dict[str, Any]:
+        """Refuses starting weights that cannot serve, and returns further flags for others."""
         if source.params.get("separate_decoder_positions"):
             raise ValueError(f"{source.path} is an encoder and a decoder; give it to summarize.")
         return {}
 
-    def unfit(self, source: WeightSource, params: Params) -> list[str]:
-        """Returns the paths of the weights that must start new, though the source has them."""
-        return []
+    @classmethod
+    def has_head(cls, source: WeightSource) -> bool:
+        """Tells whether a published model was trained for this task."""
+        return False
 
-    def columns(self, params: Params) -> Columns:
+    @classmethod
+    def columns(cls, params: Params) -> Columns:
         """Returns the name in the files of each field that the task reads."""
         return {"text": [params["text_column"] or "text"]}
 
-    def survey(self, train: Split, evaluation: Split | None, params: Params) -> dict[str, Any]:
-        """Returns the settings that the data decides."""
+    @classmethod
+    def stratum(cls, record: Record, params: Params) -> Hashable:
+        """Returns the kind of a record. Validation gets the same share of each kind."""
+        return None
+
+    @classmethod
+    def survey(cls, train: Records, others: Sequence[Records], params: Params) -> dict[str, Any]:
+        """Returns the flags that the training data decides, and checks the `others` by them."""
         return {}
 
-    def layer_counts(self, params: Params) -> list[int]:
-        """Returns the number of layers in each of the model's stacks."""
-        return [params["num_hidden_layers"]]
-
+    @classmethod
     @abc.abstractmethod
-    def texts(self, split: Split, params: Params) -> Iterator[str]:
+    def texts(cls, records: Records, params: Params) -> Iterator[str]:
         """Yields the text from which to learn a vocabulary."""
 
+    def layer_counts(self) -> list[int]:
+        """Returns the number of layers in each of the model's stacks."""
+        return [self.settings.model.num_hidden_layers]
+
     @abc.abstractmethod
-    def tokenize(self, split: Split, vocabulary: Vocabulary, params: Params) -> Examples:
+    def tokenize(self, records: Records, vocabulary: Vocabulary) -> Examples:
         """Checks and encodes every record."""
 
     @abc.abstractmethod
-    def build_model(self, params: Params) -> keras.layers.Layer:
+    def make_model(self) -> keras.layers.Layer:
         """Returns a model whose weights exist and have distinct paths."""
 
-    def trained_weights(self, model: keras.layers.Layer, params: Params) -> list[keras.Variable]:
-        """Returns the weights to update."""
-        count = params["num_frozen_layers"]
-        if count is None:
-            return model.trainable_weights
-        parts = ["embeddings", *(f"encoder/layer_{index}" for index in range(count))]
-        parts += ["encoder/LayerNorm"] * (params["norm_type"] == "postnorm")  # the embeddings'
-        frozen = tuple(f"{params['scope']}/{part}/" for part in parts)
-        return [weight for weight in model.trainable_weights if not weight.path.startswith(frozen)]
+    def build_model(self) -> keras.layers.Layer:
+        """Seeds Python, NumPy and Keras, and makes the model at the chosen precision."""
+        keras.utils.set_random_seed(self.settings.run.seed)
+        before = keras.config.dtype_policy()
+        keras.config.set_dtype_policy(self.settings.memory.precision)
+        try:
+            return self.make_model()
+        finally:
+            keras.config.set_dtype_policy(before)
 
-    def schedule(self, params: Params) -> keras.optimizers.schedules.LearningRateSchedule:
-        """Returns the learning rate by step."""
-        return optimization.LinearWarmupLinearDecay(
-            params["learning_rate"], params["num_train_steps"], params["num_warmup_steps"]
-        )
+    def unfit(self, source: WeightSource) -> list[str]:
+        """Returns the paths of the weights that must start new, though the source has them."""
+        return []
+
+    def is_frozen(self, path: str) -> bool:
+        """Tells whether the settings leave the weight with this path untrained."""
+        count, model = self.settings.optimizer.num_frozen_layers, self.settings.model
+        if count is None:
+            return False
+        parts = ["embeddings", *(f"encoder/layer_{index}" for index in range(count))]
+        parts += ["encoder/LayerNorm"] * (model.norm_type == "postnorm")  # the embeddings'
+        return path.startswith(tuple(f"{model.scope}/{part}/" for part in parts))
+
+    def trained_weights(self, model: keras.layers.Layer) -> list[keras.Variable]:
+        """Returns the weights to update."""
+        return [weight for weight in model.trainable_weights if not self.is_frozen(weight.path)]
 
     @abc.abstractmethod
     def loss(self, model: keras.layers.Layer, batch: Batch) -> tf.Tensor:
         """Returns a batch's mean training loss in float32, or a vector of means to be added up."""
 
-    def counts(self, batch: Batch, params: Params) -> Any:
+    def counts(self, batch: Batch) -> int | Sequence[int]:
         """Returns how many terms each mean of `loss` has, so that batches can be averaged."""
         return len(batch[0])
 
@@ -117,10 +156,17 @@ class Task(abc.ABC):
     def score(self, model: keras.layers.Layer, batch: Batch) -> dict[str, tf.Tensor]:
         """Returns evaluation results with one row for each example."""
 
-    def results(self, evaluation: Evaluation) -> dict[str, float]:
+    def results(self, evaluation: Evaluation) -> Results:
         """Returns the figures, by default the rows' means, and writes the task's own files."""
         scores = evaluation.scores
         return {name: float(rows.mean(dtype=np.float64)) for name, rows in scores.items()}
+
+    def quality(self, results: Results) -> list[float]:
+        """Returns what ranks the epochs: the greatest wins, and later entries break ties."""
+        return [-results["loss"]]
+
+    def review(self, results: Results) -> None:  # noqa: B027
+        """Warns if the results at the end of a run show that it has learned nothing."""
 
     @abc.abstractmethod
     def serve(self, model: keras.layers.Layer, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -128,14 +174,34 @@ class Task(abc.ABC):
 
 
 class PredictingTask(Task):
-    """A task whose model answers a document, as `bigbird-ckpt predict` needs."""
+    """A task whose model answers a document, as `bigbird-ckpt predict` needs.
+
+    Attributes:
+        usual_columns: Where `predict` looks for a document that no flag names the column of.
+    """
+
+    usual_columns: ClassVar[tuple[str, ...]] = ("text", "document")
+
+    def input_columns(self) -> Columns:
+        """Returns the name in the files of each field that `encode` reads."""
+        own = self.settings.params["text_column"]
+        return {"text": [*filter(None, [own]), *self.usual_columns]}
 
     @abc.abstractmethod
-    def encode(
-        self, texts: Iterable[str], vocabulary: Vocabulary, params: Params
-    ) -> Iterator[tuple[list[int], bool]]:
-        """Yields each document's `input_ids`, and whether it was cut."""
+    def encode(self, record: Record, vocabulary: Vocabulary) -> tuple[list[Sequence[Ids]], bool]:
+        """Returns the `serving_inputs` of each window of a document, and whether it was cut."""
 
     @abc.abstractmethod
-    def answer(self, row: Rows, vocabulary: Vocabulary, params: Params) -> dict[str, Any]:
-        """Turns one row of `serve` into values for JSON."""
+    def answer(self, record: Record, rows: Sequence[Rows], vocabulary: Vocabulary) -> Results:
+        """Turns the rows of `serve` for a document's windows into values for JSON."""
+
+    def table_row(self, answer: Results) -> Results:
+        """Returns an answer with one plain value for each column of a table."""
+        return answer
+
+
+def task_class(name: str) -> type[Task]:
+    """Imports the class of a registered task."""
+    flag_table.groups_of(name)  # which refuses an unknown name
+    module, _, attribute = flag_table.TASKS[name].location.partition(":")
+    return getattr(importlib.import_module(module), attribute)

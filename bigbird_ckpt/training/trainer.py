@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -9,164 +10,170 @@ from typing import Any
 import keras
 
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.splits import Split
+from bigbird_ckpt.config.model import warn_of_near_misses
+from bigbird_ckpt.config.settings import DeviceSettings, Params
 from bigbird_ckpt.files.paths import local_path
 from bigbird_ckpt.files.writing import write_atomically, write_json
-from bigbird_ckpt.pretrained.archive import newest_archive
+from bigbird_ckpt.pretrained import archive
 from bigbird_ckpt.pretrained.loading import load_source
-from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
-from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training import checkpoints, export, inference, loop, run_folder, settings, steps
-from bigbird_ckpt.training.layout import Layout
-from bigbird_ckpt.training.task import Evaluation, Params, Task
+from bigbird_ckpt.recompute.runtime import heap
+from bigbird_ckpt.training import flag_checks, inference, loop, resolution
+from bigbird_ckpt.training.resolution import Job, Part
+from bigbird_ckpt.training.sizing import limit
+from bigbird_ckpt.training.stepping import steps
+from bigbird_ckpt.training.stepping.layout import Layout
+from bigbird_ckpt.training.storage import checkpoints, export, run_folder
+from bigbird_ckpt.training.task import Evaluation, Results, Task
 
 RESULTS_VERSION = 1
 
 _log = logging.getLogger(__name__)
 
 
-def run(task: Task, params: Params) -> dict[str, float] | None:
+def run(kind: type[Task], params: Params) -> Results | None:
     """Trains, evaluates and exports as `params`, over the flags' defaults, says.
 
     Settings, data and checkpoints are all checked before anything is written.
 
     Returns:
-        The content of `eval_results.json` with `do_eval`, in the chief worker, and otherwise None.
+        In the chief worker, the content of `eval_results.json` with `do_eval`, or else that of
+        `validation_results.json` if the run validates. Otherwise None.
     """
-    params = flag_table.completed(task.name, settings.plain(as_flags(params)))
-    settings.check_request(params)
+    params = {n: os.fspath(x) if isinstance(x, os.PathLike) else x for n, x in params.items()}
+    params = flag_table.completed(kind.name, as_flags(params))
+    warn_of_near_misses(params)
+    flag_checks.check_request(params)
     folder = local_path(params["output_dir"], "output_dir").absolute()
-    settings.check_folder(folder)
-    layout = Layout.from_params(params)
-    params |= {"replicas": layout.copies}  # with which the batch grows
+    flag_checks.check_folder(folder)
+    layout = Layout.from_settings(DeviceSettings.from_params(params))
     lock = run_folder.locked(folder) if layout.is_chief else contextlib.nullcontext()
     with lock, layout.watching_workers():
-        return _Run(task, params, folder, layout).finish()
+        job = resolution.resolve(kind, params | {"replicas": layout.copies}, folder)
+        return _Run(job, folder, layout).run()
 
 
 class _Run:
-    """A run whose settings, vocabulary and starting point are settled."""
+    """The phases of one run. Each lets go of its memory before the next begins."""
 
-    def __init__(self, task: Task, params: Params, folder: Path, layout: Layout) -> None:
-        self.task, self.folder, self.layout = task, folder, layout
-        self.train_split, self.eval_split = (
-            Split(params["data_dir"], name, task.columns(params), task.plain_text)
-            if params[wanted]
-            else None
-            for name, wanted in (("train", "do_train"), (task.eval_split, "do_eval"))
-        )
-        self.checkpoint, self.source = newest_archive(folder / "checkpoints"), None
-        if self.checkpoint:
-            params = settings.from_checkpoint(task, params, self.checkpoint)
-        elif params["init_checkpoint"]:
-            self.source = open_source(params["init_checkpoint"])
-            params = settings.from_source(task, params, self.source)
-        elif not self.train_split:
-            raise ValueError(
-                f"{folder} holds no checkpoint to evaluate or export; "
-                "give --do_train or --init_checkpoint."
-            )
-        settings.check_model(task, params)
-        if self.train_split:
-            found = task.survey(self.train_split, self.eval_split, params)
-            params = settings.with_derived(params, found)
-        if self.checkpoint:
-            settings.check_same_run(self.checkpoint, task.name, params)
-        self.vocabulary = self._vocabulary(params)
-        known = self.checkpoint.manifest["params"] if self.checkpoint else {}
-        rows = (self.source.params if self.source else known).get("vocab_size")
-        params = settings.with_vocabulary(params, self.vocabulary, rows)
-        self.params = {**params, "vocab_model_file": str(folder / self.vocabulary.file_name)}
+    def __init__(self, job: Job, folder: Path, layout: Layout) -> None:
+        self.job, self.folder = job, folder
+        self.layout = layout if job.train else layout.unsplit()
+        self.task = limit.within_limit(job.task, self.layout)
         self.position = checkpoints.Position()
 
-    def _vocabulary(self, params: Params) -> Vocabulary:
-        if vocabulary := settings.existing_vocabulary(self.checkpoint or self.source, params):
-            return vocabulary
-        assert self.train_split is not None
-        _log.info("Training a vocabulary on %s.", self.train_split)
-        return Vocabulary.train(self.task.texts(self.train_split, params), params["vocab_size"])
-
-    def finish(self) -> dict[str, float] | None:
-        task, params, results = self.task, self.params, None
-        layout = self.layout if self.train_split else self.layout.unsplit()
-        with layout.scope():
-            model = steps.build_model(task, params)
-        if params["do_export"]:
-            export.check(model, params, self.folder)
-        train_examples, eval_examples = (
-            split and task.tokenize(split, self.vocabulary, params)
-            for split in (self.train_split, self.eval_split)
-        )
-        if train_examples:
-            self._train(model, train_examples)
+    def run(self) -> Results | None:
+        job, task, layout = self.job, self.task, self.layout
+        exports = task.settings.run.do_export
+        with layout.scope(), heap.unpooled():
+            model = task.build_model()
+        if exports:
+            export.check(task, model, self.folder)
+        if job.train:
+            self._train(model, job.train)
         else:
             self._restore(model, checkpoints.named_state(model))
-        if layout.ranks.size > 1 and (eval_examples or params["do_export"]):
-            model = steps.moved(task, params, model, layout := layout.unsplit())
-        if eval_examples:
-            results = self._evaluate(model, eval_examples, layout)
-        if params["do_export"] and layout.is_chief:
-            model = steps.moved(task, params, model, Layout()) if layout.strategy else model
-            export.export(task, model, self.vocabulary, params, self.position.step, self.folder)
+        self._restore_best(model)
+        heap.release()
+        results = self._report_validation()
+        if layout.ranks.size > 1 and (job.evaluation or exports):
+            model = steps.copy_to(layout := layout.unsplit(), task, model)
+        if job.evaluation:
+            self._check_workers_agree(job.evaluation)
+            scorer = inference.Scorer(task, model, layout)
+            results = self._evaluate(scorer, job.evaluation, self.folder)
+            self._write_results("eval_results.json", results)
+        if exports and layout.is_chief:
+            model = steps.copy_to(Layout(), task, model) if layout.strategy else model
+            heap.release()
+            export.export(task, model, job.vocabulary, self.position.best_step, self.folder)
         layout.of_workers(0)  # a worker that left early would look lost to the others
-        return results
+        if results and layout.is_chief:
+            task.review(results)
+        return results if layout.is_chief else None
 
     def _restore(self, model: keras.layers.Layer, state: dict[str, keras.Variable]) -> None:
-        if self.checkpoint:
-            self.position = checkpoints.restore(self.checkpoint, state)
-            _log.info("Restored step %d from %s.", self.position.step, self.checkpoint.path)
-        elif self.source:
-            report = load_source(model, self.source, self.task.unfit(self.source, self.params))
-            _log.info("%s: %s.", self.source.path, report)
+        checkpoint, source = self.job.checkpoint, self.job.source
+        with heap.unpooled():
+            if checkpoint:
+                self.position = checkpoints.restore(checkpoint, state)
+                _log.info("Restored step %d from %s.", self.position.step, checkpoint.path)
+            elif source:
+                report = load_source(model, source, self.task.unfit(source), is_new=True)
+                _log.info("%s: %s.", source.path, report)
 
-    def _train(self, model: keras.layers.Layer, examples: Examples) -> None:
-        task, params, folder, layout = self.task, self.params, self.folder, self.layout
-        train_step = steps.TrainStep(task, model, params, layout)
+    def _restore_best(self, model: keras.layers.Layer) -> None:
+        step = self.position.best_step
+        if step != self.position.step:
+            self.layout.of_workers(0)  # the chief has written it
+            best = archive.Archive(archive.best_path(self.folder / "checkpoints", step))
+            with heap.unpooled():
+                checkpoints.restore(best, checkpoints.named_state(model))
+            _log.info("Going on with the best model, that of step %d.", step)
+
+    def _train(self, model: keras.layers.Layer, part: Part) -> None:
+        job, task, folder, layout = self.job, self.task, self.folder, self.layout
+        with heap.unpooled():
+            train_step = steps.TrainStep(task, model, layout)
         state = checkpoints.named_state(model, train_step.optimizer)
         self._restore(model, state)
-        self._check_workers_agree(examples)
-        if self.checkpoint and self.checkpoint.manifest["data_fingerprint"] != examples.fingerprint:
-            _log.warning("The training examples differ from those of %s.", self.checkpoint.path)
-        if self.position.step >= params["num_train_steps"]:
-            _log.info("Training is complete; raise --num_train_steps to go on.")
+        self._check_workers_agree(part)
+        fingerprint = part.examples.fingerprint
+        if job.checkpoint and job.checkpoint.manifest["data_fingerprint"] != fingerprint:
+            _log.warning("The training examples differ from those of %s.", job.checkpoint.path)
+        if cause := loop.why_complete(self.position, task.settings.optimizer):
+            _log.info("%s", cause)
             return
         writer = checkpoints.CheckpointWriter(
             folder / "checkpoints" if layout.is_chief else None,
-            *(state, self.vocabulary, task.name, params, examples.fingerprint),
+            *(state, job.vocabulary, task, fingerprint),
         )
         if layout.is_chief:
-            with write_atomically(folder / self.vocabulary.file_name) as file:
-                file.write(self.vocabulary.serialized)
-            write_json(folder / task.config_file, params)
+            with write_atomically(folder / job.vocabulary.file_name) as file:
+                file.write(job.vocabulary.serialized)
+            write_json(folder / task.config_file, dict(task.settings.params))
             checkpoints.set_aside_after(folder / "checkpoints", self.position.step)
-        self.position = loop.train(train_step, examples, self.position, writer, folder / "logs")
+        validation = None
+        if held_out := job.validation:
+            scorer = inference.Scorer(task, model, layout)
+            validation = loop.Validation(
+                job.steps_per_epoch, lambda: self._evaluate(scorer, held_out, None)
+            )
+        self.position = loop.train(
+            train_step, part.examples, self.position, writer, folder / "logs", validation
+        )
 
-    def _check_workers_agree(self, examples: Examples) -> None:
-        names = flag_table.names_in("Architecture", "Attention", "Optimization")
+    def _check_workers_agree(self, part: Part) -> None:
+        names = flag_table.names_in("Architecture", "Attention", "Optimization", "LoRA")
         names += ["seed", "save_checkpoints_steps", "max_encoder_length", "tensor_parallel_size"]
         own: dict[str, Any] = {
-            "checkpoints; give all the same --output_dir, on a disk that they share": self.position,
-            "data; give all the same files": examples.fingerprint,
-            "flags; give all the same command": [self.params[name] for name in names],
+            "checkpoints; give all the same --output_dir, on a disk that they share": (
+                self.position.step,
+                self.position.examples_seen,
+            ),
+            "data; give all the same files": part.examples.fingerprint,
+            "flags; give all the same command": [self.task.settings.params[n] for n in names],
         }
         codes = self.layout.of_workers(*(zlib.crc32(repr(x).encode()) for x in own.values()))
         for cause, column in zip(own, codes.T, strict=True):
             if len(set(column)) > 1:
                 raise ValueError(f"The workers have different {cause}.")
 
-    def _evaluate(
-        self, model: keras.layers.Layer, examples: Examples, layout: Layout
-    ) -> dict[str, float] | None:
-        assert self.eval_split is not None
-        self._check_workers_agree(examples)
-        scores = inference.score(self.task, model, examples, self.params, layout)
-        if not layout.is_chief:
+    def _evaluate(self, scorer: inference.Scorer, part: Part, folder: Path | None) -> Results:
+        scores, own_folder = scorer(part.examples), folder if self.layout.is_chief else None
+        results = self.task.results(
+            Evaluation(scores, part.records, self.job.vocabulary, own_folder)
+        )
+        return results | {"examples": len(next(iter(scores.values())))}
+
+    def _report_validation(self) -> Results | None:
+        if not (self.job.validation and self.position.best):
             return None
-        evaluation = Evaluation(scores, self.eval_split, self.vocabulary, self.params, self.folder)
-        results = self.task.results(evaluation)
-        results["examples"] = len(next(iter(scores.values())))
-        results |= {"step": self.position.step, "format_version": RESULTS_VERSION}
-        write_json(self.folder / "eval_results.json", results)
+        results = dict(self.position.best.results)
+        self._write_results("validation_results.json", results)
         return results
+
+    def _write_results(self, name: str, results: Results) -> None:
+        results |= {"step": self.position.best_step, "format_version": RESULTS_VERSION}
+        if self.layout.is_chief:
+            write_json(self.folder / name, results)

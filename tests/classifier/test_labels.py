@@ -8,13 +8,14 @@ from bigbird_ckpt.data.splits import Split
 
 
 def survey(folder, train, test=(), **given):
-    task, params = ClassifierTask(), flag_table.completed("classifier", given)
+    task, params = ClassifierTask, flag_table.completed("classifier", given)
     splits = []
     for name, labels in (("train", train), ("test", test or train)):
         lines = (json.dumps({"text": "a", "label": label}) for label in labels)
         (folder / f"{name}.jsonl").write_text("\n".join(lines))
         splits.append(Split(folder, name, task.columns(params)))
-    return tuple(task.survey(*splits, params).values())
+    found = task.survey(splits[0], splits[1:], params)
+    return found["num_labels"], found["label_names"]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ def test_the_corpus_has_every_class_on_both_sides_and_no_file_on_both(tmp_path):
         for split in ("train", "test")
     )
     for examples in (train, test):
-        assert {e["label"] for e in examples} == set(range(len(demo_corpus.PACKAGES)))
+        assert {e["label"] for e in examples} == set(demo_corpus.PACKAGES)
     assert not {e["file"] for e in train} & {e["file"] for e in test}
 
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt.classifier.labels import Labels
-from bigbird_ckpt.data import text_files
+from bigbird_ckpt.data.formats import text_files
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 

@@ -15,7 +15,7 @@ from bigbird_ckpt.classifier.task import ClassifierTask
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.runtime.memory import step_memory
-from bigbird_ckpt.training import steps
+from bigbird_ckpt.training.stepping import steps
 
 pytestmark = pytest.mark.xdist_group("memory")
 MIB = 2**20
@@ -87,8 +87,8 @@ def test_a_model_meets_its_budget_and_trains_as_ever(plan, assert_same):
 def two_updates(**options):
     params = flags.defaults() | PARAMS | {"optimizer": "SGD", "learning_rate": 0.1} | options
     params |= {"num_warmup_steps": 0, "jit_compile": False}
-    model = steps.build_model(ClassifierTask(), params)
-    step = steps.TrainStep(ClassifierTask(), model, params)
+    model = ClassifierTask(params).build_model()
+    step = steps.TrainStep(ClassifierTask(params), model)
     yield model, step
     for _ in range(2):
         step([(IDS, tf.constant([0])), (IDS, tf.constant([1]))])

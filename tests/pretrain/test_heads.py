@@ -12,7 +12,7 @@ PARAMS = flags.defaults("pretraining") | SIZES | {"num_hidden_layers": 1, "use_n
 
 @pytest.fixture(scope="module")
 def model():
-    return PretrainingTask().build_model(PARAMS | {"initializer_range": 0.5})
+    return PretrainingTask(PARAMS | {"initializer_range": 0.5}).make_model()
 
 
 def test_upstreams_variable_names(model):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bigbird_ckpt import cli, from_pretrained, load_vocabulary, save_pretrained
-from bigbird_ckpt.tasks import TASKS
+from bigbird_ckpt.training.task import task_class
 
 pytestmark = pytest.mark.slow
 MODELS = Path(__file__).parents[1] / "fixtures/huggingface"
@@ -58,7 +58,7 @@ def test_exported_encoders(transformers, torch, tmp_path, assert_same, name, tas
         assert_same(result.logits.log_softmax(-1).detach().numpy(), model(ids)[1], 1e-4)
     if task == "pretraining":
         places = np.tile(np.arange(9, dtype="int32"), (3, 1))
-        ours = TASKS[task].serve(model, ids, np.zeros_like(ids), places)["pred_ids"]
+        ours = task_class(task)({}).serve(model, ids, np.zeros_like(ids), places)["pred_ids"]
         assert result[0].argmax(-1)[:, :9].tolist() == ours.numpy().tolist()
 
 

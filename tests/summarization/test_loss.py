@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.summarization.run_summarization import padded_cross_entropy_loss
 from bigbird_ckpt.summarization.task import SummarizationTask
-from bigbird_ckpt.training import steps
+from bigbird_ckpt.training.stepping import steps
 
 LABELS = np.array([[3, 4, 1, 0], [2, 1, 0, 0]], "int32")
 PARAMS = flags.defaults("summarization") | {
@@ -40,8 +40,8 @@ def test_edge_cases():
 
 
 def test_accumulated_batches_of_unequal_lengths_step_down_the_loss_of_the_whole():
-    task = SummarizationTask()
-    model = steps.build_model(task, PARAMS)
+    task = SummarizationTask(PARAMS)
+    model = task.build_model()
     documents, summaries = tf.constant([[5, 6, 7, 8], [8, 7, 0, 0]]), tf.constant(LABELS)
     with tf.GradientTape() as tape:
         (_, logits, _), _ = model(documents, summaries, training=True)
@@ -53,6 +53,6 @@ def test_accumulated_batches_of_unequal_lengths_step_down_the_loss_of_the_whole(
     positions = model.embeder.position_embeddings
     expected[positions.path] = positions.numpy()  # Pegasus' table is fixed.
     batches = [(documents[i : i + 1], summaries[i : i + 1]) for i in range(2)]
-    assert steps.TrainStep(task, model, PARAMS)(batches) == pytest.approx(float(whole), abs=1e-5)
+    assert steps.TrainStep(task, model)(batches) == pytest.approx(float(whole), abs=1e-5)
     for weight in model.weights:
         np.testing.assert_allclose(weight, expected[weight.path], atol=1e-5, err_msg=weight.path)

@@ -11,10 +11,12 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.settings import DeviceSettings
 from bigbird_ckpt.recompute.runtime import shards
-from bigbird_ckpt.tasks import TASKS
-from bigbird_ckpt.training import steps, strategies, trainer
-from bigbird_ckpt.training.layout import Layout
+from bigbird_ckpt.training import trainer
+from bigbird_ckpt.training.stepping import steps, strategies
+from bigbird_ckpt.training.stepping.layout import Layout
+from bigbird_ckpt.training.task import task_class
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 TILED, FULL = {"use_gradient_checkpointing": True}, {"recompute_granularity": "full"}
@@ -44,7 +46,7 @@ def named(value):
 def run(tiny, tmp_path, state_of):
     def run(task, name, settings):
         params = tiny | OWN[task] | settings | {"output_dir": str(tmp_path / name)}
-        return trainer.run(TASKS[task], params), state_of(tmp_path / name)
+        return trainer.run(task_class(task), params), state_of(tmp_path / name)
 
     return run
 
@@ -96,11 +98,11 @@ def test_loss_scaling_on_replicas_of_ranks(run, assert_same):
 
 
 def step_of(task, params):
-    params = flag_table.completed(task, params | {"vocab_size": 40, "pad_id": 0, "start_id": 2})
-    layout = Layout.from_params(params)
+    task = task_class(task)(params | {"vocab_size": 40, "pad_id": 0, "start_id": 2})
+    layout = Layout.from_settings(task.settings.devices)
     with layout.scope():
-        model = steps.build_model(TASKS[task], params)
-    return steps.TrainStep(TASKS[task], model, params, layout), model
+        model = task.build_model()
+    return steps.TrainStep(task, model, layout), model
 
 
 def gradients(task, params):
@@ -183,7 +185,7 @@ def test_impossible_layouts(run, changes, message):
 def test_a_bad_tf_config_is_explained(monkeypatch, config):
     monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
     with pytest.raises(ValueError, match="TF_CONFIG is not valid"):
-        strategies.choose_strategy(flag_table.defaults())
+        strategies.choose_strategy(DeviceSettings.from_params(flag_table.defaults()))
 
 
 def test_tpu_flags_reach_a_mock_of_tensorflow(monkeypatch):
@@ -193,7 +195,9 @@ def test_tpu_flags_reach_a_mock_of_tensorflow(monkeypatch):
     given = {"use_tpu": True, "tpu_name": "n", "tpu_zone": "z", "gcp_project": "p"}
 
     def choose(**more):
-        return strategies.choose_strategy(flag_table.completed(None, given | more))
+        return strategies.choose_strategy(
+            DeviceSettings.from_params(flag_table.completed(None, given | more))
+        )
 
     assert choose(num_tpu_cores=4) == (fake.distribute.TPUStrategy.return_value, 0)
     resolver.assert_called_once_with(tpu="n", zone="z", project="p", job_name="worker")
@@ -231,7 +235,7 @@ def test_bytes_on_each_rank(tiny, size, policy):
 
         def passes(batch):
             with tf.GradientTape() as tape:
-                loss = TASKS["classifier"].loss(model, batch)
+                loss = step.task.loss(model, batch)
             now = tf.distribute.get_replica_context().merge_call(between, [loss])
             one = tf.cast(tf.reshape(now, []) > 0, tf.float32)  # so that the backward pass waits
             return now, tf.linalg.global_norm(tape.gradient(loss, model.trainable_weights, one))

@@ -14,7 +14,9 @@ from bigbird_ckpt.core import flags
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrained.archive import Archive, list_archives
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training import checkpoints, run_folder, steps, trainer
+from bigbird_ckpt.training import trainer
+from bigbird_ckpt.training.stepping import steps
+from bigbird_ckpt.training.storage import checkpoints, run_folder
 from bigbird_ckpt.training.task import Task
 
 WORDS = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu"]
@@ -23,14 +25,16 @@ WORDS = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu"]
 class WordTask(Task):
     name, config_file, eval_split = "classifier", "classifier.config", "test"
 
-    def texts(self, split, params):
+    @classmethod
+    def texts(cls, split, params):
         return (record.text("text") for record in split)
 
-    def tokenize(self, split, vocabulary, params):
+    def tokenize(self, split, vocabulary):
         examples = ((vocabulary.encode(r.text("text"))[:4], [r.value("label")]) for r in split)
         return TokenStore(examples, [(4,), ()])
 
-    def build_model(self, params):
+    def make_model(self):
+        params = self.settings.params
         return keras.Sequential(
             [
                 keras.Input((4,), dtype="int32"),
@@ -73,7 +77,7 @@ def run(tmp_path):
     }
 
     def run(name="run", **changes):
-        trainer.run(WordTask(), params | {"output_dir": str(tmp_path / name)} | changes)
+        trainer.run(WordTask, params | {"output_dir": str(tmp_path / name)} | changes)
         return tmp_path / name
 
     return run
@@ -99,8 +103,8 @@ def files(folder):
 def test_a_run_stopped_during_a_save_resumes_exactly(run, monkeypatch, changes):
     arrays = checkpoints.CheckpointWriter._arrays
 
-    def interrupted(self, position):
-        yield from arrays(self, position)
+    def interrupted(self, names, position):
+        yield from arrays(self, names, position)
         if position.step == 4:
             raise KeyboardInterrupt
 
@@ -229,8 +233,9 @@ def test_another_model_or_vocabulary_spoils_nothing(run, tmp_path):
 def test_changed_data_and_settings_are_reported(run, tmp_path, caplog):
     run()
     (tmp_path / "train.jsonl").write_text('{"text": "ant", "label": 1}')
-    run(learning_rate=0.5, num_cpu_devices=2, learning_rte=1, data_dir=tmp_path)
-    assert "replicas=1 (now 2)" in caplog.text and "did you mean 'learning_rate'" in caplog.text
+    with pytest.warns(match="did you mean 'learning_rate'"):
+        run(learning_rate=0.5, num_cpu_devices=2, learning_rte=1, data_dir=tmp_path)
+    assert "replicas=1 (now 2)" in caplog.text
     assert "training examples differ" in caplog.text
     assert "learning_rate=0.01 (now 0.5)" in caplog.text
 

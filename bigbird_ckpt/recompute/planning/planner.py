@@ -1,6 +1,7 @@
 """Choosing the fastest policy whose step fits a memory budget."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
@@ -23,6 +24,7 @@ MIB = 2**20
 _MARGIN = 1.15  # for the model's error, and for the order in which TensorFlow happens to run ops
 _LEAST_MARGIN = 9 * MIB  # from step to step, resident memory strays this far on a busy machine
 _QUICK = 1.0  # seconds for a layer, below which trying one more tile size costs little
+_CAP = contextvars.ContextVar("cap", default=math.inf)
 _CGROUPS = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
     ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "rss"),
@@ -152,11 +154,21 @@ def held_memory() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+@contextlib.contextmanager
+def capped(limit: int) -> Iterator[None]:
+    """During the block, `free_memory` offers no more than would take this process to `limit`."""
+    token = _CAP.set(limit)
+    try:
+        yield
+    finally:
+        _CAP.reset(token)
+
+
 def free_memory() -> int:
     """Returns the bytes that the first GPU has free, or else the host or its container."""
     if tf.config.get_visible_devices("GPU"):
         return _gpu_limit() - held_memory()
-    free = psutil.virtual_memory().available
+    free = min(psutil.virtual_memory().available, _CAP.get() - held_memory())
     for limit_file, stat_file, field in _CGROUPS:
         with contextlib.suppress(OSError, ValueError, KeyError):  # no container, or no limit
             used = dict(line.split() for line in pathlib.Path(stat_file).read_text().splitlines())

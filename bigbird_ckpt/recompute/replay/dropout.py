@@ -24,6 +24,7 @@ _SALTS = (np.arange(1, 9, dtype=np.uint32) * np.uint32(_GOLDEN)).reshape(4, 2)
 
 class _Origin(threading.local):
     offsets: Sequence[Any] = ()
+    first_example: tf.Tensor | None = None
 
 
 _ORIGIN = _Origin()
@@ -39,6 +40,19 @@ def tile_origin(offsets: Sequence[Any]) -> Iterator[None]:
         _ORIGIN.offsets = before
 
 
+@contextlib.contextmanager
+def first_example(row: tf.Tensor | None) -> Iterator[None]:
+    """Tells dropout that the batch is the part of a larger one that starts at this row.
+
+    The row travels as a third entry of each seed, so the block must hold the backward pass too.
+    """
+    before, _ORIGIN.first_example = _ORIGIN.first_example, row
+    try:
+        yield
+    finally:
+        _ORIGIN.first_example = before
+
+
 def _mix(bits: tf.Tensor) -> tf.Tensor:
     """Scrambles uint32 values one to one, with the constants of the MurmurHash3 finalizer."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
@@ -47,6 +61,9 @@ def _mix(bits: tf.Tensor) -> tf.Tensor:
 
 
 def _random_bits(seed: tf.Tensor, shape: Sequence[Any], offsets: Sequence[Any]) -> tf.Tensor:
+    if seed.shape == [3]:  # see `first_example`
+        first, *rest = offsets or [0]
+        seed, offsets = seed[:2], [first + tf.cast(seed[2], tf.int32), *rest]
     words = tf.reshape(tf.bitcast(tf.cast(seed, tf.int64), tf.uint32), [4, 1])
     lanes = tf.unstack(_mix(_mix(words + _SALTS) + _SALTS))
     rows, columns = tf.unstack(_mix(lanes[0] + lanes[1] + lanes[2] + lanes[3]))
@@ -168,6 +185,8 @@ class RecomputingDropout(keras.layers.Layer):
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
             copy = tf.cast(replica, tf.int64) // current_ranks().size  # ranks share their masks
             seed += copy * tf.constant([2**32, 0], tf.int64)
+        if _ORIGIN.first_example is not None:
+            seed = tf.concat([seed, [tf.cast(_ORIGIN.first_example, tf.int64)]], 0)
         return seed
 
     @unconverted

@@ -1,27 +1,23 @@
 """Measuring how much memory a step takes, on a GPU or in this process."""
 
 import contextlib
-import ctypes
 import gc
-import os
 import pathlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.runtime import allocations, internals
+from bigbird_ckpt.recompute.runtime import allocations, heap, internals
 from bigbird_ckpt.recompute.runtime.allocations import Usage
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 _STATUS = pathlib.Path("/proc/self/status")
 _CLEAR_REFS = pathlib.Path("/proc/self/clear_refs")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MIB = 2**20
 
 
 def peak_memory() -> int:
@@ -95,9 +91,8 @@ class Meter:
         ):
             if exact:  # which is filled in as the block ends, so the peak is read after that
                 return exact, step()
-        with _prompt_release():
-            if libc := _glibc():
-                libc.malloc_trim(0)
+        with heap.unpooled():
+            heap.trim()
             before = _resident()
             peak, result = _resident_peak(step)
         return self._since(before, peak), result
@@ -113,27 +108,6 @@ def _reset_count(device: str) -> bool:
 
 def _resident() -> int:
     return int(psutil.Process().memory_info().rss)
-
-
-def _glibc() -> ctypes.CDLL | None:
-    library = ctypes.CDLL(None) if sys.platform == "linux" else None
-    return library if hasattr(library, "malloc_trim") else None
-
-
-@contextlib.contextmanager
-def _prompt_release() -> Iterator[None]:
-    """Makes freed tensors leave the process at once. That is slow, so it ends with the block."""
-    libc = _glibc()
-    if libc is None or "MALLOC_MMAP_THRESHOLD_" in os.environ:
-        yield
-        return
-    libc.mallopt(_M_MMAP_THRESHOLD, 65536)
-    libc.mallopt(_M_TRIM_THRESHOLD, 131072)
-    try:
-        yield
-    finally:  # the values at which glibc's own adaptation ends
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
 
 
 def _resident_peak(step: Callable[[], Any]) -> tuple[int, Any]:

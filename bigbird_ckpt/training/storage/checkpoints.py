@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,26 +11,41 @@ import keras
 import numpy as np
 
 from bigbird_ckpt.pretrained import archive
-from bigbird_ckpt.pretrained.loading import assign_all, weights_by_path
+from bigbird_ckpt.pretrained.loading import assign_each, weights_by_path
 from bigbird_ckpt.recompute.runtime.shards import read_whole
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training.task import Params
+from bigbird_ckpt.training.task import Results, Task
 
 _log = logging.getLogger(__name__)
 _RANDOM, _LOSS_SCALE = "random/", "loss_scale/"
 
 
 @dataclasses.dataclass(frozen=True)
+class Best:
+    """The step with the best validation results so far."""
+
+    step: int
+    results: Results
+
+
+@dataclasses.dataclass(frozen=True)
 class Position:
-    """How far a run has come: updates made, and training examples drawn."""
+    """How far a run has come: updates made, training examples drawn, and epochs validated."""
 
     step: int = 0
     examples_seen: int = 0
+    best: Best | None = None
+    epochs_since_best: int = 0
+
+    @property
+    def best_step(self) -> int:
+        """The step whose weights the run stands for."""
+        return self.best.step if self.best else self.step
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointWriter:
-    """Writes the checkpoints of one run into `folder`, keeping only the newest.
+    """Writes the checkpoints of one run into `folder`, keeping only the newest and their best.
 
     A worker that does not write has no folder. It still takes part in joining split variables.
     """
@@ -37,31 +53,45 @@ class CheckpointWriter:
     folder: Path | None
     variables: Mapping[str, keras.Variable]
     vocabulary: Vocabulary
-    task: str
-    params: Params
+    task: Task
     data_fingerprint: str
 
+    @functools.cached_property
+    def _frozen(self) -> list[str]:
+        """The weights that LoRA leaves alone. They are written once, into a file of their own."""
+        if not self.task.settings.optimizer.lora_rank:
+            return []
+        weights = (name for name in self.variables if name.startswith(archive.WEIGHTS))
+        return [name for name in weights if not self.variables[name].trainable]
+
     def save(self, position: Position) -> None:
-        """Raises `ValueError`, and writes nothing, if any value is not finite."""
-        if self.folder is None:
-            collections.deque(self._arrays(position), maxlen=0)
+        """Raises `ValueError`, and writes no checkpoint, if any value is not finite."""
+        folder, names = self.folder, [n for n in self.variables if n not in self._frozen]
+        files = []
+        if position.best and position.best.step == position.step:
+            files.append((archive.best_path, [n for n in names if n.startswith(archive.WEIGHTS)]))
+        files.append((archive.archive_path, names))
+        if folder is None:
+            for _, own in files:
+                collections.deque(self._arrays(own, position), maxlen=0)
             return
         manifest = {
             **dataclasses.asdict(position),
-            "task": self.task,
-            "params": dict(self.params),
+            "task": self.task.name,
+            "params": dict(self.task.settings.params),
             "data_fingerprint": self.data_fingerprint,
         }
-        path = archive.archive_path(self.folder, position.step)
-        archive.write_archive(path, self._arrays(position), manifest, self.vocabulary)
-        for old in archive.list_archives(self.folder)[: -self.params["keep_checkpoint_max"]]:
-            old.unlink()
-        for unfinished in self.folder.glob("ckpt-*.npz.partial"):
-            unfinished.unlink()
+        if self._frozen:
+            arrays = self._arrays(self._frozen, position)
+            manifest["frozen"] = archive.keep_frozen(folder, arrays, self.vocabulary)
+        for path_of, own in files:
+            arrays = self._arrays(own, position)
+            archive.write_archive(path_of(folder, position.step), arrays, manifest, self.vocabulary)
+        archive.prune(folder, self.task.settings.run.keep_checkpoint_max)
 
-    def _arrays(self, position: Position) -> Iterator[tuple[str, np.ndarray]]:
-        for name, variable in self.variables.items():
-            value = read_whole(variable)
+    def _arrays(self, names: list[str], position: Position) -> Iterator[tuple[str, np.ndarray]]:
+        for name in names:
+            value = read_whole(self.variables[name])
             if not np.isfinite(value).all():
                 raise diverged(f"{name} is not finite", position.step)
             yield name, value
@@ -70,7 +100,7 @@ class CheckpointWriter:
 def set_aside_after(folder: Path, step: int) -> None:
     """Renames the damaged checkpoints after `step`, or they would count as the newest."""
     for path in archive.list_archives(folder):
-        if int(path.stem.partition("-")[2]) > step:
+        if archive.step_of(path) > step:
             path.replace(path.with_name(f"{path.name}.damaged"))
 
 
@@ -103,7 +133,7 @@ def named_state(
 
 
 def restore(checkpoint: archive.Archive, variables: Mapping[str, keras.Variable]) -> Position:
-    """Assigns all of `variables` or none, and returns the run's position.
+    """Assigns `variables`, one at a time, and returns the run's position.
 
     Only the loss scale and the dropout state may be absent, since other settings have none.
     """
@@ -118,5 +148,8 @@ def restore(checkpoint: archive.Archive, variables: Mapping[str, keras.Variable]
     if missing:
         _log.warning("%s has no %s; that state starts afresh.", checkpoint.path, ", ".join(missing))
     present = {name: variable for name, variable in variables.items() if name in stored}
-    assign_all(present, checkpoint.read, checkpoint.path)
-    return Position(checkpoint.manifest["step"], checkpoint.manifest["examples_seen"])
+    assign_each(present, checkpoint.read, checkpoint.path)
+    manifest = checkpoint.manifest
+    best = Best(**manifest["best"]) if manifest.get("best") else None
+    since = manifest.get("epochs_since_best", 0)
+    return Position(manifest["step"], manifest["examples_seen"], best, since)

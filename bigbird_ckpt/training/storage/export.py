@@ -7,56 +7,57 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.files.writing import check_replaceable, write_folder, write_json
-from bigbird_ckpt.pretrained.huggingface import hub_export
+from bigbird_ckpt.layers import lora
+from bigbird_ckpt.pretrained.huggingface import adapters, hub_export
 from bigbird_ckpt.recompute.replay.context import recomputation_switch
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training.task import Params, Task
+from bigbird_ckpt.training.task import Task
 
 FORMAT_VERSION = 1
 
 _log = logging.getLogger(__name__)
 _EXTRA, _MANIFEST = "assets.extra", "bigbird_ckpt.json"
-_FOLDERS = {"saved_model": "export", "huggingface": "huggingface"}
+_FOLDERS = {"saved_model": "export", "huggingface": "huggingface", "peft": "peft"}
 
 
-def check(model: keras.layers.Layer, params: Params, run_folder: Path) -> None:
+def check(task: Task, model: keras.layers.Layer, run_folder: Path) -> None:
     """Refuses, before any training, an export that could not be written after it."""
-    folder = run_folder / _FOLDERS[params["export_format"]]
-    if params["export_format"] == "huggingface":
-        hub_export.check(model, folder)
+    kind = task.settings.run.export_format
+    if kind == "saved_model":
+        check_replaceable(run_folder / _FOLDERS[kind], f"{_EXTRA}/{_MANIFEST}")
     else:
-        check_replaceable(folder, f"{_EXTRA}/{_MANIFEST}")
+        hub_export.check(model, run_folder / _FOLDERS[kind])
 
 
 def export(
-    task: Task,
-    model: keras.layers.Layer,
-    vocabulary: Vocabulary,
-    params: Params,
-    step: int,
-    run_folder: Path,
+    task: Task, model: keras.layers.Layer, vocabulary: Vocabulary, step: int, run_folder: Path
 ) -> None:
-    """Writes the model and its vocabulary in `params["export_format"]`."""
-    check(model, params, run_folder)
-    folder = run_folder / _FOLDERS[params["export_format"]]
-    if params["export_format"] == "huggingface":
+    """Writes the model and its vocabulary. For a SavedModel, LoRA is merged into `model` itself."""
+    check(task, model, run_folder)
+    kind = task.settings.run.export_format
+    folder = run_folder / _FOLDERS[kind]
+    if kind == "huggingface":
         hub_export.save_pretrained(model, folder, vocabulary)
+    elif kind == "peft":
+        adapters.save_adapter(model, folder, vocabulary)
     else:
+        lora.merge_lora(model)
         manifest = {"format_version": FORMAT_VERSION, "task": task.name, "step": step}
         try:
             with write_folder(folder) as partial:
-                _save(task, model, params, partial)
-                write_json(partial / _EXTRA / _MANIFEST, {**manifest, "params": dict(params)})
+                _save(task, model, partial)
+                params = dict(task.settings.params)
+                write_json(partial / _EXTRA / _MANIFEST, {**manifest, "params": params})
                 (partial / _EXTRA / vocabulary.file_name).write_bytes(vocabulary.serialized)
         except tf.errors.OpError as error:
             raise OSError(f"Cannot write {folder}: {error.message}") from error
     _log.info("Exported step %d to %s.", step, folder)
 
 
-def _save(task: Task, model: keras.layers.Layer, params: Params, folder: Path) -> None:
+def _save(task: Task, model: keras.layers.Layer, folder: Path) -> None:
     """Saves `task.serve` as the default signature, for any batch size."""
-    length = params["max_encoder_length"]
-    pads = {"input_ids": params["pad_id"], "segment_ids": 0}
+    length = task.settings.data.max_encoder_length
+    pads = {"input_ids": task.settings.model.pad_id, "segment_ids": 0}
 
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         named = zip(task.serving_inputs, inputs, strict=True)

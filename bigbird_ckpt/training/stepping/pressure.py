@@ -5,13 +5,15 @@ import logging
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.core.model_base import BigBirdModel, backbone_of
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.cost_model import Prediction, Workload, predict
 from bigbird_ckpt.recompute.planning.planner import MIB, BudgetError, needed
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
-from bigbird_ckpt.training.task import Params, Task
+from bigbird_ckpt.training.stepping.layout import Layout
+from bigbird_ckpt.training.task import Task
 
 _log = logging.getLogger(__name__)
 _RETREAT = 0.7  # of the step memory that proved too much
@@ -24,10 +26,20 @@ def backbone(task: Task, model: keras.layers.Layer) -> BigBirdModel:
     return found
 
 
-def step_size(params: Params) -> costs.Size:
-    """Returns the size of one training batch."""
-    lengths = params["max_encoder_length"], params.get("max_decoder_length", 0)
-    return costs.Size(params["train_batch_size"], *lengths)
+def step_size(settings: Settings) -> costs.Size:
+    """Returns the size of one forward and backward pass."""
+    target_length = settings.params.get("max_decoder_length", 0)
+    return costs.Size(settings.micro_batch_size, settings.data.max_encoder_length, target_length)
+
+
+def gradient_copies(settings: Settings) -> int:
+    """Several passes for one update hold the sum so far beside a pass's own gradients."""
+    own = settings.optimizer
+    return (
+        2
+        if own.train_batch_size * own.gradient_accumulation_steps > settings.micro_batch_size
+        else 1
+    )
 
 
 class Pressure:
@@ -37,17 +49,21 @@ class Pressure:
         BudgetError: If the run has a budget that no policy meets.
     """
 
-    def __init__(
-        self, task: Task, model: keras.layers.Layer, params: Params, devices: int = 1
-    ) -> None:
-        """The budget is each device's. CPU `devices` share the machine's memory."""
-        self._sharers = 1 if tf.config.get_visible_devices("GPU") else devices
-        self._task, self._model, self._size = task, model, step_size(params)
-        self._reserved = costs.gradient_copies(params) * costs.weight_bytes(model.trainable_weights)
+    def __init__(self, task: Task, model: keras.layers.Layer, layout: Layout) -> None:
+        """The budget is each device's. The devices of a CPU share the machine's memory."""
+        settings = task.settings
+        self._sharers = 1 if tf.config.get_visible_devices("GPU") else layout.devices
+        self._task, self._model, self._size = task, model, step_size(settings)
+        self._reserved = gradient_copies(settings) * costs.weight_bytes(task.trained_weights(model))
         self._held = planner.held_memory()
         self._planned: Prediction | None = None
-        if params.get("recompute_memory_budget"):
-            planner.warn_if_compiled(bool(params["jit_compile"]))
+        if settings.policy.memory_budget:
+            if layout.devices % layout.ranks.size:
+                raise ValueError(
+                    "Ranks in different workers could plan recompute_memory_budget differently; "
+                    "give the flags that `bigbird-ckpt plan` chooses."
+                )
+            planner.warn_if_compiled(bool(settings.memory.jit_compile))
             budget = backbone(task, model).policy.memory_budget
             self._adopt(
                 planner.choose(

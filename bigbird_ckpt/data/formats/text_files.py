@@ -4,12 +4,13 @@ import codecs
 import contextlib
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+import chardet
 
 from bigbird_ckpt.data.records import Reading
 
@@ -17,10 +18,14 @@ MAX_RECORD_LENGTH = 2**26  # Characters, or bytes in a TFRecord.
 # Text shrinks about 4 times under gzip. Beyond this many bytes, it may not have shrunk 200 times.
 ALWAYS_DECOMPRESSED, MAX_RATIO = 2**28, 200
 
-_PIECE = 2**20
+_PIECE, _SAMPLE = 2**20, 2**16
 # Under "surrogateescape", a byte that does not decode becomes one of these.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
+# One encoding for each script. A few accents cannot tell the Latin ones apart.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "big5", "cp949"),
+)
 
 
 class _Decompressed(io.RawIOBase):
@@ -35,12 +40,17 @@ class _Decompressed(io.RawIOBase):
             count = self._content.readinto(buffer)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"{self._path} is damaged ({error}); compress it again.") from error
-        if self._content.tell() > max(ALWAYS_DECOMPRESSED, MAX_RATIO * self._file.tell()):
-            raise ValueError(
-                f"{self._path} grows over {MAX_RATIO} times when decompressed, which no real text "
-                "does; if it is sound, decompress it yourself."
-            )
+        check_growth(self._path, self._file.tell(), self._content.tell())
         return count
+
+
+def check_growth(path: Path, compressed: int, decompressed: int) -> None:
+    """Refuses a file that would fill the memory or the disk from a few bytes."""
+    if decompressed > max(ALWAYS_DECOMPRESSED, MAX_RATIO * compressed):
+        raise ValueError(
+            f"{path} grows over {MAX_RATIO} times when decompressed, which no real text does; if "
+            "it is sound, save it as plain JSON Lines or CSV."
+        )
 
 
 def is_gzipped(path: Path) -> bool:
@@ -68,25 +78,23 @@ def read_pieces(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
 
     Every line end becomes a newline, and byte-order marks that start a line are removed.
     """
-    encoding = _detect_encoding(path, reading)
+    encoding = _encoding_of(path, reading)
     number, starts_line = 1, True
     with open_bytes(path) as file, io.TextIOWrapper(file, encoding, "surrogateescape") as text:
         try:
             while piece := text.readline(_PIECE):
                 if "\0" in piece:
-                    raise ValueError(
-                        f"{path}, line {number}: there is a NUL character; remove it, or save the "
-                        "file as UTF-8 text."
-                    )
+                    raise _not_text(f"{path}, line {number}")
                 if not piece.isascii() and _UNDECODED.search(piece):
                     raise ValueError(
-                        f"{path}, line {number}: not valid {encoding} text; save the file as UTF-8."
+                        f"{path}, line {number}: not valid {encoding} text; repair that line, or "
+                        "give --encoding."
                     )
                 yield number, piece.lstrip("\ufeff") if starts_line else piece
                 number += (starts_line := piece.endswith("\n"))
         except UnicodeError as error:
             raise ValueError(
-                f"{path}, from line {number}: not valid {encoding}; save the file as UTF-8."
+                f"{path}, from line {number}: not valid {encoding}; repair it, or give --encoding."
             ) from error
 
 
@@ -104,22 +112,38 @@ def read_lines(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def _detect_encoding(path: Path, reading: Reading) -> str:
-    """Picks UTF-8, -16 or -32, or Windows-1252, whose bytes are valid UTF-8 only by chance."""
+def _encoding_of(path: Path, reading: Reading) -> str:
+    """Returns the encoding that the user named, or else the one that chardet finds."""
+    if reading.encoding:
+        try:
+            "".encode(reading.encoding)
+            return codecs.lookup(reading.encoding).name
+        except LookupError as error:
+            raise ValueError(
+                f"--encoding is {reading.encoding!r}, which Python does not know; use a name such "
+                "as utf-8, cp1251, shift_jis or gbk."
+            ) from error
+    if path not in reading.detected:
+        found = chardet.detect(_telling_lines(path), include_encodings=_ENCODINGS)["encoding"]
+        if found is None:
+            raise _not_text(str(path))
+        reading.detected[path] = codecs.lookup(found).name
+        if not reading.detected[path].startswith("utf-8"):
+            reading.warn(f"{path} is not UTF-8; reading it as {found}. If not, give --encoding.")
+    return reading.detected[path]
+
+
+def _telling_lines(path: Path) -> bytes:
+    """Returns the first lines that are not plain ASCII, which may come late in a large file."""
+    sample = b""
     with open_bytes(path) as file:
-        encoding = json.detect_encoding(file.read(4))
-    if encoding != "utf-8":
-        return encoding
-    with open_bytes(path) as file:
-        decoded = undecoded = 0
-        chunks = iter(lambda: file.read(_PIECE), b"")
-        for text in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
-            if not text.isascii():
-                decoded += len(_DECODED_NON_ASCII.findall(text))
-                undecoded += len(_UNDECODED.findall(text))
-                if decoded > undecoded + 100:
-                    break
-    if undecoded <= 3 * decoded:
-        return "utf-8"
-    reading.warn(f"{path} is not UTF-8; reading it as Windows-1252.")
-    return "cp1252"
+        while len(sample) < _SAMPLE and (line := file.readline(MAX_RECORD_LENGTH)):
+            sample += b"" if line.isascii() and b"\0" not in line else line
+    return sample
+
+
+def _not_text(place: str) -> ValueError:
+    return ValueError(
+        f"{place}: this is not text, or it has a NUL character. A workbook needs the extension "
+        ".xlsx and a Parquet file .parquet; for text, give --encoding or save it as UTF-8."
+    )

@@ -2,22 +2,32 @@
 
 import csv
 import itertools
+import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from bigbird_ckpt.data import text_files
+from bigbird_ckpt.data.formats import text_files
 from bigbird_ckpt.data.records import Reading, Record, folded, remedy
 
 HEADER_WITHIN = 50  # Lines.
 
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 100_000  # Characters.
+_MOST_SHAPES, _LONGEST_VALUE = 100, 200  # Of a column's short values, such as labels and ids.
 
 
 def read_table(path: Path, reading: Reading) -> Iterator[Record]:
     """Yields each row under the header, which is the first line that has the wanted columns."""
-    start, delimiter, header = _find_header(path, reading)
+    is_tsv = ".tsv" in path.name.lower()
+    delimiters = sorted(_DELIMITERS, key=lambda delimiter: is_tsv and delimiter != "\t")
+    candidates = (
+        (number, {d: next(csv.reader([line[:_LONGEST_HEADER]], delimiter=d)) for d in delimiters})
+        for number, line in itertools.islice(text_files.read_lines(path, reading), HEADER_WITHIN)
+        if line.strip(_DELIMITERS + ' \n"')
+    )
+    start, delimiter, header = find_header(str(path), reading, candidates)
     quoting: int = csv.QUOTE_MINIMAL
     # Programs that write TSV often use no quoting, and leave a text's own quotes as they are.
     layout = (path, reading, start, delimiter, header)
@@ -36,18 +46,16 @@ def _is_sound(rows: Iterator[tuple[str, list[str]]]) -> bool:
         return False
 
 
-def _find_header(path: Path, reading: Reading) -> tuple[int, str, list[str]]:
-    """Returns the header's line number, delimiter and names."""
-    delimiters = (
-        sorted(_DELIMITERS, key=lambda d: d != "\t") if ".tsv" in path.name else _DELIMITERS
-    )
+def find_header(
+    path: str, reading: Reading, candidates: Iterable[tuple[int, dict[str, list[str]]]]
+) -> tuple[int, str, list[str]]:
+    """Returns the header's line number, delimiter and names.
+
+    `candidates` has the number of each line that is not blank, and its cells under each delimiter.
+    """
     nearest: tuple[tuple[int, int], int, list[str], str] | None = None
-    titles = 0
-    for number, line in itertools.islice(text_files.read_lines(path, reading), HEADER_WITHIN):
-        if not line.strip(_DELIMITERS + ' \n"'):
-            continue
-        for delimiter in delimiters:
-            names = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter))
+    for titles, (number, readings) in enumerate(candidates):
+        for delimiter, names in readings.items():
             names = [name.strip().strip('"') for name in names]
             have = set(map(folded, names))
             lacks = [n for n, ways in reading.columns.items() if not have & set(map(folded, ways))]
@@ -60,7 +68,6 @@ def _find_header(path: Path, reading: Reading) -> tuple[int, str, list[str]]:
             closeness = len(lacks), -len(names) * (not titles)
             if lacks and (nearest is None or closeness < nearest[0]):
                 nearest = closeness, number, names, lacks[0]
-        titles += 1
     if nearest is None:
         raise ValueError(f"There are no examples in {path}; add a header and some rows.")
     _, number, names, lacking = nearest
@@ -74,6 +81,8 @@ def _rows(
     path: Path, reading: Reading, start: int, delimiter: str, header: list[str], quoting: int
 ) -> Iterator[tuple[str, list[str]]]:
     size, place = 0, ""
+    raw: list[str] = []  # the lines of the row that is being read
+    shapes: list[set[str]] = [set() for _ in header]
 
     def lines() -> Iterator[str]:
         nonlocal size
@@ -82,6 +91,7 @@ def _rows(
             if size > text_files.MAX_RECORD_LENGTH:
                 raise text_files.too_long(place)
             if number > start:
+                raw.append(line)
                 yield line
 
     # The module has one limit for the whole process. Ours is checked above.
@@ -90,6 +100,7 @@ def _rows(
     width = max(index + 1 for index, name in enumerate(header) if name)
     while True:
         size, place = 0, f"{path}, line {start + reader.line_num + 1}"
+        raw.clear()
         try:
             row = next(reader, None)
         except csv.Error as error:
@@ -106,8 +117,67 @@ def _rows(
                 f"{place}: the row has {len(row)} fields, but the header {width}; put quotes "
                 f"around a text that holds {delimiter!r} or a line break."
             )
-        pairs = zip(row, header, strict=False)
-        if width > 1 and all(len(a) < 200 and folded(a) == folded(b) for a, b in pairs):
-            reading.warn(f"{place}: not reading this repetition of the header.")
+        if repeats_header(row, header, place, reading):
             continue
+        for seen, cell in zip(shapes, row, strict=False):
+            if len(seen) < _MOST_SHAPES and len(cell) <= _LONGEST_VALUE:
+                seen.add(_shape(cell))
+        if len(raw) > 1:
+            _check_not_merged(row[:width], raw, delimiter, shapes, place, reading)
         yield place, row
+
+
+def repeats_header(row: list[str], header: list[str], place: str, reading: Reading) -> bool:
+    """Tells, with a warning, whether a row is the header again, as in files that were joined."""
+    pairs = zip(row, header, strict=False)
+    is_same = all(len(a) < 200 and folded(a) == folded(b) for a, b in pairs)
+    if is_repeat := is_same and sum(map(bool, header)) > 1:
+        reading.warn(f"{place}: not reading this repetition of the header.")
+    return is_repeat
+
+
+def _shape(cell: str) -> str:
+    """Gives `0` for `17`, and `a-0` for `doc-3`."""
+    return re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", cell))
+
+
+def _check_not_merged(
+    row: list[str],
+    lines: list[str],
+    delimiter: str,
+    shapes: list[set[str]],
+    place: str,
+    reading: Reading,
+) -> None:
+    """A text that opens with a quote and a later one that ends in one make a valid long field.
+
+    The sign of that is that each of its lines is a whole row, with plausible other cells.
+    """
+    text = next(index for index, cell in enumerate(row) if "\n" in cell)
+    others = [i for i, cell in enumerate(row) if i != text and len(cell) <= _LONGEST_VALUE]
+
+    def is_row(line: str) -> bool:
+        cells = line.rstrip("\n").split(delimiter)
+        return len(cells) >= len(row) and all(
+            _shape(cells[i if i < text else i - len(row)]) in shapes[i] for i in others
+        )
+
+    filled = [line for line in lines if line.strip()]
+    rows = sum(map(is_row, filled)) if others else 0
+    problem = (
+        f"{place}: a quote opens a text here and another closes it {len(lines) - 1} line(s) on, "
+        "but those lines look like rows of their own. If they are, put each of the two texts in "
+        'quotes and write its own quote as "". If it is one text, JSON Lines can say so.'
+    )
+    if rows == len(filled):
+        raise ValueError(problem)
+    if rows > len(filled) // 2 + 1 or (not others and row[text][-1].isdigit()):
+        reading.warn(problem)
+
+
+def with_header(rows: Iterable[Mapping[str, Any]]) -> Iterator[list[Any]]:
+    """Yields the names of the first row's columns, and then each row's values."""
+    for index, row in enumerate(rows):
+        if not index:
+            yield list(row)
+        yield list(row.values())

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.layers import costs
+from bigbird_ckpt.config.settings import DeviceSettings
 from bigbird_ckpt.recompute.runtime import shards
 from bigbird_ckpt.recompute.runtime.ranks import Ranks, assign_ranks
-from bigbird_ckpt.training.strategies import choose_strategy
-from bigbird_ckpt.training.task import Batch, Params
+from bigbird_ckpt.training.stepping.strategies import choose_strategy
+from bigbird_ckpt.training.task import Batch
 
 _log = logging.getLogger(__name__)
 _LOST = (
@@ -53,23 +53,10 @@ class Layout:
         self.own_copies = range(first // ranks, (first + self.devices - 1) // ranks + 1)
 
     @classmethod
-    def from_params(cls, params: Params) -> "Layout":
+    def from_settings(cls, settings: DeviceSettings) -> "Layout":
         """Call it before anything else uses TensorFlow's devices."""
-        ranks = params["tensor_parallel_size"]
-        if ranks > 1 and (params["use_tpu"] or params["jit_compile"]):
-            flag = "use_tpu" if params["use_tpu"] else "jit_compile"
-            raise ValueError(
-                "Tensor-parallel ranks exchange results between compiled parts, so XLA cannot "
-                f"compile their whole step; leave --{flag} out."
-            )
-        costs.check_distribution(params)
-        distributes, timeout = params["distribute_saved_activations"], params["worker_timeout"]
-        layout = cls(*choose_strategy(params), ranks, distributes, timeout)
-        if params["recompute_memory_budget"] and layout.devices % ranks:
-            raise ValueError(
-                "Ranks in different workers could plan recompute_memory_budget differently; give "
-                "the flags that `bigbird-ckpt plan` chooses."
-            )
+        ranks, distributes = settings.tensor_parallel_size, settings.distribute_saved_activations
+        layout = cls(*choose_strategy(settings), ranks, distributes, settings.worker_timeout)
         if layout.strategy:
             _log.info(
                 "%s: %d data-parallel replicas x %d tensor-parallel ranks.",
@@ -96,11 +83,18 @@ class Layout:
         replicas = range(self.ranks.first, self.ranks.first + self.devices)
         return [parts[replica // self.ranks.size - self.own_copies.start] for replica in replicas]
 
-    def on_devices(self, function: Callable[..., Any], compiled: bool) -> Callable[..., list[Any]]:
-        """Returns a traced function that takes, and gives, a list with an entry for each device."""
+    def on_devices(
+        self, function: Callable[..., Any], compiled: bool, any_shape: bool = False
+    ) -> Callable[..., list[Any]]:
+        """Returns a traced function that takes, and gives, a list with an entry for each device.
+
+        With `any_shape`, arguments whose shapes vary lead to one more trace, not to one for each.
+        """
         strategy = self.strategy
         if strategy is None:
-            alone = tf.function(function, jit_compile=compiled)
+            alone = tf.function(
+                function, jit_compile=compiled, autograph=False, reduce_retracing=any_shape
+            )
             return lambda *lists: [alone(*(values[0] for values in lists))]
         inner = tf.function(function, jit_compile=True) if compiled else function
 

@@ -8,10 +8,12 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from bigbird_ckpt.data import text_files
-from bigbird_ckpt.data.json_files import read_json
+from bigbird_ckpt.data.formats import text_files
+from bigbird_ckpt.data.formats.json_files import read_json
+from bigbird_ckpt.data.formats.parquet_files import read_parquet
+from bigbird_ckpt.data.formats.tables import read_table
+from bigbird_ckpt.data.formats.workbooks import read_workbook
 from bigbird_ckpt.data.records import Reading, Record
-from bigbird_ckpt.data.tables import read_table
 
 Reader = Callable[[Path, Reading], Iterator[Record]]
 
@@ -72,6 +74,8 @@ def _feature_value(feature: Any) -> Any:
 _READERS: dict[str, Reader] = {
     "jsonl|ndjson|json": read_json,
     "csv|tsv": read_table,
+    "parquet": read_parquet,
+    "xlsx": read_workbook,
     "tfrecords?": read_tfrecords,
     "txt": read_plain_text,
 }
@@ -90,7 +94,7 @@ def read_file(path: Path, reading: Reading) -> Iterator[Record]:
     reader = reader_for(path)
     if reader is None:
         raise ValueError(
-            f"Cannot tell the format of {path}; name it .jsonl, .json, .csv, .tsv, .tfrecord "
-            "or .txt."
+            f"Cannot tell the format of {path}; name it .jsonl, .json, .csv, .tsv, .parquet, "
+            ".xlsx, .tfrecord or .txt."
         )
     return reader(path, reading)

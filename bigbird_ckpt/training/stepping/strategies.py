@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.training.task import Params
+from bigbird_ckpt.config.settings import DeviceSettings
 
 _log = logging.getLogger(__name__)
 
@@ -30,28 +30,28 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
         return tf.nest.map_structure(reduced, value)
 
 
-def choose_strategy(params: Params) -> tuple[tf.distribute.Strategy | None, int]:
+def choose_strategy(settings: DeviceSettings) -> tuple[tf.distribute.Strategy | None, int]:
     """Returns the strategy, or None for one device, and the number of this worker."""
     workers, worker = _cluster()
-    if params["use_tpu"]:
+    if settings.use_tpu:
         for name, clashes in (
             ("TF_CONFIG", workers > 1),
-            ("--num_cpu_devices", params["num_cpu_devices"]),
+            ("--num_cpu_devices", settings.num_cpu_devices),
         ):
             if clashes:
                 raise ValueError(f"--use_tpu and {name} both choose the devices; give one of them.")
-        return _tpu_strategy(params), 0
+        return _tpu_strategy(settings), 0
     for flag in flag_table.GROUPS["TPU"]:
-        if params[flag.name] != flag.default:
+        if getattr(settings, flag.name) != flag.default:
             raise ValueError(f"--{flag.name} has no effect without --use_tpu; leave it out.")
     if workers > 1:
-        if (params["num_cpu_devices"] or 1) > 1:
+        if (settings.num_cpu_devices or 1) > 1:
             raise ValueError(
                 "MultiWorkerMirroredStrategy uses one CPU device in each worker; leave "
                 "--num_cpu_devices out and start more workers."
             )
-        return _multi_worker_strategy(params["worker_timeout"]), worker
-    if count := params["num_cpu_devices"]:
+        return _multi_worker_strategy(settings.worker_timeout), worker
+    if count := settings.num_cpu_devices:
         devices = _cpu_devices(count)
         # Without a strategy, TensorFlow would prefer a GPU.
         is_plain = count == 1 and not tf.config.get_visible_devices("GPU")
@@ -116,17 +116,17 @@ def _multi_worker_strategy(timeout: int) -> tf.distribute.Strategy:
         ) from error
 
 
-def _tpu_strategy(params: Params) -> tf.distribute.Strategy:
-    if params["tpu_name"] and params["master"]:
+def _tpu_strategy(settings: DeviceSettings) -> tf.distribute.Strategy:
+    if settings.tpu_name and settings.master:
         raise ValueError("--tpu_name and --master both name the TPU; give one of them.")
-    if "iterations_per_loop" in params[flag_table.GIVEN]:
+    if "iterations_per_loop" in settings.given_flags:
         _log.warning("--iterations_per_loop has no effect: each step is a call of its own.")
     try:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(
-            tpu=params["tpu_name"] or params["master"] or "local",
-            zone=params["tpu_zone"],
-            project=params["gcp_project"],
-            job_name=params["tpu_job_name"] or "worker",
+            tpu=settings.tpu_name or settings.master or "local",
+            zone=settings.tpu_zone,
+            project=settings.gcp_project,
+            job_name=settings.tpu_job_name or "worker",
         )
         tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
@@ -136,8 +136,8 @@ def _tpu_strategy(params: Params) -> tf.distribute.Strategy:
             f"Cannot use the TPU ({error}); check --tpu_name, --tpu_zone and --gcp_project."
         ) from error
     cores = strategy.num_replicas_in_sync
-    if "num_tpu_cores" in params[flag_table.GIVEN] and params["num_tpu_cores"] != cores:
+    if "num_tpu_cores" in settings.given_flags and settings.num_tpu_cores != cores:
         raise ValueError(
-            f"--num_tpu_cores is {params['num_tpu_cores']}, but the TPU has {cores}; leave it out."
+            f"--num_tpu_cores is {settings.num_tpu_cores}, but the TPU has {cores}; leave it out."
         )
     return strategy

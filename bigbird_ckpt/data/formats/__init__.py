@@ -1,0 +1,1 @@
+"""File formats. `readers` and `writers` each have the registry of theirs."""

@@ -1,0 +1,105 @@
+"""Excel workbooks, through openpyxl. Formulas are never evaluated: their stored results count."""
+
+import datetime
+import itertools
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from bigbird_ckpt.data.formats import tables, text_files
+from bigbird_ckpt.data.records import Reading, Record
+
+LONGEST_CELL, MOST_ROWS = 32_767, 1_048_576  # Excel's limits
+
+_ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
+_UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+
+
+def read_workbook(path: Path, reading: Reading) -> Iterator[Record]:
+    """Yields the rows of the first visible sheet that has the wanted columns, as text."""
+    from openpyxl import load_workbook  # late, as it takes time and memory
+
+    with path.open("rb") as file:
+        try:
+            sizes = [member.file_size for member in zipfile.ZipFile(file).infolist()]
+        except zipfile.BadZipFile as error:
+            raise _unreadable(path, error) from error
+        text_files.check_growth(path, path.stat().st_size, sum(sizes))
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about styles and extensions
+                book = load_workbook(file, read_only=True, data_only=True)
+        except Exception as error:  # its parsers each have their own
+            raise _unreadable(path, error) from error
+        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        problems = []
+        for sheet in sheets:
+            name = f"{path}, sheet {sheet.title}"
+            top = list(itertools.islice(_rows(sheet, path), tables.HEADER_WITHIN))
+            try:
+                start, _, header = tables.find_header(name, reading, ((n, {"": x}) for n, x in top))
+                break
+            except ValueError as error:
+                problems.append(error)
+        else:
+            raise problems[0] if problems else _unreadable(path, "it has no visible sheet")
+        if others := [s.title for s in sheets if s is not sheet and any(_rows(s, path))]:
+            reading.warn(f"Reading {name}, and not {', '.join(others)}.")
+        for number, row in _rows(sheet, path):
+            place, row = f"{name}, row {number}", row + [""] * (len(header) - len(row))
+            if number > start and not tables.repeats_header(row, header, place, reading):
+                if LONGEST_CELL in map(len, row):
+                    reading.warn(f"{place}: a cell is full, so Excel may have cut its text.")
+                yield reading.record(list(zip(header, row, strict=False)), place)
+
+
+def _unreadable(path: Path, cause: object) -> ValueError:
+    return ValueError(
+        f"{path} is damaged, has a password or is no .xlsx workbook ({cause}); save it again."
+    )
+
+
+def _rows(sheet: Any, path: Path) -> Iterator[tuple[int, list[str]]]:
+    sheet.reset_dimensions()  # some programs state a wrong size
+    try:
+        for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+            if any(map(str.strip, row := list(map(_text, cells)))):
+                yield number, row
+    except Exception as error:
+        raise _unreadable(path, error) from error
+
+
+def _text(value: object) -> str:
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    text = "" if value is None else str(value)
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text).replace("\r\n", "\n")
+
+
+def write_workbook(file: BinaryIO, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Writes one sheet. Text is stored as text, whatever it looks like."""
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("Results")
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str) and not (isinstance(value, int) and abs(value) >= 10**15):
+            return value
+        text = _UNWRITABLE.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
+        if len(text) > LONGEST_CELL:
+            raise ValueError(f"A cell cannot hold {len(text):,} characters; write .jsonl or .csv.")
+        own = WriteOnlyCell(sheet, text)
+        own.data_type = "s"
+        return own
+
+    try:
+        for number, values in enumerate(tables.with_header(rows), 1):
+            if number > MOST_ROWS:
+                raise ValueError(f"A sheet has only {MOST_ROWS:,} rows; write .csv or .parquet.")
+            sheet.append(list(map(cell, values)))
+    finally:
+        book.save(file)  # which also removes the sheet's temporary file

@@ -1,0 +1,1 @@
+"""One update: the devices that it runs on, its passes, and its memory."""

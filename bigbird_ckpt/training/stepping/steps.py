@@ -1,0 +1,196 @@
+"""The compiled training step."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bigbird_ckpt.optimizers.registry import get_optimizer
+from bigbird_ckpt.optimizers.schedules import get_schedule
+from bigbird_ckpt.recompute.replay.dropout import first_example
+from bigbird_ckpt.recompute.runtime import internals, shards
+from bigbird_ckpt.training.stepping import gradient_sums
+from bigbird_ckpt.training.stepping.gradient_sums import Gradients
+from bigbird_ckpt.training.stepping.layout import Layout
+from bigbird_ckpt.training.stepping.pressure import Pressure
+from bigbird_ckpt.training.task import Batch, Task
+
+Result = tuple[tf.Tensor, Gradients]  # a loss and its gradients
+
+
+def copy_to(layout: Layout, task: Task, model: keras.layers.Layer) -> keras.layers.Layer:
+    """Returns a model with the same weights under another layout."""
+    with layout.scope():
+        other = task.build_model()
+    for new, old in zip(other.weights, model.weights, strict=True):
+        shards.assign_whole(new, shards.read_whole(old))
+    return other
+
+
+@dataclasses.dataclass(frozen=True)
+class _MicroBatch:
+    """Each device's rows for one pass, which start at row `first` of that device's batch."""
+
+    parts: list[Batch]
+    first: int
+
+
+class TrainStep:
+    """Updates a model from the mean gradient of one or more batches on each device.
+
+    When memory runs short it goes on under a leaner recompute policy, with the same results.
+    """
+
+    def __init__(self, task: Task, model: keras.layers.Layer, layout: Layout | None = None) -> None:
+        """`model` was built in the layout's scope."""
+        settings = task.settings
+        self.task, self._model, self.layout = task, model, layout or Layout()
+        self._weights = {weight.path: weight for weight in task.trained_weights(model)}
+        weights = set(map(id, model.weights))
+        self._seeds = [v for v in model.variables if id(v) not in weights]
+        self.schedule = get_schedule(settings.optimizer, settings.model.hidden_size)
+        with self.layout.scope():
+            self.optimizer = get_optimizer(settings.params, self.schedule)
+            internals.leave_gradients_unreduced(self.optimizer)
+            if settings.memory.precision == "mixed_float16":
+                self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
+            self.optimizer.build(list(self._weights.values()))
+        shards.shard_slots(self.optimizer, list(self._weights.values()))
+        self._passes = self.layout.on_devices(self._gradients, settings.compiles_whole_step)
+        self._reduce = self.layout.on_devices(self._all_reduced, False)
+        self._norm = self.layout.on_devices(self._global_norm, False, any_shape=True)
+        self._update = self.layout.on_devices(self._apply, False, any_shape=True)
+        self._pressure = Pressure(task, model, self.layout)
+
+    def __call__(self, batches: Sequence[Batch]) -> float:
+        """Takes one step and returns the loss before it: that of all the batches as one.
+
+        Each batch has the rows of all of this process's copies of the model.
+        """
+        if self._pressure.before_step():
+            self._trace_again()
+        micro_batches = [part for batch in batches for part in self._micro_batches(batch)]
+        shares, seeds = self._shares(micro_batches), self._read_seeds()
+        while (results := self._attempt(micro_batches, shares)) is None:
+            # The other ranks' collective ops do not outlive one's failure.
+            if self.layout.ranks.size > 1 or not self._pressure.after_out_of_memory():
+                raise MemoryError(
+                    "Out of memory, with no leaner recompute policy to move to; lower "
+                    "--micro_batch_size or --max_encoder_length."
+                )
+            self._trace_again()
+            self._rewind(seeds)
+        if self.layout.strategy:
+            results = self._reduce(results)
+        if most := self.task.settings.optimizer.max_grad_norm:
+            norm = float(self._norm(results)[0])
+            if most < norm < np.inf:  # a loss scale deals with an infinite one
+                for _, gradients in results:
+                    gradient_sums.scale(gradients, most / norm)
+        return float(self._update(results)[0])
+
+    def gradients(self, batch: Batch) -> list[Result]:
+        """Returns each device's loss and its gradients by weight path, without an update.
+
+        Under `mixed_float16` the gradients carry the loss scale.
+        """
+        each = self.layout.devices
+        return self._passes(self.layout.split(batch), [tf.ones([])] * each, [tf.constant(0)] * each)
+
+    def _micro_batches(self, batch: Batch) -> list[_MicroBatch]:
+        parts = self.layout.split(batch)
+        rows = len(parts[0][0])
+        size = self.task.settings.memory.micro_batch_size or rows
+        return [
+            _MicroBatch([tuple(x[first : first + size] for x in own) for own in parts], first)
+            for first in range(0, rows, size)
+        ]
+
+    def _shares(self, micro_batches: list[_MicroBatch]) -> list[list[tf.Tensor]]:
+        """Returns the weight of each pass on each device in the mean over all of them."""
+        counts = np.array([list(map(self.task.counts, x.parts)) for x in micro_batches], np.float64)
+        total = self.layout.gathered(counts.sum(0)[:, None]).sum(0) / self.layout.ranks.size
+        shares = counts / np.maximum(total, 1)
+        return [[tf.constant(share, tf.float32) for share in own] for own in shares]
+
+    def _read_seeds(self) -> list[tf.Tensor]:
+        return [tf.identity(variable.value) for variable in self._seeds]
+
+    def _rewind(self, seeds: list[tf.Tensor]) -> None:
+        """Makes dropout draw the same masks again."""
+        for variable, value in zip(self._seeds, seeds, strict=True):
+            variable.assign(value)
+
+    def _trace_again(self) -> None:
+        is_compiled = bool(self.task.settings.memory.jit_compile)
+        self._passes = self.layout.on_devices(self._gradients, is_compiled)
+
+    def _attempt(
+        self, micro_batches: list[_MicroBatch], shares: list[list[tf.Tensor]]
+    ) -> list[Result] | None:
+        """Returns None if memory ran out, and has then let go of all that the attempt held."""
+        totals: list[Result] = []
+        seeds: list[tf.Tensor] = []
+        try:
+            for micro, own_shares in zip(micro_batches, shares, strict=True):
+                if micro.first:  # the parts of a batch each draw their rows of its masks
+                    self._rewind(seeds)
+                elif self.task.settings.memory.micro_batch_size:
+                    seeds = self._read_seeds()
+                firsts = [tf.constant(micro.first)] * self.layout.devices
+                results = self._passes(micro.parts, own_shares, firsts)
+                for device, (so_far, total) in enumerate(totals):
+                    with tf.device(so_far.device):
+                        gradient_sums.add_into(total, results[device][1])
+                        totals[device] = so_far + results[device][0], total
+                totals = totals or results
+        except tf.errors.ResourceExhaustedError:
+            return None
+        return totals
+
+    def _gradients(self, batch: Batch, share: tf.Tensor, first: tf.Tensor) -> Result:
+        with first_example(first if self.task.settings.memory.micro_batch_size else None):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(share * self.task.loss(self._model, batch))
+                scaled = self.optimizer.scale_loss(loss)
+            gradients = tape.gradient(scaled, self._weights)
+        keep = tf.convert_to_tensor if self.layout.strategy else gradient_sums.compact
+        return loss, {path: keep(g) for path, g in gradients.items() if g is not None}
+
+    def _apply(self, result: Result) -> tf.Tensor:
+        loss, total = result
+        weights = [self._weights[path] for path in total]
+        dense = [tf.ensure_shape(tf.convert_to_tensor(total[w.path]), w.shape) for w in weights]
+        self.optimizer.apply(dense, weights)
+        return loss
+
+    def _global_norm(self, result: Result) -> tf.Tensor:
+        """Leaves out the loss scale, and counts the slices of all ranks."""
+        whole, split = [tf.zeros([])], [tf.zeros([])]
+        for path, gradient in result[1].items():
+            own = split if shards.sharding_of(self._weights[path]) else whole
+            own.append(gradient_sums.squared_norm(gradient))
+        total = tf.add_n(whole)
+        if len(split) > 1:
+            total += self.layout.ranks.all_reduce(tf.add_n(split))
+        return tf.sqrt(total) / self.optimizer.scale_loss(tf.ones([]))
+
+    def _all_reduced(self, result: Result) -> Result:
+        """Adds up the copies' results. Each rank of a copy has the same ones for a whole weight."""
+        (loss, own), ranks = result, self.layout.ranks
+        split = {
+            path: ranks.all_reduce(own[path], across_groups=True)
+            for path in sorted(own)
+            if shards.sharding_of(self._weights[path])
+        }
+        whole = {path: own[path] for path in sorted(own) if path not in split}
+        if split and self.task.settings.memory.precision == "mixed_float16":
+            # All ranks must skip an update if one overflows. Infinity times zero is not finite.
+            whole[min(whole)] += tf.add_n([tf.reduce_sum(g * 0) for g in split.values()])
+        placed = tf.nest.map_structure(tf.identity, (loss, whole))  # an argument has no device
+        totals = tf.distribute.get_replica_context().all_reduce("SUM", placed)
+        if ranks.size > 1:
+            totals = tf.nest.map_structure(lambda x: x / ranks.size, totals)
+        return totals[0], totals[1] | split
