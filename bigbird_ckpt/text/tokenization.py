@@ -1,8 +1,14 @@
 """The two libraries that turn text into ids, behind one interface."""
 
-from typing import Protocol
+import dataclasses
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import sentencepiece
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2
 
 PAD_ID, END_ID, START_ID, CLS_ID, SEP_ID, MASK_ID, UNKNOWN_ID = 0, 1, 2, 65, 66, 67, 100
 
@@ -18,13 +24,66 @@ _SPELLINGS = {
 }
 
 
+# Under this key a tokenizer.json may name special tokens that have none of the usual spellings.
+_ROLES_KEY = "bigbird_ckpt"
+
+Span = tuple[int, int]  # `text[start:end]`
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """The special ids around one text or two.
+
+    Attributes:
+        ids: The ids before the first text, between the texts if there are two, and after the last.
+        types: The token type of each of those ids.
+        text_types: The token type of each text.
+    """
+
+    ids: tuple[tuple[int, ...], ...]
+    types: tuple[tuple[int, ...], ...]
+    text_types: tuple[int, ...]
+
+    @classmethod
+    def of_bert(cls, cls_id: int, sep_id: int) -> "Frame":
+        """Returns the frame `[CLS] first [SEP] second [SEP]`."""
+        return cls(((cls_id,), (sep_id,), (sep_id,)), ((0,), (0,), (1,)), (0, 1))
+
+    @property
+    def size(self) -> int:
+        """The number of ids that the frame adds."""
+        return sum(map(len, self.ids))
+
+    def around(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Returns the ids and the token types of the framed texts."""
+        ids, types = [*self.ids[0]], [*self.types[0]]
+        parts = zip(texts, self.text_types, self.ids[1:], self.types[1:], strict=True)
+        for text, text_type, after, types_after in parts:
+            ids += [*text, *after]
+            types += [*[text_type] * len(text), *types_after]
+        return ids, types
+
+    def second_start(self, first_length: int) -> int:
+        """Returns the position at which a pair's second text begins."""
+        return len(self.ids[0]) + first_length + len(self.ids[1])
+
+
 class Tokenizer(Protocol):
-    """`special` has the ids of those of pad, start, end, cls, sep, mask and unk that exist."""
+    """What `Vocabulary` needs of a library. Its methods have the documentation.
+
+    `special` has the ids of those of pad, start, end, cls, sep, mask and unk that exist.
+    """
 
     size: int
     special: dict[str, int]
 
     def encode(self, text: str) -> list[int]: ...
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[Span]]: ...
+
+    def frame(self, texts: int) -> Frame: ...
+
+    def for_export(self) -> bytes: ...
 
     def decode(self, ids: list[int]) -> str: ...
 
@@ -33,6 +92,11 @@ class Tokenizer(Protocol):
     def starts_word(self, piece: str) -> bool: ...
 
     def ordinary_ids(self) -> list[int]: ...
+
+
+def sentencepiece_model(serialized: bytes) -> Any:
+    """Parses a SentencePiece `.model` file into its protocol buffer, which has no type stubs."""
+    return sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
 
 
 class SentencePieces:
@@ -55,9 +119,32 @@ class SentencePieces:
             )
         ids = (PAD_ID, START_ID, END_ID, CLS_ID, SEP_ID, MASK_ID, self._processor.unk_id())
         self.special = dict(zip(_SPELLINGS, ids, strict=True))
+        # BigBird's own models define [SEP] and others as pieces that text can spell.
+        model = sentencepiece_model(serialized)
+        spelled = [p for i in ids if (p := model.pieces[i]).type == p.USER_DEFINED]
+        for piece in spelled:
+            piece.type = piece.CONTROL
+        self._serialized = model.SerializeToString() if spelled else serialized
+        self._processor.LoadFromSerializedProto(self._serialized)
 
     def encode(self, text: str) -> list[int]:
         return self._processor.EncodeAsIds(text)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[Span]]:
+        found = self._processor.EncodeAsOffsetMapping(text)
+        ids, spans = found["ids"], list(found["offsets"])
+        for index in reversed(range(len(ids) - 1)):  # only a character's last byte has its span
+            if self._processor.IsByte(ids[index]) and spans[index][0] == spans[index][1]:
+                spans[index] = spans[index + 1]
+        return ids, spans
+
+    def frame(self, texts: int) -> Frame:
+        if texts == 1:
+            return Frame(((), (END_ID,)), ((), (0,)), (0,))
+        return Frame.of_bert(CLS_ID, SEP_ID)
+
+    def for_export(self) -> bytes:
+        return self._serialized
 
     def decode(self, ids: list[int]) -> str:
         return self._processor.DecodeIds(ids)
@@ -77,8 +164,6 @@ class HubTokenizer:
     """Hugging Face's `tokenizer.json`, without its padding and truncation."""
 
     def __init__(self, serialized: bytes, source: str) -> None:
-        import tokenizers  # late, so that --help does not wait for it
-
         try:
             self._tokenizer = tokenizer = tokenizers.Tokenizer.from_buffer(serialized)
         except ValueError as error:
@@ -88,13 +173,66 @@ class HubTokenizer:
         tokenizer.encode_special_tokens = True  # or "[PAD]" in a document would be padding
         self.size = max(tokenizer.get_vocab().values(), default=0) + 1
         self.special = {}
-        for role, spellings in _SPELLINGS.items():
+        has_roles = f'"{_ROLES_KEY}"'.encode() in serialized
+        self._named = (
+            json.loads(serialized).get(_ROLES_KEY, {}).get("roles", {}) if has_roles else {}
+        )
+        for role, usual in _SPELLINGS.items():
+            spellings = [self._named[role]] if role in self._named else usual
             if found := [i for i in map(tokenizer.token_to_id, spellings) if i is not None]:
                 self.special[role] = found[0]
         self._continuation = getattr(tokenizer.model, "continuing_subword_prefix", None)
+        self._split_spelled_specials()
+
+    def _special_ids(self) -> set[int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {i for i, token in added.items() if token.special} | {*self.special.values()}
+
+    def _split_spelled_specials(self) -> None:
+        """Cuts text that spells a special token in two, where the model itself would find it."""
+        pieces = {i: self.piece(i) for i in sorted(self._special_ids())}
+        found = [p for i, p in pieces.items() if len(p) > 1 and i in self.encode(f"{p} a{p}a")]
+        if found:
+            ends = "".join(sorted({re.escape(piece[-1]) for piece in found}))
+            last_character = tokenizers.Regex(f"[{ends}](?<={'|'.join(map(re.escape, found))})")
+            split = tokenizers.pre_tokenizers.Split(last_character, "merged_with_next")
+            steps = [step for step in (self._tokenizer.pre_tokenizer, split) if step is not None]
+            self._tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[Span]]:
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def frame(self, texts: int) -> Frame:
+        samples = [tokenizers.Encoding() for _ in range(texts)]
+        for index, sample in enumerate(samples):
+            sample.pad(1, pad_id=self.size, pad_type_id=index)  # an id that no piece has
+        framed = self._tokenizer.post_process(*samples)
+        places = [place for place, i in enumerate(framed.ids) if i == self.size]
+        gaps = list(zip([0, *(place + 1 for place in places)], [*places, None], strict=True))
+        ids, types = (tuple(tuple(x[a:b]) for a, b in gaps) for x in (framed.ids, framed.type_ids))
+        return Frame(ids, types, tuple(framed.type_ids[place] for place in places))
+
+    def for_transformers(self) -> tokenizers.Tokenizer:
+        """Returns a copy that gives our ids once it is told to read special tokens as text."""
+        return tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+
+    def for_export(self) -> bytes:
+        """A file cannot say that its special tokens are text, so they become plain pieces."""
+        tokenizer = self.for_transformers()
+        added, model = tokenizer.get_added_tokens_decoder(), tokenizer.model
+        plain = [t.content for t in added.values() if t.special]
+        plain = [piece for piece in plain if model.token_to_id(piece) is not None]
+        if plain and tokenizer.decoder is not None:  # which then has to leave them out itself
+            whole = tokenizers.Regex(rf"\A(?:{'|'.join(map(re.escape, plain))})\z")
+            steps = [tokenizers.decoders.Replace(whole, ""), tokenizer.decoder]
+            tokenizer.decoder = tokenizers.decoders.Sequence(steps)
+        content = json.loads(tokenizer.to_str())
+        content["added_tokens"] = [t for t in content["added_tokens"] if t["content"] not in plain]
+        return with_roles(content, self._named)
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
@@ -108,6 +246,11 @@ class HubTokenizer:
         return piece.startswith(("\u2581", "\u0120", "\u010a"))  # the last two: space, newline
 
     def ordinary_ids(self) -> list[int]:
-        added = self._tokenizer.get_added_tokens_decoder()
-        special = {i for i, token in added.items() if token.special} | {*self.special.values()}
-        return sorted(set(self._tokenizer.get_vocab().values()) - special)
+        return sorted(set(self._tokenizer.get_vocab().values()) - self._special_ids())
+
+
+def with_roles(content: Mapping[str, Any], roles: Mapping[str, str]) -> bytes:
+    """Serializes a `tokenizer.json`, and notes in it those `roles` whose spelling is unusual."""
+    unusual = {role: piece for role, piece in roles.items() if piece not in _SPELLINGS[role]}
+    note = {_ROLES_KEY: {"format_version": 1, "roles": unusual}} if unusual else {}
+    return json.dumps({**content, **note}, ensure_ascii=False).encode()

@@ -1,5 +1,6 @@
 """Vocabularies: SentencePiece models with BigBird's special ids, and Hugging Face's tokenizers."""
 
+import functools
 import io
 import random
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,8 @@ from bigbird_ckpt.text.tokenization import (
     SEP_ID,
     START_ID,
     UNKNOWN_ID,
+    Frame,
+    Span,
 )
 
 SHORTCUTS = {"gpt2": "google/bigbird-roberta-base", "pegasus": "google/bigbird-pegasus-large-arxiv"}
@@ -129,6 +132,53 @@ class Vocabulary:
             size *= 4
         return ids[:count], len(ids) > count
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[Span]]:
+        """Returns what `encode` does, and for each id the characters of `text` that it stands for.
+
+        A span is `(start, end)`, without white space at either end, so an id of white space alone
+        has an empty one. Ids that share a character, as the bytes of an emoji do, each cover it.
+        """
+        ids, spans = self._tokenizer.encode_with_offsets(text)
+        return ids, [_trimmed(text, span) for span in spans]
+
+    @functools.cached_property
+    def summary_frame(self) -> Frame:
+        """What `transformers` puts around the document or the summary of an encoder-decoder."""
+        return self._tokenizer.frame(1)
+
+    @functools.cached_property
+    def pair_frame(self) -> Frame:
+        """What `transformers` puts around a pair of texts; BERT's frame if the file has none."""
+        own = self._tokenizer.frame(2)
+        return own if own.size else Frame.of_bert(self.special("cls"), self.special("sep"))
+
+    def encode_pair(
+        self, first: str, second: str, length: int
+    ) -> tuple[list[int], list[int], bool]:
+        """Returns the ids and token types of a framed pair, and whether it was cut to `length`.
+
+        The longer text loses its end first, as in `transformers`.
+        """
+        room = length - self.pair_frame.size
+        if room < 2:
+            raise ValueError(
+                f"max_encoder_length is {length}, but a pair of texts needs at least "
+                f"{self.pair_frame.size + 2}."
+            )
+        texts = [self.encode(first), self.encode(second)]
+        is_cut = sum(map(len, texts)) > room
+        shorter, longer = sorted(texts, key=len)
+        del shorter[room // 2 if is_cut else room :]
+        del longer[room - len(shorter) :]
+        return *self.pair_frame.around(*texts), is_cut
+
+    def for_export(self) -> bytes:
+        """Returns a `file_name` with which its library, given no options, encodes as we do.
+
+        It neither cuts nor pads, and text that spells a special token stays text.
+        """
+        return self._tokenizer.for_export()
+
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of `ids`. Special ids, and a model's spare ones, give none."""
         return self._tokenizer.decode([int(i) for i in ids if i < len(self)])
@@ -140,6 +190,12 @@ class Vocabulary:
     def ordinary_ids(self) -> list[int]:
         """Returns the ids that stand for text."""
         return self._tokenizer.ordinary_ids()
+
+
+def _trimmed(text: str, span: Span) -> Span:
+    part = text[span[0] : span[1]].lstrip()
+    start = span[1] - len(part)
+    return start, start + len(part.rstrip())
 
 
 def _passages(texts: Iterable[str]) -> Iterator[str]:
