@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import recompute_grad
+from bigbird_ckpt.recompute.replay.region import Region
 
 
 @pytest.fixture
@@ -12,11 +13,38 @@ def x():
 
 
 @pytest.fixture
-def compare(compiled, x, assert_same):
+def replays(monkeypatch):
+    """Collects the names of the regions that run again, as they do."""
+    names, replay = [], Region._replay
+
+    def noted(region, grads):
+        names.append(region._name)
+        return replay(region, grads)
+
+    monkeypatch.setattr(Region, "_replay", noted)
+    return names
+
+
+@pytest.fixture
+def count_replays(replays):
+    """Counts the regions that run again in one backward pass of a model."""
+
+    def count(model, x):
+        before = len(replays)
+        with tf.GradientTape() as tape:
+            y = model(x, training=True)
+        tape.gradient(y, model.trainable_weights)
+        return len(replays) - before
+
+    return count
+
+
+@pytest.fixture
+def compare(compiled, x, assert_same, replays):
     """Checks that a scenario gives the same with `recompute_grad` as with no wrapper.
 
     `scenario(wrap)` returns a function of `x` and the variables to follow. Two steps are compared:
-    their results, all gradients, and the variables afterwards.
+    their results, all gradients, and the variables afterwards. A region must have been replayed.
     """
 
     def run(scenario, wrap):
@@ -35,6 +63,7 @@ def compare(compiled, x, assert_same):
 
     def check(scenario, tolerance=1e-5):
         ours = run(scenario, recompute_grad)
+        assert replays
         assert_same(ours, run(scenario, lambda f: f), tolerance)
         return ours
 

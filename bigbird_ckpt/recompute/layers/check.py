@@ -84,11 +84,15 @@ def check_recomputation(
     batch = tf.nest.map_structure(
         lambda a: tf.constant(a) if isinstance(a, np.ndarray) else a, (x, y)
     )
-    model(batch[0])  # builds it
+    internals.build(model, batch[0])
+    with _state_kept(model):
+        model(batch[0])  # builds the layers that wait for their first call
     if not model.trainable_weights:
         raise ValueError(
             f"{model.name!r} has no trainable weights, so it has no gradients to check."
         )
+
+    variables = _variables(model)
 
     def gradients(x: Any, y: Any) -> list[Any]:
         with tf.GradientTape() as tape:
@@ -106,7 +110,7 @@ def check_recomputation(
                     f"Nothing in {model.name!r} is recomputed. Name layers with select=..., or "
                     "call enable_recomputation(model) first."
                 )
-            state = [_array(v) for v in model.variables]
+            state = [_array(v) for v in variables]
             return grads, state, step_memory(lambda: step(*batch), warm_up=False)
 
     with _selected(model, select):
@@ -119,9 +123,9 @@ def check_recomputation(
     differences = [_difference(a, b) / (scale or 1) for a, b in zip(plain, ours, strict=True)]
     worst = int(np.argmax(differences))
     changed = {
-        variable.path: by
-        for variable, a, b in zip(model.variables, plain_state, our_state, strict=True)
-        if (by := _difference(a, b)) > tolerance * _largest(a) * ("float" in variable.dtype)
+        getattr(variable, "path", variable.name): by
+        for variable, a, b in zip(variables, plain_state, our_state, strict=True)
+        if (by := _difference(a, b)) > tolerance * _largest(a) * (a.dtype.kind not in "iub")
     }
     path = model.trainable_weights[worst].path
     return RecomputeReport(differences[worst], path, changed, plain_bytes, our_bytes, tolerance)
@@ -160,9 +164,17 @@ def _difference(a: np.ndarray | None, b: np.ndarray | None) -> float:
     return _largest(a[finite].astype(np.float64) - b[finite].astype(np.float64))
 
 
+def _variables(model: keras.layers.Layer) -> list[keras.Variable | tf.Variable]:
+    """Lists all state: Keras' variables, and TensorFlow's own, which Keras does not list."""
+    tracked = tf.train.TrackableView(model).descendants()
+    found = [*model.variables, *model.metrics_variables]
+    found += [v for v in tracked if isinstance(v, keras.Variable | tf.Variable)]
+    return list({id(variable): variable for variable in found}.values())
+
+
 @contextlib.contextmanager
 def _state_kept(model: keras.layers.Layer) -> Iterator[None]:
-    values = [(v, v.numpy()) for v in [*model.variables, *model.metrics_variables]]
+    values = [(v, v.numpy()) for v in _variables(model)]
     try:
         yield
     finally:

@@ -91,6 +91,19 @@ def _segments(plain: Any, names: tuple[str, ...]) -> dict[str, Callable[..., Any
     return {"call": call}
 
 
+@functools.cache
+def _follow_cloning() -> None:
+    """Makes the clones of recomputed models recompute too. Other models are left alone."""
+
+    def finish(model: keras.Model, clone: keras.Model, new_names: dict[str, str]) -> None:
+        if plain_class(type(model)) is not type(model):
+            names = model._segment_names
+            names = names and tuple(new_names.get(name, name) for name in names)
+            set_class(clone, recomputed_class(type(clone), names))
+
+    internals.after_cloning(finish)
+
+
 @internals.unconverted
 def recomputed_class(layer_class: type, names: tuple[str, ...] | None = None) -> type:
     """Returns the subclass that recomputes a layer's whole call; always the same one.
@@ -116,15 +129,19 @@ def recomputed_class(layer_class: type, names: tuple[str, ...] | None = None) ->
         if (plain, names) not in _VARIANTS:
             body = {
                 **(_whole_call(plain) if names is None else _segments(plain, names)),
+                **internals.stand_in_methods(plain),
                 "get_config": get_config,
                 "from_config": classmethod(from_config),
                 "_plain_class": plain,
+                "_segment_names": names,
                 "__module__": __name__,
                 "__doc__": plain.__doc__,
             }
             made: Any = types.new_class(plain.__name__, (plain,), None, lambda ns: ns.update(body))
             _VARIANTS[plain, names] = _register(made)
             _register(_Loader)
+            if issubclass(plain, internals.Functional | keras.Sequential):
+                _follow_cloning()
         return _VARIANTS[plain, names]
 
 

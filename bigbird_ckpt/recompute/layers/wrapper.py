@@ -19,7 +19,8 @@ _MADE: weakref.WeakValueDictionary[tuple[type, int], Any] = weakref.WeakValueDic
 @functools.cache
 def _named(wrapper: type, name: str) -> type:
     """Keras files a layer's weights under its class's name, so a wrapper borrows that name."""
-    made = types.new_class(name, (wrapper,), None, lambda ns: ns.update(_wrapper_class=wrapper))
+    body = {"_wrapper_class": wrapper, **internals.stand_in_methods(wrapper)}
+    made = types.new_class(name, (wrapper,), None, lambda ns: ns.update(body))
     made.__module__ = wrapper.__module__
     package, _, registered = keras.saving.get_registered_name(wrapper).rpartition(">")
     for layer_class in (made, wrapper) if package else ():  # saved as, and loaded by, `wrapper`
@@ -78,6 +79,9 @@ class TransparentWrapper(internals.UnscopedLayer):
     def build(self, input_shape: Any) -> None:
         if not self.wrapped.built:
             self.wrapped.build(input_shape)
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        self.wrapped.quantize(*args, **kwargs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         return None  # the wrapped layer has set the masks

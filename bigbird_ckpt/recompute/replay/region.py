@@ -95,7 +95,7 @@ class Region:
         return result
 
     def _release_device_inputs(self) -> None:
-        """Holds the host's copies in place of the offloaded inputs. A graph frees those by itself."""
+        """Holds the host's copies in place of the inputs, which a graph would free by itself."""
 
         def held(x: tf.Tensor) -> tf.Tensor:
             return offloaded[tensor_id(x)].tensor if tensor_id(x) in offloaded else x

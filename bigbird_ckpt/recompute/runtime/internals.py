@@ -8,6 +8,7 @@ import copy
 import ctypes
 import functools
 import inspect
+import io
 import pathlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,8 @@ import tensorflow as tf
 from keras.src.backend.common import global_state, masking
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import current_path
+from keras.src.layers.layer import CallSpec
+from keras.src.models import cloning
 from keras.src.models.functional import Functional
 from keras.src.random import seed_generator
 from keras.src.saving import serialization_lib
@@ -321,6 +324,57 @@ def pack_outputs(model: Functional, outputs: list[Any]) -> Any:
     return keras.tree.pack_sequence_as(model._outputs_struct, outputs)
 
 
+def after_cloning(finish: Callable[[keras.Model, keras.Model, dict[str, str]], None]) -> None:
+    """From now on, calls `finish(model, clone, new_names)` for each graph that Keras clones.
+
+    `clone_model` assembles sequential and functional models anew, and asks the model nothing.
+    """
+
+    def followed(clone: Callable[..., keras.Model]) -> Callable[..., keras.Model]:
+        def run(model: keras.Model, clone_function: Any, **options: Any) -> keras.Model:
+            new_names = {}
+
+            def clone_layer(layer: keras.layers.Layer) -> keras.layers.Layer:
+                twin = clone_function(layer)
+                new_names[layer.name] = twin.name
+                return twin
+
+            result = clone(model, clone_function=clone_layer, **options)
+            finish(model, result, new_names)
+            return result
+
+        return run
+
+    cloning._clone_sequential_model = followed(cloning._clone_sequential_model)
+    cloning._clone_functional_model = followed(cloning._clone_functional_model)
+
+
+def unpickle(archive: io.BytesIO) -> keras.layers.Layer:
+    """Restores a pickled layer as Keras does, without needing to import its class by name."""
+    return keras.layers.Layer._unpickle_model(archive)
+
+
+def stand_in_methods(plain: type) -> dict[str, Callable[..., Any]]:
+    """Returns the methods by which a class that is made at run time passes for `plain`.
+
+    With them its layers can be pickled, and quantized if those of `plain` can.
+    """
+
+    def reduce(self: keras.layers.Layer) -> tuple[Any, ...]:
+        return unpickle, keras.layers.Layer.__reduce__(self)[1]
+
+    def type_owner(self: keras.layers.Layer) -> type:
+        owner = plain._quantization_type_owner(self)  # type: ignore[attr-defined]
+        return type(self) if owner is plain is type(self).__base__ else owner
+
+    return {"__reduce__": reduce, "_quantization_type_owner": type_owner}
+
+
+def build(layer: keras.layers.Layer, inputs: Any) -> None:
+    """Builds a layer as its first call with these inputs would, but does not run it."""
+    layer._maybe_build(CallSpec(layer._call_signature, layer._call_context_args, (inputs,), {}))
+
+
 def class_config(layer_class: type) -> dict[str, Any]:
     """Returns the keys by which a saved config names a class."""
     config = serialization_lib.serialize_with_public_class(layer_class)
@@ -346,11 +400,29 @@ class _Unchecked(inspect.Signature):
         return self.bind_partial()
 
 
+def _of_wrapped(name: str) -> property:
+    """Makes a property of `Layer` read and write the wrapped layer's, once there is one."""
+
+    def read(self: keras.layers.Layer) -> Any:
+        if "wrapped" in vars(self):
+            return getattr(self.wrapped, name)
+        return getattr(keras.layers.Layer, name).fget(self)
+
+    return property(read, lambda self, value: setattr(self.wrapped, name, value))
+
+
 class UnscopedLayer(keras.layers.Layer):
     """A base for wrappers: it adds nothing to weight paths and passes arguments on untouched.
 
-    It is built and trainable exactly if its layer `wrapped` is.
+    It is built and trainable exactly if its layer `wrapped` is, and has that layer's dtypes.
     """
+
+    trainable, input_spec = _of_wrapped("trainable"), _of_wrapped("input_spec")
+    lora_enabled = _of_wrapped("lora_enabled")
+    dtype_policy, input_dtype = _of_wrapped("dtype_policy"), _of_wrapped("input_dtype")
+    compute_dtype, variable_dtype = _of_wrapped("compute_dtype"), _of_wrapped("variable_dtype")
+    # `Model.quantize` then passes over the wrapper, and applies its filters to the layers inside.
+    _is_quantized = property(lambda self: True, lambda self, value: None)
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -367,13 +439,8 @@ class UnscopedLayer(keras.layers.Layer):
     def built(self, _: bool) -> None:
         pass
 
-    @property
-    def trainable(self) -> bool:
-        return bool(self.wrapped.trainable)
-
-    @trainable.setter
-    def trainable(self, value: bool) -> None:
-        self.wrapped.trainable = value
+    def _assert_input_compatibility(self, first: Any) -> None:
+        pass  # the wrapped layer checks its inputs
 
     def _maybe_build(self, call_spec: Any) -> None:
         pass  # the wrapped layer builds itself when it is called

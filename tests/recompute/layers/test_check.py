@@ -57,3 +57,31 @@ def test_reports_a_difference():
 def test_refuses_a_check_that_could_not_fail():
     with pytest.raises(ValueError, match="Nothing .* is recomputed"):
         bb.check_recomputation(deep_model(), X[:4], mode="eager")
+
+
+class Counting(layers.Layer):
+    """Keeps state that Keras does not know of."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = tf.Variable(0.0, trainable=False)
+        self.noise = tf.random.Generator.from_seed(0)
+
+    def call(self, x):
+        return x * self.calls.assign_add(1.0) + self.noise.normal(tf.shape(x))
+
+
+@pytest.mark.parametrize("how, is_built", [("eager", False), ("function", True)])
+def test_stateful_layers_are_judged_rightly_and_keep_their_state(how, is_built, assert_same):
+    lstm, counting, x = layers.LSTM(3, stateful=True), Counting(), X[:8].reshape(2, 4, 8)
+    model = keras.Sequential([lstm, counting])
+
+    def state():
+        return [v.numpy() for v in (*lstm.states, counting.calls, counting.noise.state)]
+
+    if is_built:
+        model(x)
+    before = state() if is_built else [np.zeros([2, 3])] * 2 + [0.0, counting.noise.state.numpy()]
+    report = bb.check_recomputation(model, x, select=[layers.LSTM, Counting], mode=how)
+    assert report.ok, report
+    assert_same(state(), before, 0)

@@ -1,5 +1,7 @@
 """The backward pass sees the forward pass's random numbers, and each stream advances once."""
 
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -130,3 +132,21 @@ def test_context_tells_the_passes_apart(compiled, x):
     step(x)
     assert seen == [(False, 7, 1), (True, 7, 1)]
     assert get_recompute_context() is None
+
+
+@pytest.mark.parametrize("module", ["user", "bigbird_ckpt.recompute.moved_here"])
+def test_a_draw_of_the_replay_alone_does_not_take_another_lines_numbers(compiled, module):
+    def f(x):
+        if get_recompute_context().is_recomputing:
+            tf.random.uniform(x.shape)
+        return x * tf.random.uniform(x.shape)
+
+    f = types.FunctionType(f.__code__, globals() | {"__name__": module})
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = recompute_grad(f)(x)
+        return y, tape.gradient(y, x)
+
+    np.testing.assert_allclose(*compiled(step, autograph=False)(tf.ones([8])))

@@ -401,6 +401,29 @@ def test_graph_of():
     assert internals.graph_of(model).layers[-1] is model.layers[-1]
 
 
+def test_after_cloning(monkeypatch):
+    for name in ("_clone_sequential_model", "_clone_functional_model"):  # to undo it afterwards
+        monkeypatch.setattr(internals.cloning, name, getattr(internals.cloning, name))
+    seen, model = [], small_model()
+    internals.after_cloning(lambda *arguments: seen.append(arguments))
+    clone = keras.models.clone_model(model, clone_function=lambda x: layers.ReLU(name=x.name[0]))
+    assert seen == [(model, clone, {"first": "f", "second": "s"})]
+
+
+def test_stand_in_methods():
+    layer = type("Dense", (layers.Dense,), internals.stand_in_methods(layers.Dense))(2)
+    layer.build((1, 2))
+    layer.quantize("int8")
+    assert layer.__reduce__()[0] is internals.unpickle
+    assert internals.unpickle(*layers.Dense(3).__reduce__()[1]).units == 3
+
+
+def test_build(x):
+    layer = layers.Dense(1)
+    internals.build(layer, x)
+    assert layer.kernel.shape == (4, 1)
+
+
 def test_class_config():
     config = internals.class_config(layers.Dense) | {"config": {"units": 1}}
     assert type(keras.saving.deserialize_keras_object(config)) is layers.Dense
