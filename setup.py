@@ -4,6 +4,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+TFDS = ["tensorflow-datasets>=4.9", "importlib-resources"]  # it imports the second undeclared
+
 setup(
     name="bigbird-ckpt",
     version="0.1.0",
@@ -37,9 +39,9 @@ setup(
     extras_require={
         "test": [
             *("pytest>=8", "pytest-xdist", "hypothesis>=6.100", "ruff", "mypy", "import-linter"),
-            *("matplotlib", "nbclient", "ipykernel", "build"),
+            *("matplotlib", "nbclient", "ipykernel", "build", *TFDS),
         ],
-        "tfds": ["tensorflow-datasets>=4.9", "importlib-resources"],
+        "tfds": TFDS,
         "transformers": ["torch", "transformers>=5", "peft"],
         "plot": ["matplotlib"],
         "benchmark": ["torch", "transformers", "matplotlib", "keras-hub"],

@@ -22,7 +22,7 @@ from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Batch, Evaluation, PredictingTask, Records, Results, Rows
 
 _log = logging.getLogger(__name__)
-_WEIGHTS = "loss_weights"  # the numbers that `class_weights` came to
+_WEIGHTS = "weight_of_each_class"  # the numbers that `class_weights` came to
 
 
 class ClassifierTask(PredictingTask):

@@ -35,7 +35,7 @@ def _biases(optimizer: keras.optimizers.Optimizer) -> tuple[tf.Tensor, tf.Tensor
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
-class InPlaceAdam(keras.optimizers.Adam):
+class Adam(keras.optimizers.Adam):
     """Keras' Adam, with its results and its state, but without its temporaries."""
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: Any) -> None:

@@ -9,7 +9,7 @@ import keras
 
 from bigbird_ckpt.optimizers import adam_8bit
 from bigbird_ckpt.optimizers.adafactor import Adafactor
-from bigbird_ckpt.optimizers.adam import AdamW, AdamWeightDecay, InPlaceAdam
+from bigbird_ckpt.optimizers.adam import Adam, AdamW, AdamWeightDecay
 
 LearningRate: TypeAlias = float | keras.optimizers.schedules.LearningRateSchedule
 
@@ -43,7 +43,7 @@ OPTIMIZERS = {
     "AdamW": OptimizerEntry(AdamW, _DECAYED),
     "AdamW8bit": OptimizerEntry(adam_8bit.AdamW8bit, _DECAYED, adam_8bit.state_bytes, False),
     "Adafactor": OptimizerEntry(Adafactor, {}, lambda shape: 4 * sum(shape)),
-    "Adam": OptimizerEntry(InPlaceAdam, _MOMENTS),
+    "Adam": OptimizerEntry(Adam, _MOMENTS),
     "SGD": OptimizerEntry(keras.optimizers.SGD, {}, lambda shape: 0),
 }
 

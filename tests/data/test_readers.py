@@ -1,11 +1,11 @@
 import csv
 import gzip
+import importlib
 import io
 import json
 import sys
 import tempfile
 import tracemalloc
-import types
 from pathlib import Path
 
 import pytest
@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from bigbird_ckpt.classifier.labels import Labels
 from bigbird_ckpt.data.formats import text_files
-from bigbird_ckpt.data.splits import Split
+from bigbird_ckpt.data.splits import NoSplit, Split
 from bigbird_ckpt.data.store import TokenStore
 
 CLEAN = '{"text": "café “au” lait", "label": 1}\n{"text": "=1+1\\nNULL", "label": 0}\n'
@@ -39,11 +39,12 @@ ENDINGS = ["jsonl", "json", "csv", "tsv"]
 TABLE = saved(EXAMPLES, "csv")
 
 
-def read(folder, content=None, ending="jsonl"):
+def read(folder, content=None, ending="jsonl", encoding=None):
     if content is not None:
         content = content.encode() if isinstance(content, str) else content
         Path(folder, f"train.{ending}").write_bytes(content)
-    return [(r.text("text"), Labels(2).number(r)) for r in Split(folder, "train", COLUMNS)]
+    split = Split(folder, "train", COLUMNS, encoding=encoding)
+    return [(r.text("text"), Labels(2).number(r)) for r in split]
 
 
 def write_tfrecords(path, examples):
@@ -96,6 +97,53 @@ def test_habits_of_one_format(tmp_path, ending, content):
 def test_windows_1252_that_looks_like_utf_8_in_one_place(tmp_path):
     examples = [("„groß“, schön, müde, später", 1)]
     assert read(tmp_path, saved(examples, "csv").encode("cp1252"), "csv") == examples
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    ("text", "encoding", "name"),
+    [
+        ("Это очень хороший фильм, я советую его всем своим друзьям.", "cp1251", "Windows-1251"),
+        ("これはとても良い映画です。おすすめします。", "shift_jis", "CP932"),
+        ("这是一部非常好的电影，我推荐给大家。", "gbk", "GB18030"),
+        ("A ticket costs £5.", "cp1252", "Windows-1252"),
+    ],
+)
+def test_an_encoding_is_detected_and_named(tmp_path, caplog, ending, text, encoding, name):
+    examples = [("plain " * 20_000, 0), (text, 1)]
+    assert read(tmp_path, saved(examples, ending).encode(encoding), ending) == examples
+    assert f"reading it as {name}" in caplog.text
+
+
+def test_a_named_encoding_overrules_detection(tmp_path, caplog):
+    examples = [("Příliš žluťoučký kůň", 1)]
+    assert read(tmp_path, saved(examples, "csv").encode("cp1250"), "csv", "cp1250") == examples
+    assert not caplog.text
+    with pytest.raises(ValueError, match="'klingon', which Python does not know"):
+        read(tmp_path, encoding="klingon")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"), [("utf8", "line 3: not valid utf-8"), (None, "not valid")]
+)
+def test_a_stray_byte_among_utf_8_is_refused(tmp_path, encoding, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, CLEAN.encode() + b'{"text": "caf\xe9", "label": 0}', encoding=encoding)
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize("form", ["{text},{label}", "{label},{text}", "{id},{text},{label}"])
+def test_a_stray_quote_and_an_inch_mark_merge_no_rows(tmp_path, delimiter, form):
+    texts = ["fine", '"Great film', "dull", "slow", 'on a screen of 55"', "good"]
+    rows = [{"id": f"doc-{i}", "text": text, "label": i % 2} for i, text in enumerate(texts)]
+    lines = [form.replace("{", "").replace("}", ""), *(form.format(**row) for row in rows)]
+    with pytest.raises(ValueError, match="line 3: a quote opens .* 3 line.* rows of their own"):
+        read(tmp_path, "\n".join(lines).replace(",", delimiter), "csv")
+
+
+def test_a_text_of_several_lines_with_commas_is_one_text(tmp_path, caplog):
+    examples = [("Dear all, hello\nwell, it rains\nbye, Ann", 1)]
+    assert read(tmp_path, saved(examples, "csv"), "csv") == examples and not caplog.text
 
 
 def test_a_value_is_not_taken_for_the_header(tmp_path):
@@ -160,7 +208,6 @@ def test_a_bad_row_is_named(tmp_path, content, message):
         (b'{"text": " ", "label": 0}', "'text' is empty"),
         (b'{"text": 12, "label": 0}', "must be a string"),
         (b'{"text": "\\ud800", "label": 0}', "not valid Unicode"),
-        (b'{"text": "caf\xe9", "label": 0}', "not valid utf-8"),
         (b'{"text": "a", "label": 0, "label": 1}', "appears 2 times"),
         (b'{"text": "a", "label": 2}', "raise --num_labels"),
         (b'{"text": "a", "label": -1}', "from 0 to 1"),
@@ -239,19 +286,44 @@ def test_a_folder_for_each_label(tmp_path, caplog):
     assert "Not reading photo.png" in caplog.text and "Not reading urls.txt" in caplog.text
 
 
-def test_tfds_names_with_a_stand_in_for_the_library(monkeypatch):
+def test_tfds_names_need_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     with pytest.raises(ValueError, match="tfds extra"):
         read("tfds://reviews")
 
-    def load(name, split, shuffle_files, with_info):
-        assert (name, split, shuffle_files, with_info) == ("reviews", "train", False, True)
-        fields = dict(zip(("body", "stars"), map(list, zip(*EXAMPLES, strict=True)), strict=True))
-        info = types.SimpleNamespace(supervised_keys=tuple(fields))
-        return tf.data.Dataset.from_tensor_slices(fields), info
 
-    monkeypatch.setitem(sys.modules, "tensorflow_datasets", types.SimpleNamespace(load=load))
-    assert read("tfds://reviews") == EXAMPLES
+def test_a_tfds_data_set_in_a_local_folder(tmp_path, monkeypatch):
+    tfds = importlib.import_module("tensorflow_datasets")
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+
+    class OwnReviews(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {
+                "body": tfds.features.Text(),
+                "stars": tfds.features.ClassLabel(num_classes=2),
+            }
+            features = tfds.features.FeaturesDict(features)
+            return tfds.core.DatasetInfo(
+                builder=self, features=features, supervised_keys=("body", "stars")
+            )
+
+        def _split_generators(self, _):
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self):
+            return ((i, {"body": text, "stars": label}) for i, (text, label) in enumerate(EXAMPLES))
+
+    OwnReviews().download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    assert sorted(read("tfds://own_reviews")) == sorted(EXAMPLES)
+    with pytest.raises(NoSplit):
+        Split("tfds://own_reviews", "validation", COLUMNS)
+    with pytest.raises(ValueError, match="Cannot load the split 'test'"):
+        list(Split("tfds://own_reviews", "test", COLUMNS))
 
 
 def test_tfrecord_shards_are_read_in_order(tmp_path):
@@ -272,7 +344,7 @@ def test_a_truncated_tfrecord_is_named(tmp_path):
     ("names", "message"),
     [
         ([], "has no train.jsonl"),
-        (["train.xlsx"], "convert or rename train.xlsx"),
+        (["train.xls"], "convert or rename train.xls"),
         (["train.csv", "train.csv.gz"], "the same examples"),
         (["train.jsonl"], "no examples"),
         (["train.jsonl", "train.tfrecord"], "different formats"),

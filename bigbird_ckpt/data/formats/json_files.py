@@ -1,5 +1,6 @@
 """Streams the objects of a JSON Lines file or of a JSON array."""
 
+import contextlib
 import json
 import reprlib
 from collections.abc import Iterator
@@ -91,6 +92,9 @@ def _events(path: Path, reading: Reading) -> Iterator[tuple[int, int, str, Any]]
         raise ValueError(
             f"{path}, line {number}: this is not JSON ({cause}); repair it."
         ) from error
+    finally:
+        with contextlib.suppress(ijson.JSONError):  # a parser that is left early complains
+            parser.close()
 
 
 def _read_stream(path: Path, reading: Reading) -> Iterator[Record]:
@@ -117,4 +121,4 @@ def _read_stream(path: Path, reading: Reading) -> Iterator[Record]:
         if depth > MAX_DEPTH:
             raise _too_deep(place)
         if max(size - start, len(value) if event == "string" else 0) > text_files.MAX_RECORD_LENGTH:
-            raise text_files.too_long(place)
+            raise text_files.too_long(place.partition(", item ")[0])

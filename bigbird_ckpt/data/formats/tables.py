@@ -31,7 +31,7 @@ def read_table(path: Path, reading: Reading) -> Iterator[Record]:
     quoting: int = csv.QUOTE_MINIMAL
     # Programs that write TSV often use no quoting, and leave a text's own quotes as they are.
     layout = (path, reading, start, delimiter, header)
-    is_unquoted = delimiter == "\t" and not _is_sound(_rows(*layout, csv.QUOTE_MINIMAL))
+    is_unquoted = delimiter == "\t" and not _is_sound(_rows(*layout, csv.QUOTE_MINIMAL, False))
     if is_unquoted and _is_sound(_rows(*layout, csv.QUOTE_NONE)):
         reading.warn(f"The quotes in {path} do not enclose fields; reading them as text.")
         quoting = csv.QUOTE_NONE
@@ -78,7 +78,13 @@ def find_header(
 
 
 def _rows(
-    path: Path, reading: Reading, start: int, delimiter: str, header: list[str], quoting: int
+    path: Path,
+    reading: Reading,
+    start: int,
+    delimiter: str,
+    header: list[str],
+    quoting: int,
+    checks_merging: bool = True,
 ) -> Iterator[tuple[str, list[str]]]:
     size, place = 0, ""
     raw: list[str] = []  # the lines of the row that is being read
@@ -122,7 +128,7 @@ def _rows(
         for seen, cell in zip(shapes, row, strict=False):
             if len(seen) < _MOST_SHAPES and len(cell) <= _LONGEST_VALUE:
                 seen.add(_shape(cell))
-        if len(raw) > 1:
+        if len(raw) > 1 and checks_merging:
             _check_not_merged(row[:width], raw, delimiter, shapes, place, reading)
         yield place, row
 

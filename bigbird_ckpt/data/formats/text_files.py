@@ -21,6 +21,7 @@ ALWAYS_DECOMPRESSED, MAX_RATIO = 2**28, 200
 _PIECE, _SAMPLE = 2**20, 2**16
 # Under "surrogateescape", a byte that does not decode becomes one of these.
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_CONFIDENT = 0.1  # Western text with few accents scores less, under any encoding.
 # One encoding for each script. A few accents cannot tell the Latin ones apart.
 _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
@@ -124,9 +125,10 @@ def _encoding_of(path: Path, reading: Reading) -> str:
                 "as utf-8, cp1251, shift_jis or gbk."
             ) from error
     if path not in reading.detected:
-        found = chardet.detect(_telling_lines(path), include_encodings=_ENCODINGS)["encoding"]
-        if found is None:
+        verdict = chardet.detect(_telling_lines(path), include_encodings=_ENCODINGS)
+        if verdict["encoding"] is None:
             raise _not_text(str(path))
+        found = verdict["encoding"] if verdict["confidence"] >= _CONFIDENT else "Windows-1252"
         reading.detected[path] = codecs.lookup(found).name
         if not reading.detected[path].startswith("utf-8"):
             reading.warn(f"{path} is not UTF-8; reading it as {found}. If not, give --encoding.")
