@@ -47,13 +47,13 @@ def from_pretrained(
         ValueError: If the model cannot be had, is of another kind, or conflicts with `params`.
     """
     source = open_source(name_or_folder)
-    own, skipped = pretrained_params(source, task, params), []
+    own = pretrained_params(source, task, params)
     if task is None:
         model = (TransformerModel if "num_decoder_layers" in source.params else BertModel)(own)
+        report = load_source(model, source, is_new=True)
     else:
         made = task_class(task)(own)
-        model, skipped = made.make_model(), made.unfit(source)
-    report = load_source(model, source, skipped, is_new=True)
+        report = made.load(model := made.make_model(), source)
     _log.log(logging.WARNING if report.new else logging.INFO, "%s: %s.", source.path, report)
     return model
 

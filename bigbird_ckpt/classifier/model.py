@@ -1,9 +1,11 @@
 """The classification head, and BigBird with that head on its pooled output."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.classifier.problems import problem_class
@@ -11,6 +13,8 @@ from bigbird_ckpt.config.task_table import SINGLE_LABEL
 from bigbird_ckpt.core.task_model import TaskModel
 from bigbird_ckpt.layers.base import ScopedLayer, create_initializer
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
+
+_WEAK = 0.3  # a pooler's gain, below which it is scaled up
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
@@ -107,3 +111,22 @@ class Classifier(TaskModel):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         _, pooled = self.bert(input_ids, segment_ids, training=training)
         return self.head(pooled, labels, training=training)
+
+    def scale_head(self) -> None:
+        """Scales the last layer, and a weak pooler, so that each gives values of about size 1.
+
+        Some models' poolers were never trained and shrink their input tenfold. Documents then all
+        get nearly the same logits, and a short run ends before the head has grown.
+        """
+        encoder, pooler = self.bert.encoder, self.bert.pooler.kernel
+        is_prenorm = self.bert.config.norm_type == "prenorm"
+        norm = encoder.layer_norm if is_prenorm else encoder.encoder_layers[-1].second_layer_norm
+
+        def size(weight: keras.Variable) -> float:
+            return float(np.sqrt(np.mean(np.square(weight.numpy()))))
+
+        root = math.sqrt(pooler.shape[0])
+        if 0 < (gain := size(norm.gamma) * size(pooler) * root) < _WEAK:
+            pooler.assign(pooler / gain)
+        if gain := size(self.head.kernel) * root:
+            self.head.kernel.assign(self.head.kernel / gain)

@@ -17,6 +17,7 @@ from bigbird_ckpt.config.task_table import REGRESSION, SINGLE_LABEL
 from bigbird_ckpt.data.examples import Ids
 from bigbird_ckpt.data.records import Columns, Record
 from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.pretrained.loading import LoadReport
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Batch, Evaluation, PredictingTask, Records, Results, Rows
@@ -109,6 +110,12 @@ class ClassifierTask(PredictingTask):
             return []
         _log.warning("%s has other classes, so the classifier's last layer is new.", source.path)
         return [f"{self.settings.model.scope}/classifier/{name}" for name in ("kernel", "bias")]
+
+    def load(self, model: Classifier, source: WeightSource) -> LoadReport:
+        report = super().load(model, source)
+        if self.settings.params["scale_new_head"] and model.head.kernel.path in report.new:
+            model.scale_head()
+        return report
 
     def tokenize(self, records: Records, vocabulary: Vocabulary) -> TokenStore:
         is_pair = bool(self._pair_column)

@@ -13,7 +13,7 @@ REGRESSION = "regression"
 # What `num_train_epochs` gives the flags that were not set.
 FINE_TUNING: dict[str, Any] = {
     "optimizer": "AdamW",
-    "learning_rate": 5e-5,
+    "learning_rate": 3e-5,  # at a width of 768, and without LoRA
     "lr_schedule": "linear",
     "warmup_ratio": 0.1,
     "weight_decay_rate": 0.01,
@@ -58,6 +58,7 @@ _CLASSIFIER = (
          choices=(SINGLE_LABEL, MULTI_LABEL, REGRESSION)),
     Flag("text_pair_column", None, "The column or field of a second text to read with the first."),
     Flag("class_weights", None, "balanced, or each class's weight in the loss, with commas.", list),
+    Flag("scale_new_head", False, "Scale a new head so that it passes on all of the signal."),
 )
 _PRETRAINING = (
     Flag("masked_lm_prob", 0.15, "Share of the tokens to predict.", low=0, high=1),
@@ -75,6 +76,7 @@ TASKS = {
         "Classifier",
         _CLASSIFIER,
         architecture=("num_labels", "label_names", "problem_type"),
+        fine_tuning={"scale_new_head": True},
     ),
     "summarization": TaskEntry(
         "summarize",

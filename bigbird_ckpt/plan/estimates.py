@@ -32,11 +32,12 @@ def _resolved(params: Params, name: str) -> Task:
     """Resolves the flags as a new run does, as far as that needs no data."""
     kind, params = task_class(name), flag_table.completed(name, as_flags(params))
     flag_table.check_finite(params)
-    if params["init_checkpoint"]:
-        params = inheritance.from_source(kind, params, open_source(params["init_checkpoint"]))
+    source = open_source(params["init_checkpoint"]) if params["init_checkpoint"] else None
+    if source:
+        params = inheritance.from_source(kind, params, source)
     elif params["vocab_model_file"]:
         params["vocab_size"] = len(Vocabulary.from_file(params["vocab_model_file"]))
-    params = inheritance.for_fine_tuning(name, params)
+    params = inheritance.for_fine_tuning(name, params, source)
     flag_checks.check_ranks(params)
     flag_checks.check_training(kind, params)
     return kind(params)

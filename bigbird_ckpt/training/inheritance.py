@@ -21,6 +21,7 @@ DERIVED = "derived_flags"
 _log = logging.getLogger(__name__)
 _READING = ("max_encoder_length", "max_decoder_length", "substitute_newline", "text_pair_column")
 _LORA_RATE = 10  # times the usual one, since adapters start at zero and are few
+_WIDTH_EXPONENT, _HIGHEST_RATE = 1.5, 1e-3  # narrower models take higher rates
 _LEANEST = ("recompute_memory_budget", "memory_limit")
 
 
@@ -72,13 +73,17 @@ def from_checkpoint(task: str, params: Params, checkpoint: Archive) -> dict[str,
     return with_derived({**params, **stored}, derived)
 
 
-def for_fine_tuning(task: str, params: Params) -> dict[str, Any]:
+def for_fine_tuning(task: str, params: Params, source: WeightSource | None) -> dict[str, Any]:
     """With `num_train_epochs`, gives the flags that are still open their fine-tuning defaults."""
     if not params["num_train_epochs"]:
         return dict(params)
     chosen = task_table.FINE_TUNING | dict(flag_table.TASKS[task].fine_tuning)
-    if params["lora_rank"]:
-        chosen["learning_rate"] *= _LORA_RATE
+    rate = chosen["learning_rate"] * (768 / params["hidden_size"]) ** _WIDTH_EXPONENT
+    rate = min(rate * (_LORA_RATE if params["lora_rank"] else 1), _HIGHEST_RATE)
+    chosen["learning_rate"] = float(f"{rate:.2g}")
+    own = source.params if source else {}
+    if own.get("attention_type") == "original_full" != params["attention_type"]:
+        chosen["num_rand_blocks"] = 1  # it never learned to use them, and `transformers` needs one
     if "num_warmup_steps" in params[GIVEN]:
         del chosen["warmup_ratio"]
     still_open = {n: x for n, x in chosen.items() if n not in params.get(DERIVED, ())}

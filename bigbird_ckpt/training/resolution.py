@@ -21,7 +21,8 @@ from bigbird_ckpt.training.task import Records, Task
 _log = logging.getLogger(__name__)
 _SHOWN = (
     *("optimizer", "learning_rate", "lr_schedule", "num_train_steps", "num_warmup_steps"),
-    *("weight_decay_rate", "max_grad_norm", "train_batch_size", "pooling", "pooler_act"),
+    *("weight_decay_rate", "max_grad_norm", "train_batch_size", "num_rand_blocks"),
+    *("pooler_act", "scale_new_head"),
 )
 
 
@@ -69,7 +70,7 @@ def resolve(kind: type[Task], params: Params, folder: Path) -> Job:
             f"{folder} holds no checkpoint to evaluate or export; "
             "give --do_train or --init_checkpoint."
         )
-    params = inheritance.for_fine_tuning(kind.name, params)
+    params = inheritance.for_fine_tuning(kind.name, params, source)
     flag_checks.check_training(kind, params)
     train, validation, evaluation = splits = _find_records(kind, params, checkpoint)
     if train:
@@ -154,7 +155,7 @@ def _with_steps(task: Task, examples: int) -> tuple[Task, int]:
         warmup = int(params["warmup_ratio"] * steps)
     task = task.updated(num_train_steps=steps, num_warmup_steps=warmup)
     if own.num_train_epochs:
-        flags = " ".join(f"--{name}={task.settings.params[name]}" for name in _SHOWN)
+        flags = " ".join(f"--{n}={task.settings.params[n]}" for n in _SHOWN if n in params)
         _log.info("Fine-tuning with %s (%d steps in an epoch).", flags, per_epoch)
     flag_checks.warn_of_slow_training(task.settings)
     return task, per_epoch

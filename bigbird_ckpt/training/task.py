@@ -15,6 +15,7 @@ from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.settings import Params, Settings
 from bigbird_ckpt.data.examples import Examples, Ids
 from bigbird_ckpt.data.records import Columns, Record
+from bigbird_ckpt.pretrained.loading import LoadReport, load_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
@@ -130,6 +131,10 @@ class Task(abc.ABC):
     def unfit(self, source: WeightSource) -> list[str]:
         """Returns the paths of the weights that must start new, though the source has them."""
         return []
+
+    def load(self, model: keras.layers.Layer, source: WeightSource) -> LoadReport:
+        """Gives a new model its starting weights."""
+        return load_source(model, source, self.unfit(source), is_new=True)
 
     def is_frozen(self, path: str) -> bool:
         """Tells whether the settings leave the weight with this path untrained."""

@@ -15,7 +15,6 @@ from bigbird_ckpt.config.settings import DeviceSettings, Params
 from bigbird_ckpt.files.paths import local_path
 from bigbird_ckpt.files.writing import write_atomically, write_json
 from bigbird_ckpt.pretrained import archive
-from bigbird_ckpt.pretrained.loading import load_source
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.training import flag_checks, inference, loop, resolution
@@ -99,8 +98,7 @@ class _Run:
                 self.position = checkpoints.restore(checkpoint, state)
                 _log.info("Restored step %d from %s.", self.position.step, checkpoint.path)
             elif source:
-                report = load_source(model, source, self.task.unfit(source), is_new=True)
-                _log.info("%s: %s.", source.path, report)
+                _log.info("%s: %s.", source.path, self.task.load(model, source))
 
     def _restore_best(self, model: keras.layers.Layer) -> None:
         step = self.position.best_step
