@@ -31,7 +31,8 @@ def encode(record: Record, vocabulary: Vocabulary, data: DataSettings) -> tuple[
         raise ValueError(f"max_encoder_length is {length}; [CLS], text and [SEP] need at least 3.")
     if "text_pair" in record.columns:
         second = prepare(record.text("text_pair"), data.substitute_newline)
-        return vocabulary.encode_pair(text, second, length)
+        ids, types, cut = vocabulary.encode_pair(text, second, length)
+        return [ids, types], cut
     ids, cut = vocabulary.encode_start(text, length - 2)
     return [[vocabulary.special("cls"), *ids, vocabulary.special("sep")]], cut
 

@@ -19,7 +19,7 @@ from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.training import flag_checks, inference, loop, resolution
 from bigbird_ckpt.training.resolution import Job, Part
-from bigbird_ckpt.training.sizing import limit
+from bigbird_ckpt.training.sizing import footprint, limit
 from bigbird_ckpt.training.stepping import steps
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.storage import checkpoints, export, run_folder
@@ -64,6 +64,8 @@ class _Run:
     def run(self) -> Results | None:
         job, task, layout = self.job, self.task, self.layout
         exports = task.settings.run.do_export
+        if job.train:
+            footprint.compile_ahead(task, job.train.examples, layout)
         with layout.scope(), heap.unpooled():
             model = task.build_model()
         if exports:
@@ -80,7 +82,8 @@ class _Run:
         if job.evaluation:
             self._check_workers_agree(job.evaluation)
             scorer = inference.Scorer(task, model, layout)
-            results = self._evaluate(scorer, job.evaluation, self.folder)
+            with footprint.allocation(task.settings):
+                results = self._evaluate(scorer, job.evaluation, self.folder)
             self._write_results("eval_results.json", results)
         if exports and layout.is_chief:
             model = steps.copy_to(Layout(), task, model) if layout.strategy else model
@@ -137,9 +140,10 @@ class _Run:
             validation = loop.Validation(
                 job.steps_per_epoch, lambda: self._evaluate(scorer, held_out, None)
             )
-        self.position = loop.train(
-            train_step, part.examples, self.position, writer, folder / "logs", validation
-        )
+        with footprint.allocation(task.settings):
+            self.position = loop.train(
+                train_step, part.examples, self.position, writer, folder / "logs", validation
+            )
 
     def _check_workers_agree(self, part: Part) -> None:
         names = flag_table.names_in("Architecture", "Attention", "Optimization", "LoRA")

@@ -12,6 +12,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.runtime.ranks import Ranks, current_ranks
 
 _ATTRIBUTE = "_bigbird_ckpt_split"
+_LARGE = 2**25  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,10 @@ def assign_whole(variable: keras.Variable, value: np.ndarray) -> None:
     """Gives each of this process's ranks its slice of `value`."""
     sharding = sharding_of(variable)
     if sharding is None:
+        if value.nbytes >= _LARGE and len(_local(variable)) == 1:
+            # TensorFlow copies the array, so the old value goes first, or there would be three.
+            empty = tf.zeros([0], variable.dtype)
+            tf.raw_ops.AssignVariableOp(resource=_local(variable)[0].handle, value=empty)
         variable.assign(value)
         return
     slices = np.split(value.astype(variable.dtype), sharding.ranks.size, sharding.axis)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from bigbird_ckpt.optimizers.registry import get_optimizer
 from bigbird_ckpt.optimizers.schedules import get_schedule
 from bigbird_ckpt.recompute.replay.dropout import first_example
-from bigbird_ckpt.recompute.runtime import internals, shards
+from bigbird_ckpt.recompute.runtime import heap, internals, shards
 from bigbird_ckpt.training.stepping import gradient_sums
 from bigbird_ckpt.training.stepping.gradient_sums import Gradients
 from bigbird_ckpt.training.stepping.layout import Layout
@@ -62,6 +62,7 @@ class TrainStep:
         self._reduce = self.layout.on_devices(self._all_reduced, False)
         self._norm = self.layout.on_devices(self._global_norm, False, any_shape=True)
         self._update = self.layout.on_devices(self._apply, False, any_shape=True)
+        self._is_first = True
         self._pressure = Pressure(task, model, self.layout)
 
     def __call__(self, batches: Sequence[Batch]) -> float:
@@ -82,6 +83,9 @@ class TrainStep:
                 )
             self._trace_again()
             self._rewind(seeds)
+        if self._is_first:
+            heap.trim()  # of what tracing and compiling took
+            self._is_first = False
         if self.layout.strategy:
             results = self._reduce(results)
         if most := self.task.settings.optimizer.max_grad_norm:

@@ -48,7 +48,7 @@ def export(
                 _save(task, model, partial)
                 params = dict(task.settings.params)
                 write_json(partial / _EXTRA / _MANIFEST, {**manifest, "params": params})
-                (partial / _EXTRA / vocabulary.file_name).write_bytes(vocabulary.serialized)
+                (partial / _EXTRA / vocabulary.file_name).write_bytes(vocabulary.for_export())
         except tf.errors.OpError as error:
             raise OSError(f"Cannot write {folder}: {error.message}") from error
     _log.info("Exported step %d to %s.", step, folder)

@@ -1,0 +1,56 @@
+"""Keeps the compiler and the allocator from adding to the peak of a large tiled model on a CPU."""
+
+import contextlib
+
+import tensorflow as tf
+
+from bigbird_ckpt.config.settings import Settings
+from bigbird_ckpt.data.examples import Examples
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.runtime import heap
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
+from bigbird_ckpt.training.stepping.layout import Layout
+from bigbird_ckpt.training.stepping.steps import TrainStep
+from bigbird_ckpt.training.task import Task
+
+_LARGE = 2**22  # values in the layers' square kernels, one for each layer
+_UNPOOLED_FROM = 2**20  # bytes
+
+
+def _is_tiled_on_cpu(settings: Settings) -> bool:
+    is_tiled = settings.policy.kinds == {"tiled"} and not settings.compiles_whole_step
+    return is_tiled and not has_accelerator()
+
+
+def compiles_ahead(settings: Settings) -> bool:
+    """Tells whether `compile_ahead` saves enough to be worth its second or two."""
+    model = settings.model
+    return _is_tiled_on_cpu(settings) and model.num_hidden_layers * model.hidden_size**2 >= _LARGE
+
+
+def compile_ahead(task: Task, examples: Examples, layout: Layout) -> None:
+    """Compiles the tiled layers before the model exists, and gives the compiler's memory back.
+
+    XLA takes some 300 MiB while it works, which would come on top of the weights and the first
+    step. All layers share their programs, so a model of one layer serves, on a batch of padding.
+    """
+    settings = task.settings
+    if layout.strategy or not compiles_ahead(settings):
+        return
+    policy = RecomputePolicy("tiled", settings.policy.tile_size).to_params()
+    one = {"num_hidden_layers": 1, "num_decoder_layers": 1, "num_frozen_layers": None}
+    small = task.updated(**one, **policy, optimizer="SGD")
+    ids, *rest = map(tf.constant, examples.rows([(0, ())] * settings.micro_batch_size))
+    with heap.unpooled():
+        padding = tf.fill(ids.shape, settings.model.pad_id)
+        TrainStep(small, small.build_model()).gradients((padding, *rest))
+    heap.release()
+
+
+def allocation(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    """Within the block, a tiled run's tensors go back to the system as they are freed.
+
+    A tiled layer is one op that works for long on few tensors, so fresh pages cost it little. Under
+    other policies they would take up to four times the step's time.
+    """
+    return heap.unpooled(_UNPOOLED_FROM) if _is_tiled_on_cpu(settings) else contextlib.nullcontext()
