@@ -5,7 +5,11 @@ from bigbird_ckpt.plan import MemoryPlan, plan_memory
 from bigbird_ckpt.pretrained.huggingface.hub_export import save_pretrained
 from bigbird_ckpt.pretrained.loading import load_weights
 from bigbird_ckpt.pretrained.sources import load_vocabulary
-from bigbird_ckpt.recompute.layers.check import RecomputeReport, check_recomputation
+from bigbird_ckpt.recompute.layers.check import (
+    RecomputeReport,
+    check_recomputation,
+    recomputation_report,
+)
 from bigbird_ckpt.recompute.layers.enable import disable_recomputation, enable_recomputation
 from bigbird_ckpt.recompute.layers.functions import recompute_grad
 from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputation
@@ -44,6 +48,7 @@ __all__ = [
     "load_vocabulary",
     "load_weights",
     "plan_memory",
+    "recomputation_report",
     "recompute_grad",
     "save_pretrained",
     "stateless_dropout",

@@ -12,12 +12,14 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.layers.enable import (
     Selector,
     enable_recomputation,
+    owners,
     reset_train_function,
 )
 from bigbird_ckpt.recompute.layers.layer_classes import set_class
 from bigbird_ckpt.recompute.replay.context import recomputation_switch
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.recompute.tiling.blocks import BlockReport, Tiling, block_reports
 
 MODES = ("eager", "function", "jit_compile")
 
@@ -33,6 +35,7 @@ class RecomputeReport:
         state_differences: By path, the largest difference of each variable that ended differently.
         plain_bytes, recomputed_bytes: The step memory without and with recomputation.
         tolerance: What `ok` allows for rounding.
+        blocks: What was done with each block that was to be tiled.
     """
 
     gradient_difference: float
@@ -41,6 +44,7 @@ class RecomputeReport:
     plain_bytes: int
     recomputed_bytes: int
     tolerance: float
+    blocks: tuple[BlockReport, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -55,7 +59,30 @@ class RecomputeReport:
             f"State that differs: {state or 'none'}\n"
             f"Step memory: {self.plain_bytes / 2**20:.1f} MiB without, "
             f"{self.recomputed_bytes / 2**20:.1f} MiB with"
-        )
+        ) + "".join(f"\n{block}" for block in self.blocks)
+
+
+class BlockReports(list[BlockReport]):
+    """The reports on a model's blocks. Printing them gives a line for each."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self)) or "No block with granularity='tiled' has trained yet."
+
+
+def recomputation_report(model: keras.layers.Layer, x: Any = None) -> BlockReports:
+    """Says for each block with `granularity="tiled"` what was done with it, and why.
+
+    Args:
+        model: The model. Its blocks are known once it has been called in training.
+        x: A batch of inputs on which to trace such a call first. Nothing is computed or changed.
+    """
+    if x is not None:
+        x = tf.nest.map_structure(tf.convert_to_tensor, x)
+        internals.build(model, x)
+        tf.function(lambda x: model(x, training=True)).get_concrete_function(x)
+    return BlockReports(
+        report for owner in owners(model) for report in block_reports(owner).values()
+    )
 
 
 def check_recomputation(
@@ -66,6 +93,8 @@ def check_recomputation(
     loss: Callable[[Any, Any], Any] | None = None,
     select: Selector = None,
     mode: str = "function",
+    granularity: str = "full",
+    tile_size: int | None = None,
 ) -> RecomputeReport:
     """Runs a training step's two passes with and without recomputation, and compares them.
 
@@ -78,9 +107,12 @@ def check_recomputation(
             function of all outputs. Losses from `add_loss` and regularizers are included.
         select: Layers to recompute for this check only, as in `enable_recomputation`.
         mode: "eager", "function" or "jit_compile".
+        granularity, tile_size: As in `enable_recomputation`, for this check only. With "tiled",
+            `select` may be left out.
     """
     if mode not in MODES:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
+    tiling = Tiling.from_arguments(granularity, tile_size)
     batch = tf.nest.map_structure(
         lambda a: tf.constant(a) if isinstance(a, np.ndarray) else a, (x, y)
     )
@@ -113,8 +145,9 @@ def check_recomputation(
             state = [_array(v) for v in variables]
             return grads, state, step_memory(lambda: step(*batch), warm_up=False)
 
-    with _selected(model, select):
+    with _selected(model, select, tiling):
         (plain, plain_state, plain_bytes), (ours, our_state, our_bytes) = run(False), run(True)
+        blocks = tuple(recomputation_report(model))
     layers = [model, *internals.sublayers(model)]
     tolerance = 2e-2 if any("16" in (layer.compute_dtype or "") for layer in layers) else 1e-4
     scale = (
@@ -128,7 +161,9 @@ def check_recomputation(
         if (by := _difference(a, b)) > tolerance * _largest(a) * (a.dtype.kind not in "iub")
     }
     path = model.trainable_weights[worst].path
-    return RecomputeReport(differences[worst], path, changed, plain_bytes, our_bytes, tolerance)
+    return RecomputeReport(
+        differences[worst], path, changed, plain_bytes, our_bytes, tolerance, blocks
+    )
 
 
 def _loss(model: keras.layers.Layer, loss: Any, x: Any, y: Any) -> tf.Tensor:
@@ -183,13 +218,17 @@ def _state_kept(model: keras.layers.Layer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _selected(model: keras.layers.Layer, select: Selector) -> Iterator[None]:
+def _selected(model: keras.layers.Layer, select: Selector, tiling: Tiling | None) -> Iterator[None]:
     classes = [(layer, type(layer)) for layer in [model, *internals.sublayers(model)]]
+    reports = [(x, dict(block_reports(x))) for x in owners(model) if select is not None or tiling]
     try:
-        if select is not None:
-            enable_recomputation(model, select)
+        if select is not None or tiling:
+            enable_recomputation(model, select, **(tiling.to_arguments() if tiling else {}))
         yield
     finally:
         for layer, layer_class in classes:
             set_class(layer, layer_class)
         reset_train_function(model)
+        for owner, before in reports:
+            block_reports(owner).clear()
+            block_reports(owner).update(before)

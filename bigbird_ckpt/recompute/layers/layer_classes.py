@@ -14,14 +14,14 @@ import keras
 
 from bigbird_ckpt.recompute.layers import segments
 from bigbird_ckpt.recompute.replay.context import is_training
-from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.tiling.blocks import Tiling, run_block
 
 FORMAT_VERSION = 1
 CONFIG_KEY = "bigbird_ckpt_recompute"
 _L = TypeVar("_L", bound=type)
 _LOCK = threading.RLock()
-_VARIANTS: dict[tuple[type, tuple[str, ...] | None], type] = {}
+_VARIANTS: dict[tuple[type, tuple[str, ...] | None, Tiling | None], type] = {}
 _register = keras.saving.register_keras_serializable("bigbird_ckpt", "Recomputed")
 
 
@@ -58,31 +58,36 @@ class _Loader(keras.layers.Layer):
         else:
             layer = plain.from_config(config)
         names = note["layers"]
-        set_class(layer, recomputed_class(type(layer), names if names is None else tuple(names)))
+        tiling = Tiling.from_arguments(note.get("granularity", "full"), note.get("tile_size"))
+        set_class(layer, recomputed_class(type(layer), names and tuple(names), tiling))
         return layer
 
 
-def _whole_call(plain: Any) -> dict[str, Callable[..., Any]]:
+def _whole_call(plain: Any, tiling: Tiling | None) -> dict[str, Callable[..., Any]]:
     @internals.unconverted
     @functools.wraps(plain.call)  # Keras reads `training` and `mask` off the signature
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         method, name = types.MethodType(plain.call, self), f"layer {self.name!r}"
-        return run_region(method, args, kwargs, name, training=is_training(kwargs))
+        return run_block(
+            method, args, kwargs, name=name, training=is_training(kwargs), tiling=tiling, owner=self
+        )
 
     return {"call": call}
 
 
-def _segments(plain: Any, names: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
+def _segments(
+    plain: Any, names: tuple[str, ...], tiling: Tiling | None
+) -> dict[str, Callable[..., Any]]:
     if not issubclass(plain, keras.Sequential):
-        return {internals.RUN_GRAPH: segments.graph_runner(plain, names)}
+        return {internals.RUN_GRAPH: segments.graph_runner(plain, names, tiling)}
 
     @internals.unconverted
     @functools.wraps(plain.call)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         graph = internals.graph_of(self)  # made anew whenever the model changes
         if graph is None:
-            return _whole_call(plain)["call"](self, *args, **kwargs)
-        set_class(graph, recomputed_class(type(graph), names))
+            return _whole_call(plain, tiling)["call"](self, *args, **kwargs)
+        set_class(graph, recomputed_class(type(graph), names, tiling))
         try:
             return plain.call(self, *args, **kwargs)
         finally:
@@ -97,15 +102,17 @@ def _follow_cloning() -> None:
 
     def finish(model: keras.Model, clone: keras.Model, new_names: dict[str, str]) -> None:
         if plain_class(type(model)) is not type(model):
-            names = model._segment_names
+            names, tiling = model._recomputation
             names = names and tuple(new_names.get(name, name) for name in names)
-            set_class(clone, recomputed_class(type(clone), names))
+            set_class(clone, recomputed_class(type(clone), names, tiling))
 
     internals.after_cloning(finish)
 
 
 @internals.unconverted
-def recomputed_class(layer_class: type, names: tuple[str, ...] | None = None) -> type:
+def recomputed_class(
+    layer_class: type, names: tuple[str, ...] | None = None, tiling: Tiling | None = None
+) -> type:
     """Returns the subclass that recomputes a layer's whole call; always the same one.
 
     With `names`, it recomputes runs of those layers inside a functional or sequential model.
@@ -118,6 +125,7 @@ def recomputed_class(layer_class: type, names: tuple[str, ...] | None = None) ->
         if type(self) is not made:  # a user's subclass, which is saved as itself
             return config
         note = {"version": FORMAT_VERSION, "class": internals.class_config(plain)}
+        note |= tiling.to_arguments() if tiling else {}
         return config | {CONFIG_KEY: note | {"layers": names and list(names)}}
 
     def from_config(cls: type, config: dict[str, Any]) -> Any:
@@ -126,30 +134,34 @@ def recomputed_class(layer_class: type, names: tuple[str, ...] | None = None) ->
         return _Loader.from_config(config, plain)
 
     with _LOCK:
-        if (plain, names) not in _VARIANTS:
+        if (plain, names, tiling) not in _VARIANTS:
             body = {
-                **(_whole_call(plain) if names is None else _segments(plain, names)),
+                **(
+                    _whole_call(plain, tiling) if names is None else _segments(plain, names, tiling)
+                ),
                 **internals.stand_in_methods(plain),
                 "get_config": get_config,
                 "from_config": classmethod(from_config),
                 "_plain_class": plain,
-                "_segment_names": names,
+                "_recomputation": (names, tiling),
                 "__module__": __name__,
                 "__doc__": plain.__doc__,
             }
             made: Any = types.new_class(plain.__name__, (plain,), None, lambda ns: ns.update(body))
-            _VARIANTS[plain, names] = _register(made)
+            _VARIANTS[plain, names, tiling] = _register(made)
             _register(_Loader)
             if issubclass(plain, internals.Functional | keras.Sequential):
                 _follow_cloning()
-        return _VARIANTS[plain, names]
+        return _VARIANTS[plain, names, tiling]
 
 
-def add_gradient_recomputation(layer_class: _L) -> _L:
+def add_gradient_recomputation(
+    layer_class: _L, granularity: str = "full", tile_size: int | None = None
+) -> _L:
     """Returns a subclass of any Keras layer class whose `call` is recomputed.
 
     Its layers have the same names, weights and weight files as the plain class's. It also works
-    as a class decorator.
+    as a class decorator. `granularity` and `tile_size` are as in `enable_recomputation`.
 
     Example:
         >>> layer = add_gradient_recomputation(keras.layers.Dense)(4, name="dense")
@@ -162,6 +174,5 @@ def add_gradient_recomputation(layer_class: _L) -> _L:
             "For a layer that exists use Recompute(layer), and for a function recompute_grad."
         )
     # keras.Model has no call of its own: it stands for the functional model that it makes.
-    return cast(
-        _L, recomputed_class(internals.Functional if layer_class is keras.Model else layer_class)
-    )
+    plain = internals.Functional if layer_class is keras.Model else layer_class
+    return cast(_L, recomputed_class(plain, None, Tiling.from_arguments(granularity, tile_size)))

@@ -10,10 +10,10 @@ import keras
 
 from bigbird_ckpt.recompute.layers.layer_classes import FORMAT_VERSION, check_version
 from bigbird_ckpt.recompute.replay.context import is_training
-from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.tiling.blocks import Tiling, run_block
 
-_MADE: weakref.WeakValueDictionary[tuple[type, int], Any] = weakref.WeakValueDictionary()
+_MADE: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -44,9 +44,10 @@ class TransparentWrapper(internals.UnscopedLayer):
         wrapper = vars(cls).get("_wrapper_class", cls)
         named = cls if layer is None else _named(wrapper, type(layer).__name__)
         made = super().__new__(named, layer, *args, **kwargs)
-        if layer is None or args or kwargs:
+        if layer is None or args or kwargs.keys() - {"granularity", "tile_size"}:
             return made
-        return _MADE.setdefault((wrapper, id(layer)), made)  # a shared layer must stay one layer
+        key = (wrapper, id(layer), *sorted(kwargs.items()))
+        return _MADE.setdefault(key, made)  # a shared layer must stay one layer
 
     def __init__(self, layer: keras.layers.Layer, **kwargs: Any) -> None:
         if "wrapped" in vars(self):
@@ -144,7 +145,8 @@ class Recompute(TransparentWrapper):
     """Wraps a layer or model so that its call is recomputed in the backward pass.
 
     The wrapped layer is left as it is. Its weights keep their paths, and weight files load
-    into the model with or without the wrapper.
+    into the model with or without the wrapper. `granularity` and `tile_size` are as in
+    `enable_recomputation`.
 
     Example:
         >>> inputs = keras.Input([4])
@@ -153,7 +155,21 @@ class Recompute(TransparentWrapper):
         'dense/kernel'
     """
 
+    def __init__(
+        self,
+        layer: keras.layers.Layer,
+        granularity: str = "full",
+        tile_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(layer, **kwargs)
+        self._tiling = Tiling.from_arguments(granularity, tile_size)
+
     @internals.unconverted
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        name = f"layer {self.wrapped.name!r}"
-        return run_region(self.wrapped, args, self._own(kwargs), name, training=is_training(kwargs))
+        layer, training = self.wrapped, is_training(kwargs)
+        options = {"name": f"layer {layer.name!r}", "tiling": self._tiling, "owner": layer}
+        return run_block(layer, args, self._own(kwargs), training=training, **options)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | (self._tiling.to_arguments() if self._tiling else {})

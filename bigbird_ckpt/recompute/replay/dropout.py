@@ -23,21 +23,10 @@ _SALTS = (np.arange(1, 9, dtype=np.uint32) * np.uint32(_GOLDEN)).reshape(4, 2)
 
 
 class _Origin(threading.local):
-    offsets: Sequence[Any] = ()
     first_example: tf.Tensor | None = None
 
 
 _ORIGIN = _Origin()
-
-
-@contextlib.contextmanager
-def tile_origin(offsets: Sequence[Any]) -> Iterator[None]:
-    """Tells the `RecomputingDropout` layers called inside where their input starts."""
-    before, _ORIGIN.offsets = _ORIGIN.offsets, offsets
-    try:
-        yield
-    finally:
-        _ORIGIN.offsets = before
 
 
 @contextlib.contextmanager
@@ -194,7 +183,7 @@ class RecomputingDropout(keras.layers.Layer):
         seed = self.next_seed(training)
         if isinstance(inputs, tf.RaggedTensor):
             return inputs.with_flat_values(dropout_at(inputs.flat_values, self.rate, seed))
-        return dropout_at(inputs, self.rate, seed, _ORIGIN.offsets, self.noise_shape)
+        return dropout_at(inputs, self.rate, seed, noise_shape=self.noise_shape)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

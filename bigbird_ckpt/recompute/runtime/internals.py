@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state, masking
+from keras.src.backend.common import global_state, masking, symbolic_scope
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import current_path
 from keras.src.layers.layer import CallSpec
@@ -49,6 +49,8 @@ MERGE_CALL = "_merge_call"  # an attribute of each replica context
 RUN_GRAPH = "_run_through_graph"  # a method of functional models
 CALL_FUNCTION = (concrete_function.ConcreteFunction, "_call_flat")
 READ_MASK = (masking, "get_tensor_attr")
+MAYBE_BUILD = (keras.layers.Layer, "_maybe_build")
+LAYER_LISTS = ("_layers", "_self_tracked_trackables")  # where a layer lists all its sublayers
 CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
 
 # Raised in the fast path, this sends an op to EAGER_EXECUTE with its inputs made tensors.
@@ -65,6 +67,7 @@ is_watched = record.should_record_backprop
 watch_variable = tape.variable_accessed
 next_tensor_id = ops.uid
 op_definition = op_def_registry.get
+in_symbolic_call = symbolic_scope.in_symbolic_scope
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -170,9 +170,11 @@ def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state
     )[1]
 
 
-def _zeros_after(tensors: list[tf.Tensor]) -> Callable[[Any, tf.DType], tf.Tensor]:
+def zeros_after(
+    tensors: list[tf.Tensor], ready: tf.Tensor | bool = True
+) -> Callable[[Any, tf.DType], tf.Tensor]:
     """Returns a `tf.zeros` that waits. XLA would fill all layers' buffers as a step starts."""
-    zero = ~delayed_until(tensors, [tf.constant(True)])[0]
+    zero = ~delayed_until(tensors, [tf.convert_to_tensor(ready)])[0]
     return lambda shape, dtype: tf.fill(shape, tf.cast(zero, dtype))
 
 
@@ -181,7 +183,7 @@ def _forward(
 ) -> Tensors:
     count = keras.ops.shape(active)[0]
     sample = like or run(tf.constant(0), _take(tiles, 0), shared)  # XLA never computes it
-    zeros = _zeros_after(list(_floats(tiles).values()))
+    zeros = zeros_after(list(_floats(tiles).values()))
     empty = {name: zeros([count, *keras.ops.shape(y)[1:]], y.dtype) for name, y in sample.items()}
 
     def step(index: tf.Tensor, buffers: Tensors) -> Tensors:
@@ -219,11 +221,11 @@ def _backward(
                 x if d is None else (_add_at if n in so_far else _put)(x, index, d)
                 for n, x, d in zip(_floats(tiles), state[0], d_rows, strict=True)
             ],
-            [_add(total, d) for total, d in zip(state[1], d_whole, strict=True)],
+            [add_gradient(total, d) for total, d in zip(state[1], d_whole, strict=True)],
         )
 
     floats = list(_floats(shared).values())
-    zeros = _zeros_after(list(grads.values()))
+    zeros = zeros_after(list(grads.values()))
     empty = (
         [
             so_far[name] if name in so_far else zeros(keras.ops.shape(x), x.dtype)
@@ -235,7 +237,8 @@ def _backward(
     return d_tiles + [tf.cast(total, x.dtype) for total, x in zip(totals, floats, strict=True)]
 
 
-def _add(total: tf.Tensor, grad: Any) -> tf.Tensor:
+def add_gradient(total: tf.Tensor, grad: tf.Tensor | tf.IndexedSlices | None) -> tf.Tensor:
+    """Adds a gradient to a running total, without making a sparse one dense."""
     if grad is None:
         return total
     if isinstance(grad, tf.IndexedSlices):

@@ -85,6 +85,70 @@ def test_refuses_what_tiles_would_change(make, message):
         bb.Tiled(make(), 4)(tf.ones([2, 12, 4]), training=True)
 
 
+class Residual(layers.Layer):
+    """Adds a faint branch, as LayerScale does at the start of training."""
+
+    def __init__(self, branch, scale, **kwargs):
+        super().__init__(**kwargs)
+        self.norm, self.attend = layers.LayerNormalization(), layers.MultiHeadAttention(1, 4)
+        self.scale = self.add_weight(shape=(), initializer=keras.initializers.Constant(scale))
+        self.branch = branch
+
+    def call(self, x):
+        return x + self.scale * self.branch(self, self.norm(x))
+
+
+BRANCHES = {
+    "attention": lambda block, x: block.attend(x, x),
+    "mean over positions": lambda _, x: tf.reduce_mean(x, 1, keepdims=True),
+    "mean over examples": lambda _, x: tf.reduce_mean(x, 0),
+    "running sum": lambda _, x: tf.cumsum(x, 1),
+    "pairs swapped": lambda _, x: tf.reshape(tf.reshape(x, [-1, 2, 4])[:, ::-1], tf.shape(x)),
+}
+
+
+@pytest.mark.parametrize(
+    "branch, scale, policy",
+    [("attention", 1e-5, "float32"), ("attention", 1.0, "mixed_bfloat16")]
+    + [(branch, 0.0, "float32") for branch in BRANCHES],
+)
+def test_refuses_mixing_whatever_the_weights_are(branch, scale, policy):
+    keras.mixed_precision.set_global_policy(policy)
+    with pytest.raises(bb.RecomputeError, match="other positions.*granularity='tiled'"):
+        bb.Tiled(Residual(BRANCHES[branch], scale), 4)(tf.ones([2, 12, 4]), training=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Dense(8, dtype="mixed_bfloat16"),
+        lambda: layers.Dense(8, dtype="mixed_float16"),
+        lambda: layers.Conv1D(8, 1),
+        lambda: layers.Lambda(
+            lambda x: tf.math.top_k(x, 2).values / x.shape[1], lambda s: (*s[:2], 2)
+        ),
+    ],
+    ids=["bfloat16", "float16", "convolution of one position", "depends on the length"],
+)
+def test_takes_what_treats_each_position_by_itself(make, assert_same):
+    def run(wrap):
+        keras.utils.set_random_seed(0)
+        layer = wrap(make())
+        return stepper(layer)(tf.random.stateless_normal([2, 10, 4], [0, 0]))
+
+    ours, plain = run(lambda layer: bb.Tiled(layer, 4)), run(lambda layer: layer)
+    assert ours[0].dtype == plain[0].dtype
+    assert_same(ours, plain, 1e-5 if plain[0].dtype == tf.float32 else 5e-2)
+
+
+def test_a_custom_gradient_is_kept_by_recomputing_whole(replays):
+    reversed_slope = tf.custom_gradient(lambda x: (tf.identity(x), lambda grad: -grad))
+    x = tf.zeros([1, 8, 4])
+    with pytest.warns(UserWarning, match="whole, because .* custom gradient"):
+        _, (slope,) = stepper(bb.Tiled(layers.Lambda(reversed_slope), 4))(x)
+    assert replays and np.all(slope == -1)
+
+
 def test_second_order_is_refused():
     x = tf.ones([1, 8, 4])
     with tf.GradientTape() as outer:

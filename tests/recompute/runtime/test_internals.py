@@ -418,6 +418,29 @@ def test_stand_in_methods():
     assert internals.unpickle(*layers.Dense(3).__reduce__()[1]).units == 3
 
 
+def test_layers_are_built_in_one_place(x):
+    layer = layers.Dense(1)
+    assert calls(internals.MAYBE_BUILD, lambda: layer(x))[0][0] is layer
+
+
+def test_in_symbolic_call():
+    seen = []
+
+    class Probe(layers.Layer):
+        def call(self, x):
+            seen.append(internals.in_symbolic_call())
+            return x
+
+    Probe()(keras.Input([1]))
+    assert seen == [True] and not internals.in_symbolic_call()
+
+
+def test_layer_lists():
+    outer = layers.TimeDistributed(inner := layers.Dense(1))
+    lists = {name for name, held in vars(outer).items() if isinstance(held, list) and inner in held}
+    assert lists and lists <= set(internals.LAYER_LISTS)
+
+
 def test_build(x):
     layer = layers.Dense(1)
     internals.build(layer, x)

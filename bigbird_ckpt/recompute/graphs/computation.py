@@ -1,0 +1,125 @@
+"""A traced computation as plain data: its ops, its tensors and their sizes."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
+
+
+class NotTileable(RecomputeError):
+    """A computation cannot run in tiles. The message is a clause that says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """A whole number times sizes that are unknown while tracing, each named by a symbol."""
+
+    factor: int = 1
+    symbols: tuple[int, ...] = ()
+
+    @property
+    def known(self) -> int | None:
+        """The size as a number, or None if it has a symbol."""
+        return None if self.symbols else self.factor
+
+    def __mul__(self, other: "Size") -> "Size":
+        return Size(self.factor * other.factor, tuple(sorted(self.symbols + other.symbols)))
+
+    def divided_by(self, other: "Size") -> "Size | None":
+        """Returns the quotient, or None unless it is whole for all values of the symbols."""
+        mine, theirs = collections.Counter(self.symbols), collections.Counter(other.symbols)
+        if not other.factor or self.factor % other.factor or theirs - mine:
+            return None
+        return Size(self.factor // other.factor, tuple(sorted((mine - theirs).elements())))
+
+
+ONE = Size()
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    """Multiplies sizes."""
+    return math.prod(sizes, start=ONE)  # type: ignore[arg-type, return-value]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """A tensor of the computation.
+
+    Attributes:
+        node: The op that makes it.
+        entries: For a small integer tensor that follows from shapes and constants, its `Size`s.
+        is_activation: Whether it depends on the values of the call's arguments.
+        is_scores: Whether it belongs to attention's scores, with a query axis and a key axis.
+    """
+
+    node: "Node"
+    dtype: tf.DType
+    shape: tuple[Size, ...]
+    entries: np.ndarray | None = None
+    is_activation: bool = False
+    is_scores: bool = False
+
+    @property
+    def static_shape(self) -> list[int | None]:
+        """The shape as TensorFlow writes it, with None for what is unknown."""
+        return [size.known for size in self.shape]
+
+    def integers(self) -> list[int] | None:
+        """Lists the entries, if all of them are known."""
+        if self.entries is None or any(size.symbols for size in self.entries.flat):
+            return None
+        return [size.factor for size in self.entries.flat]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """An op.
+
+    Attributes:
+        index: Its place in an order in which the ops can run.
+        type: TensorFlow's name for it, or one of the few kinds that `simplifying` introduces.
+        attrs: TensorFlow's `AttrValue`s.
+        links: For each axis of its results, the axis of each input that runs along it, by the
+            input's number. None stands for an axis along which the op mixes or moves entries.
+        labels: For a contraction, the names of the axes of both inputs and of the result.
+        is_constant: Whether its results are small and follow from constants and shapes alone.
+    """
+
+    index: int
+    type: str
+    name: str
+    inputs: list[Value]
+    attrs: dict[str, Any]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    links: list[dict[int, int] | None] = dataclasses.field(default_factory=list)
+    labels: tuple[str, str, str] = ("", "", "")
+    is_constant: bool = False
+
+    def __str__(self) -> str:
+        return f"op {self.name!r}"
+
+
+@dataclasses.dataclass
+class Computation:
+    """A pure function of tensors.
+
+    Attributes:
+        nodes: The ops that the outputs need, in order.
+        sources: For each symbol, the tensor and the axis whose size it stands for.
+    """
+
+    nodes: list[Node]
+    inputs: list[Value]
+    outputs: list[Value]
+    sources: dict[int, tuple[Value, int]]
+
+    def size_sources(self, values: Iterable[Value]) -> list[Value]:
+        """Lists the tensors from whose shapes the sizes of these values are read."""
+        sizes = [s for v in values for s in (*v.shape, *np.ravel(v.entries)) if s is not None]
+        return list({self.sources[symbol][0]: None for s in sizes for symbol in s.symbols})

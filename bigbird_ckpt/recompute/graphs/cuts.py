@@ -1,0 +1,167 @@
+"""Following a tile backwards from a result, to the parts of earlier tensors that it needs."""
+
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from bigbird_ckpt.recompute.graphs.computation import ONE, Node, Size, Value, product
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dimension:
+    """One direction in which a loop moves from tile to tile.
+
+    Attributes:
+        is_position: True for queries and tokens, False for examples and heads.
+    """
+
+    size: Size
+    is_position: bool
+
+
+class Cut(NamedTuple):
+    """Where a dimension lies in a tensor: along `axis`, in steps of `step` entries of that axis.
+
+    The step is above 1 where a reshape has merged the dimension with later axes.
+    """
+
+    dimension: Dimension
+    axis: int
+    step: Size = ONE
+
+
+Cuts = frozenset[Cut]
+
+
+class Part(NamedTuple):
+    """What a tile holds of a tensor: all of it, apart from its cuts."""
+
+    value: Value
+    cuts: Cuts = frozenset()
+
+    @property
+    def dimensions(self) -> set[Dimension]:
+        """The dimensions along which the tensor is cut."""
+        return {cut.dimension for cut in self.cuts}
+
+    @property
+    def has_positions(self) -> bool:
+        """Whether the tensor is cut along queries or tokens."""
+        return any(dimension.is_position for dimension in self.dimensions)
+
+    @property
+    def row_size(self) -> Size:
+        """The number of entries for one place in each of its dimensions."""
+        whole = product(self.value.shape)
+        return whole.divided_by(product(d.size for d in self.dimensions)) or whole
+
+    def stride(self, cut: Cut) -> Size:
+        """Returns the distance between a dimension's neighbours in the flattened tensor."""
+        return cut.step * product(self.value.shape[cut.axis + 1 :])
+
+
+class Step(NamedTuple):
+    """An op that a tile runs, with the cuts of its results and the parts that it reads."""
+
+    node: Node
+    cuts: Cuts
+    inputs: list[Part]
+
+
+@dataclasses.dataclass
+class Blocked(Exception):
+    """An op cannot be computed for a part of a dimension.
+
+    Attributes:
+        inner: If the dimension spans two axes of the op's input, the size of its inner factor.
+    """
+
+    node: Node
+    dimension: Dimension
+    inner: Size | None = None
+
+
+def _through_reshape(part: Part, cut: Cut) -> Cut:
+    node, stride, size = part.value.node, part.stride(cut), cut.dimension.size
+    shape = node.inputs[0].shape
+    if product(shape) == product(part.value.shape):
+        for axis in range(len(shape)):
+            step = stride.divided_by(product(shape[axis + 1 :]))
+            if step and (room := shape[axis].divided_by(step)) and room != ONE:
+                if room.divided_by(size):
+                    return Cut(cut.dimension, axis, step)
+                if size.divided_by(room):
+                    raise Blocked(node, cut.dimension, room)
+    raise Blocked(node, cut.dimension)
+
+
+def inputs_of(part: Part) -> list[Part]:
+    """Returns the parts of its inputs from which an op computes this part, or raises `Blocked`."""
+    node = part.value.node
+    if node.type == "Reshaped":
+        return [Part(node.inputs[0], frozenset(_through_reshape(part, cut) for cut in part.cuts))]
+    cuts: list[set[Cut]] = [set() for _ in node.inputs]
+    for cut in part.cuts:
+        if (link := node.links[cut.axis]) is None:
+            raise Blocked(node, cut.dimension)
+        for number, axis in link.items():
+            cuts[number].add(cut._replace(axis=axis))
+    return [Part(x, frozenset(own)) for x, own in zip(node.inputs, cuts, strict=True)]
+
+
+@dataclasses.dataclass
+class Loop:
+    """A computation that runs one tile at a time.
+
+    Attributes:
+        dimensions: The directions in which it moves, the outermost first.
+        results: The tensors that it fills, each of which is cut along all dimensions.
+        steps: The ops of one tile, in order.
+        reads: The parts that a tile takes from tensors which exist whole.
+    """
+
+    dimensions: list[Dimension]
+    results: list[Part]
+    steps: list[Step]
+    reads: list[Part]
+
+
+# expand(part, the op that reads it) gives the inputs of a part, or None to read the part.
+Expand = Callable[[Part, Node | None], list[Part] | None]
+
+
+def follow(dimensions: Sequence[Dimension], results: Sequence[Part], expand: Expand) -> Loop:
+    """Returns the loop for these results, reaching back as far as `expand` goes."""
+    order = itertools.count()
+    pending: list[tuple[int, int, Part, Node | None]] = []
+    steps: dict[tuple[Node, Cuts], Step] = {}
+    reads: dict[Part, None] = {}
+
+    def want(parts: Sequence[Part], reader: Node | None) -> None:
+        for part in parts:
+            heapq.heappush(pending, (-part.value.node.index, next(order), part, reader))
+
+    want(results, None)
+    while pending:
+        *_, part, reader = heapq.heappop(pending)
+        node = part.value.node
+        if (node, part.cuts) in steps or part in reads:
+            continue
+        is_inline = node.is_constant and not part.cuts
+        if (inputs := inputs_of(part) if is_inline else expand(part, reader)) is None:
+            reads[part] = None
+        else:
+            steps[node, part.cuts] = Step(node, part.cuts, inputs)
+            want(inputs, node)
+    return Loop(list(dimensions), list(results), list(steps.values())[::-1], list(reads))
+
+
+def part_of(value: Value, axes: Mapping[Dimension, int]) -> Part:
+    """Cuts a tensor along these axes. Dimensions that share an axis come outermost first."""
+    steps, cuts = dict.fromkeys(axes.values(), ONE), []
+    for dimension, axis in reversed(list(axes.items())):
+        cuts.append(Cut(dimension, axis, steps[axis]))
+        steps[axis] *= dimension.size
+    return Part(value, frozenset(cuts))

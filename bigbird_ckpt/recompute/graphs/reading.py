@@ -1,0 +1,181 @@
+"""Turning a traced graph into a `Computation`, with every size known or named by a symbol."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.graphs.axes import REDUCTIONS, axes_of
+from bigbird_ckpt.recompute.graphs.computation import (
+    ONE,
+    Computation,
+    Node,
+    NotTileable,
+    Size,
+    Value,
+    product,
+)
+from bigbird_ckpt.recompute.graphs.entries import SMALL, entries_of
+from bigbird_ckpt.recompute.graphs.simplifying import simplify
+
+_IDENTITIES = ("Identity", "IdentityN", "Snapshot", "EnsureShape")
+
+
+def _attributes(op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
+    return {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+
+
+def fingerprint(
+    graph: tf.Graph, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
+) -> bytes:
+    """Returns a digest that two graphs share only if they compute the same, whatever the names."""
+    digest, places = hashlib.sha256(), {x.op.name: -1 - i for i, x in enumerate(inputs)}
+
+    def describe(tensors: Sequence[tf.Tensor]) -> bytes:
+        return repr(
+            [(places[x.op.name], x.value_index, x.dtype, x.shape) for x in tensors]
+        ).encode()
+
+    for index, op in enumerate(graph.get_operations()):
+        if places.setdefault(op.name, index) >= 0:
+            digest.update(op.type.encode() + describe([*op.inputs, *op.outputs]))
+            for name, value in sorted(_attributes(op).items()):
+                digest.update(name.encode() + value.SerializeToString(deterministic=True))
+    digest.update(describe([*inputs, *outputs]))
+    return digest.digest()
+
+
+def read_graph(
+    graph: tf.Graph,
+    inputs: Sequence[tf.Tensor],
+    outputs: Sequence[tf.Tensor],
+    activations: Collection[int],
+) -> Computation:
+    """Reads the pure ops of a graph. `activations` numbers the inputs that are not weights."""
+    reader = _Reader()
+    for number, x in enumerate(inputs):
+        node = Node(number - len(inputs), "Input", x.op.name, [], {})
+        reader.add_result(node, x, [None] * _rank(x)).is_activation = number in activations
+    given = [reader.values[x.name] for x in inputs]
+    for index, op in enumerate(graph.get_operations()):
+        if op.outputs and op.outputs[0].name not in reader.values:
+            reader.add_op(index, op)
+    wanted = [reader.values[y.name] for y in outputs]
+    reader.settle_sizes()
+    needed = {y.node for y in [*wanted, *(value for value, _ in reader.sources.values())]}
+    for node in reversed(reader.nodes):
+        if node in needed:
+            needed.update(x.node for x in node.inputs)
+    return Computation([n for n in reader.nodes if n in needed], given, wanted, reader.sources)
+
+
+def _rank(tensor: tf.Tensor) -> int:
+    if tensor.shape.rank is None:
+        raise NotTileable(f"the rank of {tensor.name!r} is unknown while tracing")
+    return int(tensor.shape.rank)
+
+
+def contracted_scores(node: Node) -> int | None:
+    """If a node weighs values by attention's scores, returns which of its inputs holds those."""
+    if node.type != "Contraction" or not all(x.is_activation for x in node.inputs):
+        return None
+    return next((number for number, x in enumerate(node.inputs) if x.is_scores), None)
+
+
+def _makes_scores(node: Node) -> bool:
+    """Scores start at a product of two activations, and last until an axis is summed away."""
+    if any(x.is_scores for x in node.inputs):
+        return node.type not in REDUCTIONS and contracted_scores(node) is None
+    if node.type != "Contraction" or not all(x.is_activation for x in node.inputs):
+        return False
+    a, b, c = node.labels
+    summed = [size for label, size in zip(a, node.inputs[0].shape, strict=True) if label not in c]
+    return bool(set(a) - set(b) and set(b) - set(a)) and not product(summed).symbols
+
+
+class _Reader:
+    """Sizes that meet in one op are taken to be equal. A run checks that as it cuts its tiles."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.values: dict[str, Value] = {}
+        self.sources: dict[int, tuple[Value, int]] = {}
+        self._equal_to: dict[int, Size] = {}
+
+    def _settled(self, size: Size) -> Size:
+        if self._equal_to.keys().isdisjoint(size.symbols):
+            return size
+        parts = (self._equal_to.get(symbol, Size(1, (symbol,))) for symbol in size.symbols)
+        return self._settled(Size(size.factor) * product(parts))
+
+    def _unite(self, a: Size, b: Size) -> None:
+        """Has the later symbol, if it stands alone, give way to the other size."""
+        earlier, later = sorted(map(self._settled, (a, b)), key=lambda s: s.symbols[-1:])
+        is_alone = later.factor == 1 and len(later.symbols) == 1
+        if is_alone and earlier != ONE and later.symbols[0] not in earlier.symbols:
+            self._equal_to[later.symbols[0]] = earlier
+
+    def _settle(self, value: Value) -> None:
+        value.shape = tuple(map(self._settled, value.shape))
+        if value.entries is not None:
+            settled = [self._settled(size) for size in value.entries.flat]
+            value.entries = np.array(settled, object).reshape(value.entries.shape)
+
+    def add_result(self, node: Node, tensor: tf.Tensor, sizes: Sequence[Size | None]) -> Value:
+        value, shape = Value(node, tensor.dtype, ()), []
+        for axis, (static, size) in enumerate(zip(tensor.shape, sizes, strict=True)):
+            if static is None and size is None:
+                size = Size(1, (len(self.sources),))
+                self.sources[len(self.sources)] = value, axis
+            shape.append(size if static is None and size else Size(static))
+        value.shape = tuple(shape)
+        node.outputs.append(value)
+        self.values[tensor.name] = value
+        return value
+
+    def add_op(self, index: int, op: tf.Operation) -> None:
+        inputs = [self.values[x.name] for x in op.inputs]
+        if op.type in _IDENTITIES:
+            self.values.update((y.name, x) for y, x in zip(op.outputs, inputs, strict=True))
+            return
+        for x in inputs:
+            self._settle(x)
+        node, rank = Node(index, op.type, op.name, inputs, _attributes(op)), _rank(op.outputs[0])
+        entries = [entries_of(node, y) for y in op.outputs]
+        if entries[0] is not None:
+            node.type, node.inputs = "Entries", []
+        sizes: list[Size | None] = list(simplify(node, op.outputs[0]) or [None] * rank)
+        axes = axes_of(node, rank)
+        for axis, link in enumerate(axes.links):
+            static = op.outputs[0].shape[axis]
+            linked = [node.inputs[number].shape[own] for number, own in link.items()]
+            if link and static is not None:
+                sizes[axis] = Size(static)
+            for size in (size for size in linked if size != ONE):
+                sizes[axis] = first = sizes[axis] or size
+                self._unite(first, size)
+        node.links = [None if a in axes.mixed else link for a, link in enumerate(axes.links)]
+        for y, own in zip(op.outputs, entries, strict=True):
+            value = self.add_result(node, y, sizes if _rank(y) == rank else [None] * _rank(y))
+            value.entries, value.is_scores = own, _makes_scores(node)
+            value.is_activation = any(x.is_activation for x in node.inputs)
+        counts = [y.shape.num_elements() for y in op.outputs]
+        is_small = all(count is not None and count <= SMALL for count in counts)
+        node.is_constant = is_small and all(x.node.is_constant for x in node.inputs)
+        self.nodes.append(node)
+
+    def settle_sizes(self) -> None:
+        """Applies all that was learned, and unlinks the axes whose sizes are not seen to agree."""
+        for value in self.values.values():
+            self._settle(value)
+        self.sources = {s: at for s, at in self.sources.items() if s not in self._equal_to}
+        measured = {value.node for value, _ in self.sources.values()}
+        for node in self.nodes:
+            for axis, link in enumerate(node.links):
+                sizes = {number: node.inputs[number].shape[a] for number, a in (link or {}).items()}
+                agree = {*sizes.values()} <= {ONE, node.outputs[0].shape[axis]}
+                if link is not None and agree and node not in measured:
+                    node.links[axis] = {n: a for n, a in link.items() if sizes[n] != ONE}
+                else:
+                    node.links[axis] = None

@@ -1,0 +1,205 @@
+"""Tracing one call of a layer as a pure function, with its state and its losses as tensors."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.graphs.computation import NotTileable
+from bigbird_ckpt.recompute.replay.context import new_context, recomputation_switch
+from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
+from bigbird_ckpt.recompute.replay.logits import logits_of, with_logits
+from bigbird_ckpt.recompute.runtime import hooks, internals
+from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_mask, tensor_id
+from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
+
+
+class Opaque(NotTileable):
+    """A call holds a part that its traced graph does not describe, such as a custom gradient."""
+
+
+class _VariablesAsTensors(keras.StatelessScope):
+    """Gives each Keras variable a placeholder when it is first used, and notes what is assigned."""
+
+    def __init__(self, graph: tf.Graph) -> None:
+        super().__init__()
+        self._graph = graph
+        self.read: list[tuple[keras.Variable, tf.Tensor]] = []
+        self.assigned: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> tf.Tensor:
+        if id(variable) not in self.state_mapping:
+            with self._graph.as_default(), internals.keras_scopes([None] * 3):  # no autocast
+                stand_in = tf.compat.v1.placeholder(variable.dtype, variable.shape)
+            self.read.append((variable, stand_in))
+            self.state_mapping[id(variable)] = stand_in
+        return self.state_mapping[id(variable)]
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        self.assigned[id(update[0])] = update[0]
+        super().add_update(update)
+
+
+@dataclasses.dataclass
+class Trace:
+    """One call as a graph. Nothing has been computed or assigned yet.
+
+    Attributes:
+        inputs: The graph's placeholders, for which `values` holds the caller's tensors.
+        activations: The numbers of the inputs that are not weights or constants.
+        outputs: The graph's tensors behind the result, its masks, the updates and the losses.
+    """
+
+    graph: tf.Graph
+    inputs: list[tf.Tensor]
+    values: list[tf.Tensor]
+    activations: frozenset[int]
+    outputs: list[tf.Tensor]
+    result: Any
+    updates: list[tuple[keras.Variable, tf.Tensor]]
+    losses: list[tuple[keras.layers.Layer, tf.Tensor]]
+
+    def finish(self, computed: Sequence[tf.Tensor]) -> Any:
+        """Given the values of `outputs`, makes the call's updates and returns its result."""
+        real = dict(zip(map(tensor_id, self.outputs), computed, strict=True))
+
+        def value_of(y: tf.Tensor) -> tf.Tensor:
+            return real.get(tensor_id(y), y)
+
+        def returned(y: tf.Tensor) -> tf.Tensor:
+            new = with_logits(y, value_of) if _has_logits(y, self.graph) else value_of(y)
+            if (mask := get_keras_mask(y)) is not None:
+                set_keras_mask(new, map_tensors(value_of, mask))
+            return new
+
+        for variable, value in self.updates:
+            variable.assign(value_of(value))
+        for layer, loss in self.losses:
+            layer.add_loss(value_of(loss))
+        return map_tensors(returned, self.result)
+
+
+def _is_in(graph: tf.Graph, x: object) -> bool:
+    return tf.is_symbolic_tensor(x) and x.graph is graph  # type: ignore[attr-defined]
+
+
+def _is_computed(x: tf.Tensor) -> bool:
+    """Tells whether a tensor from outside the arguments looks like another layer's result."""
+    is_constant = not (tf.is_symbolic_tensor(x) or internals.is_watched([x]))
+    return bool(x.dtype.is_floating and (x.shape.rank or 0) > 2 and not is_constant)
+
+
+def _has_logits(y: tf.Tensor, graph: tf.Graph) -> bool:
+    """An eager result leads to its logits only through Keras' note."""
+    logits = internals.get_keras_logits(y) if tf.executing_eagerly() else logits_of(y)
+    return _is_in(graph, y) and logits is not None
+
+
+@contextlib.contextmanager
+def trace(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    layers: Sequence[keras.layers.Layer],
+) -> Iterator[Trace]:
+    """Traces a call of these layers, or raises `NotTileable` if it is not a pure function.
+
+    If the block raises, the arguments get their masks back, so that the call can be made anew.
+    """
+    given = tensors_in([args, kwargs])
+    with contextlib.ExitStack() as undo:
+        for x in given:  # attention layers remove the masks of their inputs
+            undo.callback(set_keras_mask, x, get_keras_mask(x))
+        yield _trace(lambda: function(*args, **kwargs), given, layers)
+        undo.pop_all()
+
+
+def _trace(
+    call: Callable[[], Any], given: list[tf.Tensor], layers: Sequence[keras.layers.Layer]
+) -> Trace:
+    graph, outside = tf.__internal__.FuncGraph("block"), internals.copy_keras_scopes()
+    losses: list[tuple[keras.layers.Layer, tf.Tensor]] = []
+
+    def add_loss(_: hooks.Hook, layer: keras.layers.Layer, loss: Any) -> None:
+        losses.extend((layer, x) for x in tf.nest.flatten(loss))
+
+    def build_outside(proceed: hooks.Hook, layer: keras.layers.Layer, *args: Any) -> None:
+        if not layer.built:
+            scopes = [*internals.copy_keras_scopes()[:2], outside[2]]
+            with hooks.suspended(), tf.init_scope(), internals.keras_scopes(scopes):
+                proceed(layer, *args)
+
+    def refuse_tape(*_: Any) -> None:
+        raise Opaque("it takes a gradient of its own")
+
+    with contextlib.ExitStack() as stack:
+        for manager in (
+            new_context(),
+            hooks.suspended(),
+            internals.stop_recording(),
+            recomputation_switch(False),
+            hooks.hooked(keras.layers.Layer, "add_loss", add_loss),
+            hooks.hooked(*internals.MAYBE_BUILD, build_outside),
+            hooks.hooked(*internals.NEW_TAPE, refuse_tape),
+            variables := _VariablesAsTensors(graph),
+            raw := internals.VariableWatcher(),
+            graph.as_default(),
+        ):
+            stack.enter_context(manager)  # type: ignore[arg-type]
+        try:
+            result = call()
+        except Exception as error:  # If the call itself is wrong, its plain run raises again.
+            lines = [line.strip(" \x1b[01m") for line in str(error).splitlines() if line.strip()]
+            cause = next((x for x in lines if not x.startswith("Exception encountered")), "")
+            raise Opaque(f"it cannot be traced ({type(error).__name__}: {cause})") from error
+    _check_pure(graph, raw.watched_variables(), result, layers)
+
+    returned = tensors_in(result)
+    updates = [(v, variables.state_mapping[key]) for key, v in variables.assigned.items()]
+    found = [*returned, *tensors_in([get_keras_mask(y) for y in returned])]
+    found += [logits_of(y) for y in returned if _has_logits(y, graph)]
+    found += [x for _, x in (*updates, *losses)]
+    captures, arguments = list(graph.captures), by_id(given)
+    return Trace(
+        graph,
+        [x for _, x in (*captures, *variables.read)],
+        [x for x, _ in captures] + [internals.stored_value(v) for v, _ in variables.read],
+        frozenset(
+            number
+            for number, (x, _) in enumerate(captures)
+            if tensor_id(x) in arguments or _is_computed(x)
+        ),
+        list(by_id(y for y in found if _is_in(graph, y)).values()),
+        result,
+        updates,
+        losses,
+    )
+
+
+def _check_pure(
+    graph: tf.Graph,
+    variables: Sequence[tf.Variable],
+    result: Any,
+    layers: Sequence[keras.layers.Layer],
+) -> None:
+    for op in graph.get_operations():
+        if effect_of(op.type) is Effect.CALL:
+            raise Opaque(f"its op {op.name!r} is a loop, a branch or an inner tf.function")
+        if op.type == "IdentityN" or "_gradient_op_type" in op.node_def.attr:
+            raise Opaque(f"its op {op.name!r} has a custom gradient")
+        if effect_of(op.type) is not Effect.PURE:
+            names = [variable.name for variable in variables]
+            what = f"{names[0]}, which is not a Keras variable" if names else f"op {op.name!r}"
+            raise NotTileable(f"it has state in {what}")
+    replaceable: list[tf.Tensor] = []
+    map_tensors(lambda y: replaceable.append(y) or y, result)  # type: ignore[func-returns-value]
+    if len(replaceable) < len(tensors_in(result)):
+        raise Opaque("it returns tensors in a dataclass")
+    for layer in (inner for outer in layers for inner in (outer, *internals.sublayers(outer))):
+        for name, held in vars(layer).items():
+            held = list(held.values()) if isinstance(held, dict) else held
+            if any(_is_in(graph, x) for x in (held if isinstance(held, list | tuple) else [held])):
+                raise Opaque(f"layer {layer.name!r} stores a tensor in its attribute {name!r}")

@@ -1,0 +1,60 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.tiling import blocks
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Runs the loops on TensorFlow's ordinary kernels, which saves XLA's compilations."""
+    monkeypatch.setattr(blocks, "_COMPILED_SHAPES", 0)
+
+
+def _steps(model, batches, mode, signature):
+    def step(x):
+        floats = [a for a in tf.nest.flatten(x) if a.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            results = tf.nest.flatten(model(x, training=True))
+            terms = [tf.reduce_sum(tf.sin(tf.cast(y, tf.float32) + 1)) for y in results]
+            loss = tf.add_n(terms + model.losses)
+        return results, tape.gradient(loss, [*floats, *model.trainable_weights])
+
+    if mode != "eager":
+        step = tf.function(step, signature and [signature], False, jit_compile=mode == "jit")
+    found = [step(tf.nest.map_structure(tf.constant, x)) for x in batches]
+    return found, [v.numpy() for v in model.variables]
+
+
+@pytest.fixture
+def compare_tiled():
+    """Checks a model in tiles against its plain twin: results, gradients and state, step by step.
+
+    Returns the report on the model's blocks.
+    """
+
+    def check(make, batches, mode="function", signature=None, tolerance=2e-5, **options):
+        found = []
+        for is_tiled in (True, False):
+            keras.utils.set_random_seed(0)
+            model = make()
+            model(tf.nest.map_structure(tf.constant, batches[0]))
+            if is_tiled:
+                bb.enable_recomputation(model, granularity="tiled", **{"tile_size": 4} | options)
+            found.append(tf.nest.flatten(_steps(model, batches, mode, signature)))
+            report = bb.recomputation_report(model) if is_tiled else report  # noqa: F821
+        assert [a is None for a in found[0]] == [b is None for b in found[1]]
+        pairs = [
+            [np.asarray(tf.convert_to_tensor(x)).astype("float64") for x in pair]
+            for pair in zip(*found, strict=True)
+            if pair[0] is not None
+        ]
+        for ours, plain in pairs:
+            scale = max(np.abs(plain).max(), 1)
+            np.testing.assert_allclose(ours, plain, rtol=0, atol=tolerance * scale)
+        return report
+
+    return check
