@@ -2,7 +2,7 @@
 
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
 from bigbird_ckpt.plan import MemoryPlan, plan_memory
-from bigbird_ckpt.pretrained.huggingface.hub_export import save_pretrained
+from bigbird_ckpt.pretrained.hub_export import save_pretrained
 from bigbird_ckpt.pretrained.loading import load_weights
 from bigbird_ckpt.pretrained.sources import load_vocabulary
 from bigbird_ckpt.recompute.layers.check import (

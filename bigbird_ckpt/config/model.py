@@ -15,7 +15,7 @@ from bigbird_ckpt.text.tokenization import END_ID, PAD_ID, START_ID
 ATTENTION_TYPES = ("original_full", "simulated_sparse", "block_sparse")
 FULL_ATTENTION_UP_TO = 512
 
-_MAY_BE_ZERO = ("num_rand_blocks", "pad_id", "start_id", "end_id")
+_MAY_BE_ZERO = ("num_rand_blocks", "type_vocab_size", "pad_id", "start_id", "end_id")
 # Keys that upstream's scripts or our trainer add to `params`, and that are no flags.
 _RUN_KEYS = ("batch_size", "predict_batch_size", "derived_flags")
 _CHOICES = {
@@ -34,7 +34,7 @@ class ModelConfig:
     attention_probs_dropout_prob: float
     attention_type: str
     block_size: int
-    hidden_act: Any
+    hidden_act: str | primitives.Activation
     hidden_dropout_prob: float
     hidden_size: int
     initializer_range: float
@@ -58,6 +58,8 @@ class ModelConfig:
     attention_rules: str = "upstream"
     pattern_length: str = "document"
     norm_before_dropout: bool = False
+    positions_skip_padding: bool = False
+    activation_dropout_prob: float = 0.0
     pooler_act: str = "tanh"
     pooling: str = "first"
     separate_decoder_positions: bool = False

@@ -46,6 +46,7 @@ class DecoderLayer(TakesCache, TransformerLayer):
     """Self-attention, cross-attention and a feed-forward.
 
     Beyond upstream's arguments:
+        activation_dropout_prob: The dropout after the feed-forward's activation.
         tile_size: Compute and recompute this many tokens at a time. Results do not depend on it.
         twin: An encoder layer whose self-attention and feed-forward weights this one shares.
     """
@@ -63,6 +64,7 @@ class DecoderLayer(TakesCache, TransformerLayer):
         name: str | None = None,
         *,
         layer_norm_epsilon: float = 1e-12,
+        activation_dropout_prob: float = 0.0,
         tile_size: int | None = None,
         twin: TransformerLayer | None = None,
         **kwargs: Any,
@@ -202,6 +204,7 @@ class DecoderStack(TakesCache, Stack):
                     config.use_bias,
                     name=f"layer_{index}",
                     layer_norm_epsilon=config.layer_norm_epsilon,
+                    activation_dropout_prob=config.activation_dropout_prob,
                     twin=twins[index] if index < len(twins) else None,
                     dtype=self.dtype_policy,
                 )

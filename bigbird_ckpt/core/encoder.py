@@ -33,6 +33,7 @@ class EncoderLayer(TransformerLayer):
     """Self-attention and a feed-forward, each with dropout, a residual and a LayerNorm.
 
     Beyond upstream's arguments:
+        activation_dropout_prob: The dropout after the feed-forward's activation.
         tile_size: Compute and recompute this many tokens at a time. Results do not depend on it.
         attention_rules, pattern_length, max_position_embeddings: As in `MultiHeadedAttentionLayer`.
         skip_padding: Give zeros at padded positions. Tiles of padding then cost nothing.
@@ -56,6 +57,7 @@ class EncoderLayer(TransformerLayer):
         name: str | None = None,
         *,
         layer_norm_epsilon: float = 1e-12,
+        activation_dropout_prob: float = 0.0,
         attention_rules: str = "upstream",
         pattern_length: str = "document",
         max_position_embeddings: int = 4096,
@@ -147,6 +149,7 @@ class EncoderStack(Stack):
                     seed=index,
                     name=f"layer_{index}",
                     layer_norm_epsilon=config.layer_norm_epsilon,
+                    activation_dropout_prob=config.activation_dropout_prob,
                     attention_rules=config.attention_rules,
                     pattern_length=config.pattern_length,
                     max_position_embeddings=config.max_position_embeddings,

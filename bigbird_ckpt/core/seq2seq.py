@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from bigbird_ckpt.core.decoder import DecoderStack, create_self_attention_mask
 from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.core.model_base import BigBirdModel, checked_ids
 from bigbird_ckpt.functional import decoding
+from bigbird_ckpt.functional.search_rules import SearchRules
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.layers.base import within_length
 from bigbird_ckpt.layers.embeddings import EmbeddingLayer, TiedTable
@@ -48,7 +48,7 @@ class TransformerModel(BigBirdModel):
                 f"max_decoder_length ({config.max_decoder_length}) is more than "
                 f"max_position_embeddings ({config.max_position_embeddings}). Raise the latter."
             )
-        self._search_settings()
+        SearchRules.from_params(self.params)
         for_encoder, for_decoder = self._stack_params()
         with self.own_scope(config.scope):
             self.embeder = EmbeddingLayer(config, has_decoder=True, dtype=dtype)
@@ -72,14 +72,6 @@ class TransformerModel(BigBirdModel):
     @property
     def stacks(self) -> list[Stack]:
         return [self.encoder, self.decoder]
-
-    def _search_settings(self) -> tuple[int, float]:
-        beams, alpha = self.params["beam_size"], self.params["alpha"]
-        if not isinstance(beams, numbers.Integral) or int(beams) < 1:
-            raise ValueError(f"beam_size must be a whole number from 1, not {beams!r}.")
-        if not isinstance(alpha, numbers.Real) or not math.isfinite(alpha):
-            raise ValueError(f"alpha must be a finite number, not {alpha!r}.")
-        return int(beams), float(alpha)
 
     def get_inputs_from_targets(self, targets: Any, start_token_ids: Any = None) -> tf.Tensor:
         """Shifts each row right behind its start id, and keeps as many ids as the row had."""
@@ -145,8 +137,8 @@ class TransformerModel(BigBirdModel):
     def generate(self, input_ids: Any) -> tf.Tensor:
         """Returns int32 (batch, `max_decoder_length`), with only padding after the end id.
 
-        The search is greedy if `params["beam_size"]` is 1, and otherwise a beam search whose length
-        penalty is `params["alpha"]`.
+        The search is greedy if `params["beam_size"]` is 1, and otherwise a beam search. It reads
+        the keys that `SearchRules` lists anew at each call.
         """
         with internals.stop_recording():
             return self._search(*self._encode(input_ids, None, None, False)[:2])
@@ -186,19 +178,21 @@ class TransformerModel(BigBirdModel):
 
     def _search(self, encoded: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
         layers, embeder = self.decoder.decoder_layers, self.embeder
-        beams, alpha = self._search_settings()
+        rules = SearchRules.from_params(self.params)
         spec = decoding.SearchSpec(
             layers[0].spec,
             embeder.scale,
             self.config.max_decoder_length,
-            beams,
+            dataclasses.replace(rules, alpha=0.0),
             *(self.config.start_id, self.config.end_id, self.config.pad_id),
         )
         with internals.stop_recording():
             outer = {"words": internals.stored_value(embeder.word_embeddings)}
             outer |= {"positions": embeder.positions(for_decoder=True)}
             outer |= {} if self.logits_bias is None else {"bias": self._bias()}
-            outer |= self.decoder.layer_norm.tensors("norm") | {"alpha": tf.constant(alpha)}
+            outer |= self.decoder.layer_norm.tensors("norm") | {
+                "alpha": tf.constant(float(rules.alpha))
+            }
             weights = [
                 {
                     name: w if "norm/" in name else tf.cast(w, encoded.dtype)

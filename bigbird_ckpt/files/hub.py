@@ -43,20 +43,6 @@ class ModelFiles:
             raise ValueError(f"{self} has no {name}; copy all of the model's files.")
         return found
 
-    def has(self, name: str) -> bool:
-        """Tells whether a file is there, without downloading it."""
-        if isinstance(self.origin, Path):
-            return self.find(name) is not None
-        import huggingface_hub
-
-        repository, _, revision = self.origin.partition("@")
-        try:
-            url = huggingface_hub.hf_hub_url(repository, name, revision=revision or None)
-            huggingface_hub.get_hf_file_metadata(url)
-        except Exception:  # this only words a refusal, and each HTTP client has its own errors
-            return False
-        return True
-
     def _download(self, name: str) -> Path:
         import huggingface_hub  # late, so that --help does not wait for it
         from huggingface_hub import errors

@@ -1,10 +1,10 @@
-"""Local paths, and writing a file or folder so that it is either whole or as it was."""
+"""Writing a file or folder so that it is either whole or as it was."""
 
 import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -41,8 +41,11 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def write_folder(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `folder` once it is complete."""
+def write_folder(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]:
+    """Yields an empty folder that takes the place of `folder` once it is complete.
+
+    Files that only the old folder has are kept, except for those at the paths `outdated`.
+    """
     partial, old = (folder.with_name(f"{folder.name}.{end}") for end in ("partial", "replaced"))
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -54,6 +57,8 @@ def write_folder(folder: Path) -> Iterator[Path]:
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    for name in outdated:
+        (old / name).unlink(missing_ok=True)
     _keep_others(old, folder)
     shutil.rmtree(old, ignore_errors=True)
 

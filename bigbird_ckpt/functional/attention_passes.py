@@ -53,7 +53,8 @@ def prepare_keys_values(
     """Returns what `attend` needs to know of the whole `source` sequence.
 
     That includes the result of block-sparse attention's global rows, which see every key.
-    `masks` holds `key_mask` and the sparse pattern. `wanted` and `handed_on` are those of `map_tiles`.
+    `masks` holds `key_mask` and the sparse pattern.
+    `wanted` and `handed_on` are those of `map_tiles`.
     """
     key_mask, columns = masks["key_mask"], math.keeps_columns(bool(tile_size))
     if tile_size:  # a token costs less in this pass, and each tile leaves a share of those rows

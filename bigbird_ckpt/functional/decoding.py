@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -11,7 +10,11 @@ import tensorflow as tf
 from bigbird_ckpt.functional import beam_search, layer_math, primitives
 from bigbird_ckpt.functional.attention_math import REAL, heads_first, write_cache
 from bigbird_ckpt.functional.layer_math import CROSS, LayerSpec, part_of
+from bigbird_ckpt.functional.search_rules import SearchRules
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile
+
+# Which slots of the caches each beam sees, and each layer's cache.
+_State = tuple[tf.Tensor, list[Tensors]]
 
 
 def cross_cache(spec: LayerSpec, weights: Tensors, source: tf.Tensor) -> Tensors:
@@ -21,7 +24,7 @@ def cross_cache(spec: LayerSpec, weights: Tensors, source: tf.Tensor) -> Tensors
 
 
 def cached_layer(
-    spec: LayerSpec, x: tf.Tensor, tensors: Tensors, cache: Tensors, start: Any
+    spec: LayerSpec, x: tf.Tensor, tensors: Tensors, cache: Tensors, start: int | tf.Tensor
 ) -> tuple[tf.Tensor, Tensors]:
     """Runs a decoder layer on the positions from `start`. Returns them and the new `k` and `v`.
 
@@ -41,7 +44,7 @@ class SearchSpec:
     layer: LayerSpec
     embedding_scale: float
     length: int
-    beam_size: int
+    rules: SearchRules  # but for their `alpha`, which is an argument
     start_id: int
     end_id: int
     pad_id: int
@@ -55,7 +58,7 @@ def _search(
     They share one self-attention cache too, with a slot for each step and beam. Each sees only
     its ancestors' slots, so that no cache is ever reordered.
     """
-    beams, heads = spec.beam_size, spec.layer.attention.heads
+    beams, heads = spec.rules.beam_size, spec.layer.attention.heads
     batch, _, width = keras.ops.shape(source)
     slots = spec.length * beams
     crosses = [cross_cache(spec.layer, weights, source) for weights in layers]
@@ -66,7 +69,9 @@ def _search(
     def normalized(x: tf.Tensor) -> tf.Tensor:
         return primitives.layer_norm(outer, "norm", x, spec.layer.epsilon)
 
-    def step(ids: tf.Tensor, parents: tf.Tensor, position: tf.Tensor, state: Any) -> Any:
+    def step(
+        ids: tf.Tensor, parents: tf.Tensor, position: tf.Tensor, state: _State
+    ) -> tuple[tf.Tensor, _State]:
         own_slot = tf.range(slots) == position * beams + tf.range(beams)[:, None]
         seen = tf.gather(state[0], parents, batch_dims=1) | own_slot
         x = tf.gather(outer["words"], ids) * spec.embedding_scale
@@ -83,9 +88,14 @@ def _search(
     empty = tf.zeros([batch, heads, slots, width // heads], source.dtype)
     state = tf.zeros([batch, beams, slots], tf.bool), [{"k": empty, "v": empty} for _ in layers]
     start = (step, state, tf.fill([batch], spec.start_id), spec.length)
+    limits = spec.end_id, spec.pad_id, functools.partial(spec.rules.restricted, end_id=spec.end_id)
     if beams == 1:
-        return beam_search.greedy_search(*start, spec.end_id, spec.pad_id)
-    return beam_search.beam_search(*start, beams, outer["alpha"], spec.end_id, spec.pad_id)
+        return beam_search.greedy_search(*start, *limits)
+    if spec.rules.search_rules == "upstream":
+        return beam_search.beam_search(*start, beams, outer["alpha"], *limits)
+    return beam_search.huggingface_beam_search(
+        *start, beams, outer["alpha"], *limits, spec.rules.early_stopping
+    )
 
 
 def logits(words: tf.Tensor, hidden: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:

@@ -5,8 +5,7 @@ The tensors of cross-attention have the names of self-attention's, after `CROSS`
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import keras
 import tensorflow as tf
@@ -49,6 +48,7 @@ class LayerSpec:
     epsilon: float
     dropout_rates: tuple[tuple[str, float], ...]  # by the prefix of the part
     skip_padding: bool = False
+    activation_dropout_rate: float = 0.0
     cross: AttentionSpec | None = None
     plan: LayerPlan = LayerPlan()
     part: str | None = None  # the prefix of the only part to run, which then gives just its update
@@ -72,7 +72,11 @@ def _only(tensors: Tensors, *starts: str) -> Tensors:
 
 
 def _module(
-    plan: LayerPlan, name: str, function: Callable[..., tf.Tensor], settings: Any, *tensors: Tensors
+    plan: LayerPlan,
+    name: str,
+    function: Callable[..., tf.Tensor],
+    settings: Hashable,
+    *tensors: Tensors,
 ) -> tf.Tensor:
     """Runs a function that selective recomputation can make a region of."""
     if name not in plan.modules:
@@ -85,8 +89,15 @@ def _normalized(epsilon: float, inputs: Tensors, weights: Tensors, _: Tensors) -
     return layer_norm(weights, "norm", inputs["x"], epsilon)
 
 
-def _mlp(activation: Activation, inputs: Tensors, weights: Tensors, _: Tensors) -> tf.Tensor:
-    return dense(weights, "contract", activation(dense(weights, "expand", inputs["x"])))
+def _mlp(
+    settings: tuple[Activation, float], inputs: Tensors, weights: Tensors, constants: Tensors
+) -> tf.Tensor:
+    """`constants` may hold the dropout's `seed`, and the `origin` of this tile and rank."""
+    activation, rate = settings
+    inner = activation(dense(weights, "expand", inputs["x"]))
+    if constants:
+        inner = dropout_at(inner, rate, constants["seed"], tf.unstack(constants["origin"]))
+    return dense(weights, "contract", inner)
 
 
 def _activated(activation: Activation, inputs: Tensors, *_: Tensors) -> tf.Tensor:
@@ -173,7 +184,11 @@ def apply_to_tile(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -
         x = residual(spec, prefix, tile, w, x, update)
     w = part_of(shared, FEED_FORWARD)
     inputs, weights = {"x": before(spec, w, x)}, _only(w, "expand/", "contract/")
-    update = _module(spec.plan, "mlp", _mlp, _activation(spec), inputs, weights, {})
+    settings, dropout = (_activation(spec), spec.activation_dropout_rate), {}
+    if "activation_seed" in w:
+        origin = tf.stack([tile.example, tile.start, w["first_column"]])
+        dropout = {"seed": w["activation_seed"], "origin": origin}
+    update = _module(spec.plan, "mlp", _mlp, settings, inputs, weights, dropout)
     if spec.part == FEED_FORWARD:
         return {"x": update}
     return {"x": masked(spec, residual(spec, FEED_FORWARD, tile, w, x, update), rows)}

@@ -34,6 +34,7 @@ class EmbeddingLayer(ScopedLayer):
     ) -> None:
         super().__init__(name=name, **kwargs)
         self.scale = math.sqrt(config.hidden_size) if config.rescale_embedding else 1.0
+        self._uncounted_id = config.pad_id if config.positions_skip_padding else None
 
         def table(title: str, rows: int) -> keras.Variable:
             initializer = create_initializer(config.initializer_range)
@@ -45,7 +46,9 @@ class EmbeddingLayer(ScopedLayer):
             self.word_embeddings = table("word_embeddings", config.vocab_size)
             self.position_embeddings = table("position_embeddings", config.max_position_embeddings)
             self.token_type_embeddings = (
-                None if has_decoder else table("token_type_embeddings", config.type_vocab_size)
+                table("token_type_embeddings", config.type_vocab_size)
+                if config.type_vocab_size and not has_decoder
+                else None
             )
             self.decoder_position_embeddings = (
                 table("decoder_position_embeddings", config.max_position_embeddings)
@@ -64,7 +67,7 @@ class EmbeddingLayer(ScopedLayer):
     def call(
         self,
         input_ids: tf.Tensor,
-        token_type_ids: Any = None,
+        token_type_ids: tf.Tensor | None = None,
         training: bool | None = None,
         words: "TiedTable | None" = None,
         for_decoder: bool = False,
@@ -84,6 +87,11 @@ class EmbeddingLayer(ScopedLayer):
         missing = length - keras.ops.shape(positions)[0]
         if not isinstance(missing, int) or missing:
             positions = tf.pad(positions, [[0, missing], [0, 0]])
+        if self._uncounted_id is not None and not for_decoder:
+            is_counted = tf.cast(input_ids != self._uncounted_id, tf.int32)
+            # The reshape makes the gradient dense, as that of the slice alone is.
+            positions = tf.reshape(positions, [length, table.shape[1]])
+            positions = tf.gather(positions, tf.cumsum(is_counted, 1, exclusive=True))
         return self.dropout(tf.cast(x + positions, self.compute_dtype), training=training)
 
 
@@ -100,7 +108,7 @@ class TiedTable:
             self.for_look_up, self.for_scores = attach_gradient([table] * 2, [table], _added)
 
 
-def _added(grads: list[Any]) -> list[Any]:
+def _added(grads: list[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Tensor | None]:
     rows, whole = grads
     if rows is None or whole is None:
         return [whole if rows is None else rows]

@@ -95,6 +95,11 @@ class TransformerLayer(ScopedLayer):
         self.second_layer_norm = part("second_layer_norm", self._norm, "intermediate", "output")
         self.attention_dropout = self._dropout("attention_dropout")
         self.output_dropout = self._dropout("output_dropout")
+        self.activation_dropout = None  # so that a model without it has no state for it
+        if rate := given["activation_dropout_prob"]:
+            self.activation_dropout = RecomputingDropout(
+                rate, name="activation_dropout", dtype=self.dtype_policy
+            )
 
     @property
     def spec(self) -> LayerSpec:
@@ -106,6 +111,7 @@ class TransformerLayer(ScopedLayer):
             self.first_layer_norm.epsilon,
             tuple((part, dropout.rate) for part, dropout in self._dropouts().items()),
             self.skip_padding,
+            self.activation_dropout.rate if self.activation_dropout else 0.0,
         )
 
     def tensors(self) -> Tensors:
@@ -127,6 +133,10 @@ class TransformerLayer(ScopedLayer):
 
     def _seeds(self, training: bool | None) -> Tensors:
         seeds = {f"{part}seed": d.next_seed(training) for part, d in self._dropouts().items()}
+        if self.activation_dropout and training:
+            columns = dict(self._arguments)["intermediate_size"] // self.attn_layer.ranks.size
+            seeds[f"{FEED_FORWARD}activation_seed"] = self.activation_dropout.next_seed(training)
+            seeds[f"{FEED_FORWARD}first_column"] = tf.constant(current_ranks().rank * columns)
         return {name: seed for name, seed in seeds.items() if seed is not None}
 
     def _check_input(self, name: str, x: tf.Tensor) -> None:

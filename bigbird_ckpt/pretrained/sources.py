@@ -1,37 +1,48 @@
 """Finds the checkpoint that a path means, and reads its weights by name."""
 
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config import flag_table, model_flags
 from bigbird_ckpt.files.hub import ModelFiles, is_hub_name
 from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.pretrained.archive import WEIGHTS, Archive, archive_of_run
-from bigbird_ckpt.pretrained.huggingface.hub_source import open_hub_model
+from bigbird_ckpt.pretrained.huggingface.hub_source import hub_vocabulary, open_hub_model
+from bigbird_ckpt.pretrained.huggingface.hub_tensors import TORCH_FILE
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 # What a run hands on to one that starts from it, besides the flags of its own task's head.
 _HANDED_ON = (
     *flag_table.names_in("Architecture", "Attention"),
-    *("norm_before_dropout", "vocab_size", "pad_id", "end_id"),
+    *("norm_before_dropout", "vocab_size", "pad_id", "end_id", "text_rules"),
     *flag_table.TASKS["summarization"].architecture,
     *flag_table.TASKS["classifier"].architecture,
 )
+# A run that searches as its pretrained model did hands that on too.
+_SEARCH = ("max_decoder_length", *(flag.name for flag in model_flags.SEARCH))
+
+
+def _hub_files(path: PathLike) -> ModelFiles | None:
+    """Returns the files of the Hugging Face model that `path` names, if it names one."""
+    if is_hub_name(path):
+        return ModelFiles(str(path))
+    folder = local_path(path, "The checkpoint")
+    signs = ("config.json", "*.safetensors", TORCH_FILE)
+    is_model = any(any(folder.glob(sign)) for sign in signs) and not any(folder.glob("*.index"))
+    return ModelFiles(folder) if is_model else None
 
 
 def open_source(path: PathLike) -> WeightSource:
     """Opens a Hugging Face model, a checkpoint, or the newest checkpoint in a folder or a run."""
-    if is_hub_name(path):
-        return open_hub_model(ModelFiles(str(path)))
+    if files := _hub_files(path):
+        return open_hub_model(files)
     found = local_path(path, "The checkpoint")
     if found.is_dir():
-        is_hub_model = any(found.glob("*.safetensors")) or (found / "config.json").is_file()
-        if is_hub_model and not any(found.glob("*.index")):
-            return open_hub_model(ModelFiles(found))
         found = _newest_in(found)
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(found.absolute()))
     if Path(f"{prefix}.index").is_file():
@@ -41,10 +52,13 @@ def open_source(path: PathLike) -> WeightSource:
             f"There is no checkpoint at {str(path)!r}; give a run's folder, a ckpt-<step>.npz "
             "file, a Hugging Face model's name or folder, or a TensorFlow checkpoint's prefix."
         )
+    if found.suffix in (".bin", ".safetensors"):
+        raise ValueError(f"{found} holds only a model's tensors; give the folder that it is in.")
     archive = Archive(found)
     names = [name.removeprefix(WEIGHTS) for name in archive.names if name.startswith(WEIGHTS)]
     saved = archive.params
-    params = {name: saved[name] for name in _HANDED_ON if name in saved}
+    handed_on = _HANDED_ON + _SEARCH * (saved.get("search_rules") == "huggingface")
+    params = {name: saved[name] for name in handed_on if name in saved}
     return WeightSource(
         found,
         names,
@@ -56,11 +70,25 @@ def open_source(path: PathLike) -> WeightSource:
 
 
 def load_vocabulary(name_or_folder: PathLike) -> Vocabulary:
-    """Returns the tokenizer of a Hugging Face model or of a run."""
-    source = open_source(name_or_folder)
-    if source.vocabulary is None:
-        raise ValueError(f"{source.path} holds no vocabulary.")
-    return Vocabulary(source.vocabulary)
+    """Returns the tokenizer of a Hugging Face model or of a run, or the one in a file.
+
+    The file is a SentencePiece model, a `tokenizer.json` or a checkpoint.
+    """
+    if files := _hub_files(name_or_folder):
+        serialized = hub_vocabulary(files)
+    elif (path := local_path(name_or_folder, "The vocabulary")).is_file() and not _is_checkpoint(
+        path
+    ):
+        return Vocabulary.from_file(path)
+    else:
+        serialized = open_source(name_or_folder).vocabulary
+    if serialized is None:
+        raise ValueError(f"{name_or_folder} holds no vocabulary.")
+    return Vocabulary(serialized)
+
+
+def _is_checkpoint(file: Path) -> bool:
+    return file.suffix in (".npz", ".index") or zipfile.is_zipfile(file)
 
 
 def _newest_in(folder: Path) -> Path:

@@ -1,50 +1,87 @@
 """Documents and their summaries as ids, and ids as summaries again."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Iterator
 
+from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
 from bigbird_ckpt.data.records import Record
 from bigbird_ckpt.data.splits import Split
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.files.paths import PathLike
+from bigbird_ckpt.text.tokenization import SPACE_BEFORE_MARKUP, Frame
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
 _COLUMNS = {"document": ["document"], "summary": ["summary"]}
-_SPECIAL = re.compile(r"[<\[]\S+[>\]]")
-_SPACE_BEFORE_SPECIAL = re.compile(rf" ({_SPECIAL.pattern})")
+_MARKUP = re.compile(r"[<\[]\S+[>\]]")
 
 
-def prepare(text: str, substitute_newline: str | None) -> str:
-    """Replaces newlines, and removes one space before whatever looks like `<n>` or `[SEP]`."""
-    if substitute_newline:
-        text = text.replace("\n", substitute_newline)
-    return _SPACE_BEFORE_SPECIAL.sub(r"\1", text)
+@dataclasses.dataclass(frozen=True)
+class TextRules:
+    """How documents and summaries become ids. The fields are flags.
+
+    Upstream removes one space before whatever looks like `<n>` or `[SEP]`, and adds only the end id
+    of a summary. Under `transformers`' rules, both texts get the tokenizer's own special ids.
+    """
+
+    substitute_newline: str | None = None
+    text_rules: str = "upstream"
+
+    @classmethod
+    def from_params(cls, params: Params) -> "TextRules":
+        return cls(params["substitute_newline"], params["text_rules"])
+
+    def prepare(self, text: str) -> str:
+        """Returns the text that the vocabulary sees."""
+        if self.substitute_newline:
+            text = text.replace("\n", self.substitute_newline)
+        return re.sub(SPACE_BEFORE_MARKUP, "", text) if self.text_rules == "upstream" else text
+
+    def document_ids(
+        self, text: str, vocabulary: Vocabulary, length: int
+    ) -> tuple[list[int], bool]:
+        """Returns at most `length` ids from the start of a document, and whether it was cut."""
+        frame = Frame.of_text() if self.text_rules == "upstream" else vocabulary.summary_frame
+        return self._framed(text, vocabulary, length, frame)
+
+    def summary_ids(self, text: str, vocabulary: Vocabulary, length: int) -> tuple[list[int], bool]:
+        """Does so for a summary. Under upstream's rules, one that is cut has no end id."""
+        ending = Frame.of_text(after=[vocabulary.special("end")])
+        if self.text_rules == "upstream":
+            ids, _ = self._framed(text, vocabulary, length + 1, ending)
+            return ids[:length], len(ids) > length
+        own = vocabulary.summary_frame
+        return self._framed(text, vocabulary, length, own if own.ids[1] else ending)
+
+    def _framed(
+        self, text: str, vocabulary: Vocabulary, length: int, frame: Frame
+    ) -> tuple[list[int], bool]:
+        if length <= frame.size:
+            raise ValueError(
+                f"max_encoder_length and max_decoder_length must be at least {frame.size + 1}, to "
+                f"leave room for text beside the special ids, not {length}."
+            )
+        ids, is_cut = vocabulary.encode_start(self.prepare(text), length - frame.size)
+        return frame.around(ids)[0], is_cut
 
 
 def decode(ids: Iterable[int], vocabulary: Vocabulary, substitute_newline: str | None) -> str:
     """Returns the text before the end id. A substitute such as `<n>` becomes a newline again."""
     kept = [*map(int, ids), vocabulary.special("end")]
     text = vocabulary.decode(kept[: kept.index(kept[-1])])
-    if substitute_newline and _SPECIAL.fullmatch(mark := substitute_newline.strip()):
+    if substitute_newline and _MARKUP.fullmatch(mark := substitute_newline.strip()):
         text = re.sub(rf" ?{re.escape(mark)} ?", "\n", text)
     return text
-
-
-def pairs(split: Iterable[Record], substitute_newline: str | None) -> Iterator[tuple[str, str]]:
-    """Yields the checked and prepared `document` and `summary` of each record."""
-    for record in split:
-        document, summary = record.text("document"), record.text("summary")
-        yield prepare(document, substitute_newline), prepare(summary, substitute_newline)
 
 
 def tokenize(
     split: Iterable[Record],
     vocabulary: Vocabulary,
     lengths: tuple[int, int],
-    substitute_newline: str | None,
+    rules: TextRules,
     tmp_dir: PathLike | None = None,
 ) -> TokenStore:
     """Encodes a split, cutting documents and summaries to `lengths`, and logs how many were cut."""
@@ -54,12 +91,12 @@ def tokenize(
 
     def examples() -> Iterator[tuple[list[int], list[int]]]:
         nonlocal cut_documents, cut_summaries
-        for document, summary in pairs(split, substitute_newline):
-            source, cut = vocabulary.encode_start(document, lengths[0])
-            target = [*vocabulary.encode_start(summary, lengths[1])[0], vocabulary.special("end")]
-            cut_documents += cut
-            cut_summaries += len(target) > lengths[1]
-            yield source, target[: lengths[1]]
+        for record in split:
+            source, is_cut = rules.document_ids(record.text("document"), vocabulary, lengths[0])
+            cut_documents += is_cut
+            target, is_cut = rules.summary_ids(record.text("summary"), vocabulary, lengths[1])
+            cut_summaries += is_cut
+            yield source, target
 
     store = TokenStore(
         examples(), [(lengths[0],), (lengths[1],)], tmp_dir, [vocabulary.special("pad")] * 2
@@ -90,9 +127,9 @@ def input_fn_builder(
     The ids are kept in a temporary file, in `tmp_dir` if one is given.
     """
     split = Split(data_dir, "train" if is_training else "validation", _COLUMNS)
-    lengths = max_encoder_length, max_decoder_length
+    lengths, rules = (max_encoder_length, max_decoder_length), TextRules(substitute_newline)
     return build_input_fn(
-        lambda vocabulary, folder: tokenize(split, vocabulary, lengths, substitute_newline, folder),
+        lambda vocabulary, folder: tokenize(split, vocabulary, lengths, rules, folder),
         vocab_model_file,
         is_training,
         tmp_dir,

@@ -1,6 +1,6 @@
 """Summarization as a task for the trainer."""
 
-import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +14,7 @@ from bigbird_ckpt.data.examples import Ids
 from bigbird_ckpt.data.records import Columns, Record
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.files.writing import json_line, write_atomically
+from bigbird_ckpt.functional.search_rules import SearchRules
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.summarization import inputs, loss
 from bigbird_ckpt.text.vocabulary import Vocabulary
@@ -35,6 +36,7 @@ class SummarizationTask(PredictingTask):
     @classmethod
     def check(cls, params: Params) -> None:
         loss.smoothing_entropy(params["label_smoothing"], params["vocab_size"])
+        SearchRules.from_params({**params, "vocab_size": sys.maxsize})  # which is not known yet
 
     @classmethod
     def adapt(cls, source: WeightSource, params: Params) -> dict[str, Any]:
@@ -52,15 +54,16 @@ class SummarizationTask(PredictingTask):
 
     @classmethod
     def texts(cls, records: Records, params: Params) -> Iterator[str]:
-        return itertools.chain.from_iterable(inputs.pairs(records, params["substitute_newline"]))
+        rules = inputs.TextRules.from_params(params)
+        return (rules.prepare(x.text(name)) for x in records for name in ("document", "summary"))
 
     def layer_counts(self) -> list[int]:
         return [self.settings.model.num_hidden_layers, self.settings.model.decoder_layers]
 
     def tokenize(self, records: Records, vocabulary: Vocabulary) -> TokenStore:
-        data = self.settings.data
-        lengths = data.max_encoder_length, self.settings.model.max_decoder_length
-        return inputs.tokenize(records, vocabulary, lengths, data.substitute_newline)
+        lengths = self.settings.data.max_encoder_length, self.settings.model.max_decoder_length
+        rules = inputs.TextRules.from_params(self.settings.params)
+        return inputs.tokenize(records, vocabulary, lengths, rules)
 
     def make_model(self) -> keras.layers.Layer:
         # Cross-attention masks padding, so nothing needs the encoder's output there.
@@ -109,8 +112,9 @@ class SummarizationTask(PredictingTask):
         return {"pred_ids": model.generate(*inputs)}
 
     def encode(self, record: Record, vocabulary: Vocabulary) -> tuple[list[Sequence[Ids]], bool]:
-        text = inputs.prepare(record.text("text"), self.settings.data.substitute_newline)
-        ids, cut = vocabulary.encode_start(text, self.settings.data.max_encoder_length)
+        rules = inputs.TextRules.from_params(self.settings.params)
+        length = self.settings.data.max_encoder_length
+        ids, cut = rules.document_ids(record.text("text"), vocabulary, length)
         return [[ids]], cut
 
     def answer(self, record: Record, rows: Sequence[Rows], vocabulary: Vocabulary) -> Results:

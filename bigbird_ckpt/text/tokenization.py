@@ -24,9 +24,14 @@ _SPELLINGS = {
 }
 
 
-# Under this key a tokenizer.json may name special tokens that have none of the usual spellings.
+# Under this key of its model, where the library ignores it, a tokenizer.json may name special
+# tokens that have none of the usual spellings.
 _ROLES_KEY = "bigbird_ckpt"
 
+# One space before what looks like `<n>` or `[SEP]`, which upstream's summarizer leaves out.
+SPACE_BEFORE_MARKUP = r" (?=[<\[]\S+[>\]])"
+
+SentencePieceModel = Any  # a protocol buffer, for which there are no type stubs
 Span = tuple[int, int]  # `text[start:end]`
 
 
@@ -43,6 +48,11 @@ class Frame:
     ids: tuple[tuple[int, ...], ...]
     types: tuple[tuple[int, ...], ...]
     text_types: tuple[int, ...]
+
+    @classmethod
+    def of_text(cls, before: Sequence[int] = (), after: Sequence[int] = ()) -> "Frame":
+        """Returns a frame for one text."""
+        return cls((tuple(before), tuple(after)), ((0,) * len(before), (0,) * len(after)), (0,))
 
     @classmethod
     def of_bert(cls, cls_id: int, sep_id: int) -> "Frame":
@@ -94,9 +104,19 @@ class Tokenizer(Protocol):
     def ordinary_ids(self) -> list[int]: ...
 
 
-def sentencepiece_model(serialized: bytes) -> Any:
-    """Parses a SentencePiece `.model` file into its protocol buffer, which has no type stubs."""
+def sentencepiece_model(serialized: bytes) -> SentencePieceModel:
+    """Parses the content of a SentencePiece `.model` file."""
     return sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
+
+
+def replace_first_pieces(model: SentencePieceModel, count: int, special: Sequence[str]) -> None:
+    """Puts special pieces in the place of a model's first `count`, which moves all other ids."""
+    unknown, kept = model.pieces[model.trainer_spec.unk_id].piece, list(model.pieces[count:])
+    del model.pieces[:]
+    for piece in special:
+        model.pieces.add(piece=piece, type="UNKNOWN" if piece == unknown else "CONTROL")
+    model.pieces.extend(kept)
+    model.trainer_spec.unk_id = [piece.piece for piece in model.pieces].index(unknown)
 
 
 class SentencePieces:
@@ -139,9 +159,7 @@ class SentencePieces:
         return ids, spans
 
     def frame(self, texts: int) -> Frame:
-        if texts == 1:
-            return Frame(((), (END_ID,)), ((), (0,)), (0,))
-        return Frame.of_bert(CLS_ID, SEP_ID)
+        return Frame.of_text(after=[END_ID]) if texts == 1 else Frame.of_bert(CLS_ID, SEP_ID)
 
     def for_export(self) -> bytes:
         return self._serialized
@@ -173,10 +191,9 @@ class HubTokenizer:
         tokenizer.encode_special_tokens = True  # or "[PAD]" in a document would be padding
         self.size = max(tokenizer.get_vocab().values(), default=0) + 1
         self.special = {}
-        has_roles = f'"{_ROLES_KEY}"'.encode() in serialized
-        self._named = (
-            json.loads(serialized).get(_ROLES_KEY, {}).get("roles", {}) if has_roles else {}
-        )
+        self._named: dict[str, str] = {}
+        if f'"{_ROLES_KEY}"'.encode() in serialized:
+            self._named = json.loads(serialized)["model"].get(_ROLES_KEY, {}).get("roles", {})
         for role, usual in _SPELLINGS.items():
             spellings = [self._named[role]] if role in self._named else usual
             if found := [i for i in map(tokenizer.token_to_id, spellings) if i is not None]:
@@ -210,7 +227,7 @@ class HubTokenizer:
         samples = [tokenizers.Encoding() for _ in range(texts)]
         for index, sample in enumerate(samples):
             sample.pad(1, pad_id=self.size, pad_type_id=index)  # an id that no piece has
-        framed = self._tokenizer.post_process(*samples)
+        framed = self._tokenizer.post_process(samples[0], samples[1] if texts > 1 else None)
         places = [place for place, i in enumerate(framed.ids) if i == self.size]
         gaps = list(zip([0, *(place + 1 for place in places)], [*places, None], strict=True))
         ids, types = (tuple(tuple(x[a:b]) for a, b in gaps) for x in (framed.ids, framed.type_ids))
@@ -250,7 +267,6 @@ class HubTokenizer:
 
 
 def with_roles(content: Mapping[str, Any], roles: Mapping[str, str]) -> bytes:
-    """Serializes a `tokenizer.json`, and notes in it those `roles` whose spelling is unusual."""
-    unusual = {role: piece for role, piece in roles.items() if piece not in _SPELLINGS[role]}
-    note = {_ROLES_KEY: {"format_version": 1, "roles": unusual}} if unusual else {}
-    return json.dumps({**content, **note}, ensure_ascii=False).encode()
+    """Serializes a `tokenizer.json`, and notes in it the special tokens that have these `roles`."""
+    note = {_ROLES_KEY: {"format_version": 1, "roles": dict(roles)}} if roles else {}
+    return json.dumps({**content, "model": content["model"] | note}, ensure_ascii=False).encode()

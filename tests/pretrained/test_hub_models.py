@@ -1,140 +1,145 @@
-"""Hugging Face's format, on small random models that `transformers` saved with its results."""
+"""Loading Hugging Face's format, on small random models that `transformers` saved with results."""
 
-import io
 import json
-import shutil
 from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
-import sentencepiece
-import tokenizers
 
-from bigbird_ckpt import BertModel, from_pretrained, load_vocabulary, save_pretrained
-from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import write_tokenizer
+from bigbird_ckpt import BertModel, from_pretrained
+from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 MODELS = Path(__file__).parents[1] / "fixtures/huggingface"
-ENCODERS = ["bert", "roberta", "big_bird"]
+SEARCHES = json.loads((MODELS / "bart/searches.json").read_text())
 
 
-@pytest.fixture
-def bert(tmp_path):
-    return shutil.copytree(MODELS / "bert", tmp_path / "bert")
+def change_tensors(folder, change):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    safetensors.numpy.save_file(tensors | change(tensors), folder / "model.safetensors")
 
 
-def configure(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "big_bird"])
 def test_encoders_and_their_heads_agree_with_transformers(name, assert_same):
-    expected, padded = np.load(MODELS / name / "expected.npz"), {"pattern_length": "input"}
-    model = from_pretrained(MODELS / name, **padded)
+    expected, model = np.load(MODELS / name / "expected.npz"), from_pretrained(MODELS / name)
     ids, real = expected["ids"], expected["mask"]
     assert isinstance(model, BertModel)
     assert_same(model(ids)[0][real], expected["hidden"][real], 1e-4)
-    classifier = from_pretrained(MODELS / name, "classifier", **padded)
-    assert_same(classifier(ids)[1], expected["log_probs"], 1e-4)
+    assert_same(from_pretrained(MODELS / name, "classifier")(ids)[1], expected["log_probs"], 1e-4)
 
 
-def test_a_sharded_bfloat16_pegasus_agrees_and_generates_the_same(assert_same):
-    folder = MODELS / "bigbird_pegasus"
-    expected = np.load(folder / "expected.npz")
-    model = from_pretrained(folder, max_decoder_length=6, beam_size=1, pattern_length="input")
+@pytest.mark.parametrize(("name", "layer"), [("tagger", "tagger"), ("answerer", "qa_outputs")])
+def test_heads_over_tokens_agree_with_transformers(name, layer, token_model, assert_same):
+    expected = np.load(MODELS / name / "expected.npz")
+    logits = token_model(MODELS / name, layer)(expected["ids"])
+    assert_same(logits[expected["mask"]], expected["logits"][expected["mask"]], 1e-4)
+
+
+def test_tags_go_only_to_a_tagger():
+    source = open_source(MODELS / "tagger")
+    assert source.task_params["tagger"]["label_names"] == ["O", "B-PER", "I-PER"]
+    assert "label_names" not in source.params
+
+
+def test_robertas_positions_do_not_count_padding(assert_same):
+    hidden = from_pretrained(MODELS / "roberta")(np.array([[1, 5, 7, 2]]))[0]
+    assert_same(hidden[:, 1:], np.load(MODELS / "roberta/expected.npz")["left_padded"][:, 1:], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["bigbird_pegasus", "bart"])
+def test_encoder_decoders_agree_with_transformers(name, assert_same):
+    """The first is sharded, and in bfloat16."""
+    expected = np.load(MODELS / name / "expected.npz")
+    model = from_pretrained(MODELS / name, max_decoder_length=6, beam_size=1)
     (_, logits, generated), hidden = model(expected["ids"], expected["targets"])
     assert_same(hidden[expected["mask"]], expected["hidden"][expected["mask"]], 1e-4)
     log_probs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
     assert_same(log_probs, expected["log_probs"], 1e-4)
-    assert generated.numpy().tolist() == expected["generated"].tolist()
-    assert len(np.unique(generated)) > 2 and len(np.unique(generated, axis=0)) > 1
+    if "generated" in expected:
+        assert generated.numpy().tolist() == expected["generated"].tolist()
+        assert len(np.unique(generated)) > 2 and len(np.unique(generated, axis=0)) > 1
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta"])
+@pytest.mark.parametrize("search", SEARCHES, ids=range(len(SEARCHES)))
+def test_generation_settings_are_followed(copied, search):
+    folder = copied("bart")
+    (folder / "generation_config.json").write_text(json.dumps(search["config"]))
+    ids = np.load(folder / "expected.npz")["ids"]
+    assert from_pretrained(folder).generate(ids).numpy().tolist() == search["ids"]
+
+
+def test_an_older_config_holds_the_generation_settings_itself(copied, caplog):
+    folder = copied("bart", num_beams=7, max_length=20, do_sample=True, activation_dropout=0.2)
+    (folder / "generation_config.json").unlink()
+    params = open_source(folder).params
+    assert (params["beam_size"], params["max_decoder_length"]) == (7, 19)
+    assert params["activation_dropout_prob"] == 0.2
+    assert "do_sample=True, which is not followed" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "bart"])
 def test_a_short_model_becomes_a_sparse_long_one(name):
-    short, long = (from_pretrained(MODELS / name, max_encoder_length=n) for n in (64, 4096))
+    short, long = (from_pretrained(MODELS / name, max_encoder_length=n) for n in (64, 1024))
     assert long.encoder.encoder_layers[0].attn_layer.attention_type == "block_sparse"
     table, longer = (model.embeder.position_embeddings.numpy() for model in (short, long))
-    np.testing.assert_array_equal(longer, table[np.arange(4096) % len(table)])
+    np.testing.assert_array_equal(longer, table[np.arange(1024) % len(table)])
 
 
-@pytest.mark.parametrize("name", ENCODERS)
-def test_an_export_has_the_tensors_and_settings_that_came_in(name, tmp_path):
-    save_pretrained(from_pretrained(MODELS / name, "classifier"), tmp_path)
-    folders = tmp_path, MODELS / name
-    ours, theirs = (safetensors.numpy.load_file(f / "model.safetensors") for f in folders)
-    assert ours.keys() == theirs.keys()
-    unused = ("roberta.embeddings.position_embeddings.weight", "bert.pooler.weight")
-    for key in theirs.keys() - {*unused, "bert.pooler.bias"}:
-        np.testing.assert_array_equal(ours[key], theirs[key], key)
-    ours, theirs = (json.loads((folder / "config.json").read_text()) for folder in folders)
-    assert {key: theirs.get(key) for key in ours} == ours
-
-
-def test_an_export_that_would_disagree_is_refused(bert, tmp_path):
-    with pytest.raises(ValueError, match="--pooling=first"):
-        save_pretrained(from_pretrained(bert, "classifier", pooling="mean"), tmp_path / "out")
-    with pytest.raises(ValueError, match="--pattern_length=document"):
-        save_pretrained(
-            from_pretrained(MODELS / "big_bird", pattern_length="input"), tmp_path / "out"
-        )
-    with pytest.raises(ValueError, match="in the way"):
-        save_pretrained(from_pretrained(bert), bert)
-    assert [path.name for path in tmp_path.iterdir()] == ["bert"]
-
-
-def test_a_word_list_is_a_vocabulary_in_which_text_stays_text(bert):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "##s", "[", "]", "sep"]
-    (bert / "vocab.txt").write_text("\n".join(words))
-    vocabulary = load_vocabulary(bert)
-    assert vocabulary.encode("Cafés [SEP] 東") == [5, 6, 7, 9, 8, 1]
-    assert [vocabulary.special(role) for role in ("pad", "cls", "sep")] == [0, 2, 3]
-
-
-@pytest.mark.parametrize("kind", ["bpe", "unigram"])
-def test_an_exported_sentencepiece_model_gives_the_same_ids(tmp_path, kind):
-    lines = Path(json.__file__).read_text(encoding="utf-8").splitlines()
-    vocabulary = Vocabulary.train(lines, 900)
-    if kind == "unigram":
-        options = {"model_writer": (file := io.BytesIO()), "vocab_size": 300, "minloglevel": 2}
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), **options)
-        vocabulary = Vocabulary(file.getvalue())
-    write_tokenizer(vocabulary, tmp_path, 99, framed=False, newline=" json ")
-    exported = Vocabulary.from_file(tmp_path / "tokenizer.json")
-    for text in ("  The \ufb01rst caf\u00e9,\n\tthe  encoder 東京 ", "Decode a JSON document."):
-        assert exported.encode(text) == vocabulary.encode(text.replace("\n", " json "))
-    assert exported.decode(vocabulary.encode(text)) == text
-
-
-def test_byte_pairs_are_a_vocabulary(bert):
-    trained = tokenizers.ByteLevelBPETokenizer()
-    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-    trained.train_from_iterator(["café au lait"] * 9, 300, special_tokens=special)
-    trained.save_model(str(bert))
-    assert load_vocabulary(bert).encode("café 東") == trained.encode("café 東").ids
+def test_a_heads_problem_is_kept(copied):
+    multi = "multi_label_classification"
+    assert open_source(copied("bert")).params["problem_type"] == "single_label_classification"
+    assert open_source(copied("bert", problem_type=multi)).params["problem_type"] == multi
+    folder = copied("bert", id2label={"0": "LABEL_0"})
+    change_tensors(folder, lambda x: {n: x[n][:1] for n in x if n.startswith("classifier.")})
+    params = open_source(folder).params
+    assert (params["problem_type"], params["num_labels"]) == ("regression", 1)
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("name", "changes", "message"),
     [
-        (lambda f: configure(f, model_type="gpt2"), "model_type 'gpt2'.*big_bird"),
-        (lambda f: configure(f, position_embedding_type="relative_key"), "only 'absolute'"),
-        (lambda f: configure(f, num_hidden_layers=3), "lacks 16 of the tensors"),
-        (lambda f: configure(f, intermediate_size=13), r"has shape \(8, 12\)"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "only as a pickle"),
-        (lambda f: (f / "model.safetensors").unlink(), "has no model.safetensors"),
-        (lambda f: (f / "model.safetensors").write_text("version 1"), "is damaged"),
-        (lambda f: (f / "config.json").unlink(), "has no config.json"),
-        (lambda f: (f / "config.json").write_text("{"), "is not JSON"),
+        ("bert", {"model_type": "gpt2"}, "model_type 'gpt2'.*bart, bert, big_bird.*xlm-roberta"),
+        ("bert", {"position_embedding_type": "relative_key"}, "only 'absolute'"),
+        ("bert", {"num_hidden_layers": 3}, "lacks 16 of the tensors"),
+        ("bert", {"num_hidden_layers": 1}, "has 16 tensors for which .* no place"),
+        ("bert", {"intermediate_size": 13}, r"shape \(12, 8\), where .* says \(13, 8\)"),
+        ("bert", {"max_position_embeddings": 99}, r"position_embeddings.weight of shape \(66, 8\)"),
+        ("bert", {"id2label": {"0": "a", "1": "b"}}, r"classifier.weight of shape \(3, 8\)"),
+        ("big_bird", {"use_bias": False}, "has 6 tensors for which .* no place"),
+        ("bart", {"encoder_layers": 1}, "no place, such as model.encoder.layers.1"),
+        ("bart", {"decoder_ffn_dim": 16}, "decoder_ffn_dim=16, but only 12"),
     ],
 )
-def test_unusable_folders_are_explained(bert, spoil, message):
-    spoil(bert)
+def test_a_config_that_cannot_be_followed_is_explained(copied, name, changes, message):
     with pytest.raises(ValueError, match=message):
-        from_pretrained(bert)
+        from_pretrained(copied(name, **changes))
+
+
+def test_word_tables_that_differ_are_not_taken_for_one(copied):
+    change_tensors(folder := copied("bart"), lambda x: {"lm_head.weight": x["model.shared.weight"]})
+    from_pretrained(folder)
+    change_tensors(folder, lambda x: {"lm_head.weight": x["model.shared.weight"] + 1})
+    with pytest.raises(ValueError, match="word tables that differ"):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.safetensors", None, "has no model.safetensors or pytorch_model.bin"),
+        ("model.safetensors", "version 1", "is damaged"),
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{", "is not JSON"),
+        ("generation_config.json", '{"num_beams": 0}', "not valid: beam_size"),
+    ],
+)
+def test_missing_and_damaged_files_are_explained(copied, file, content, message):
+    path = copied("bart") / file
+    path.unlink() if content is None else path.write_text(content)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(path.parent)
 
 
 def test_without_a_network(monkeypatch):

@@ -87,8 +87,8 @@ def test_damage_changes_nothing(tmp_path, layer, write, truncate):
 
 def test_a_newer_format_is_refused(tmp_path, layer):
     with zipfile.ZipFile(tmp_path / "new.npz", "w") as file:
-        file.writestr("manifest.json", json.dumps({"format_version": 2}))
-    assert_refused(layer, tmp_path / "new.npz", "version 2; upgrade")
+        file.writestr("manifest.json", json.dumps({"format_version": 99}))
+    assert_refused(layer, tmp_path / "new.npz", "version 99; upgrade")
 
 
 def test_pickled_arrays_are_refused(tmp_path, layer):

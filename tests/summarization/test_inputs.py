@@ -28,14 +28,14 @@ def test_documents_get_no_special_id_and_a_cut_summary_loses_its_end(tmp_path, v
 
 
 def test_one_space_goes_before_a_special_token():
-    assert inputs.prepare("a \nb  [1] c < d > [e f]", "<n>") == "a<n>b [1] c < d > [e f]"
+    assert inputs.TextRules("<n>").prepare("a \nb  [1] c < d > [e f]") == "a<n>b [1] c < d > [e f]"
 
 
 @pytest.mark.parametrize(
     ("substitute", "text"), [("<n>", "cat\ndog é"), (" fox ", "cat fox dog é")]
 )
 def test_decoding_stops_at_the_end_id_and_restores_marked_newlines(vocabulary, substitute, text):
-    ids = vocabulary.encode(inputs.prepare("cat\ndog é", substitute))
+    ids = vocabulary.encode(inputs.TextRules(substitute).prepare("cat\ndog é"))
     assert inputs.decode([*ids, 1, *ids, 0], vocabulary, substitute) == text
     assert inputs.decode(ids, vocabulary, substitute) == text
 

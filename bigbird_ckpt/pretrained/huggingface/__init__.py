@@ -1,1 +1,1 @@
-"""Hugging Face's format, in and out."""
+"""Hugging Face's format: its configs, tensors, tokenizers and generation settings."""

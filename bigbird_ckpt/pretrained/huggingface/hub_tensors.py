@@ -1,45 +1,75 @@
-"""Reads a Hugging Face model's safetensors, sharded or not. Pickles are never opened."""
+"""A Hugging Face model's tensors, read and written one at a time."""
 
 import contextlib
+import functools
+import json
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
 
 from bigbird_ckpt.files.hub import ModelFiles, read_json
+from bigbird_ckpt.pretrained.huggingface.torch_files import StoredTensor, list_torch_tensors
 
-WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_FILE, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
 
-_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ENTRY_BYTES = 120  # more than a tensor's entry in a safetensors header takes beside its name
 
 
-class Tensors:
-    """`shapes` lists the tensors, with `gamma` and `beta` under today's `weight` and `bias`."""
+class StoredTensors:
+    """The tensors of safetensors or PyTorch files, sharded or not. No file stays open or mapped.
+
+    Attributes:
+        shapes: Each tensor's shape, with `gamma` and `beta` under today's `weight` and `bias`.
+    """
 
     def __init__(self, files: ModelFiles) -> None:
-        self._places: dict[str, tuple[Path, str]] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in _shards(files):
-            with _opened(path) as file:
-                for key in file.keys():  # noqa: SIM118 (it is no mapping)
-                    name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key))
-                    self._places[name] = path, key
-                    self.shapes[name] = tuple(file.get_slice(key).get_shape())
+        self._origin = str(files)
+        self._tensors = {
+            re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name)): tensor
+            for name, tensor in _list_tensors(files).items()
+        }
+        self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
     def read(self, name: str) -> np.ndarray:
-        path, key = self._places[name]
-        with _opened(path) as file:
-            value = file.get_tensor(key)
+        """Returns a tensor's values, in float32 if they are stored in less."""
+        value = self._tensors[name].read()
         if value.dtype.kind in "iub":
-            raise ValueError(f"{key} in {path} is quantized ({value.dtype}); use the plain model.")
+            raise ValueError(
+                f"{name} in {self._origin} is quantized ({value.dtype}); use the plain model."
+            )
         return value.astype(np.float32) if value.dtype.itemsize < 4 else value
+
+    def are_equal(self, *names: str) -> bool:
+        """Tells whether tensors have the same values, by checksums if they are stored apart."""
+        apart = {self._tensors[name].place: name for name in names}.values()
+        sums = (zlib.crc32(np.ascontiguousarray(self.read(name)).data) for name in apart)
+        return len(apart) < 2 or len(set(sums)) == 1
+
+
+def _list_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
+    for name, list_file in ((WEIGHTS_FILE, _list_safetensors), (TORCH_FILE, list_torch_tensors)):
+        if whole := files.find(name):
+            return list_file(whole)
+        if index := files.find(f"{name}.index.json"):
+            places = read_json(index).get("weight_map")
+            shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+            if not shards or any(Path(shard).name != shard for shard in shards):
+                raise ValueError(
+                    f"{index} does not list files beside it; copy or download it again."
+                )
+            return {k: x for shard in shards for k, x in list_file(files.get(shard)).items()}
+    raise ValueError(
+        f"{files} has no {WEIGHTS_FILE} or {TORCH_FILE} that can be had; copy or download all of "
+        "the model's files."
+    )
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[safetensors.safe_open]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             yield file
@@ -49,19 +79,35 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _shards(files: ModelFiles) -> list[Path]:
-    if whole := files.find(WEIGHTS_FILE):
-        return [whole]
-    if index := files.find(f"{WEIGHTS_FILE}.index.json"):
-        places = read_json(index).get("weight_map")
-        names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
-        if not names or any(Path(name).name != name for name in names):
-            raise ValueError(f"{index} does not list files beside it; copy or download it again.")
-        return [files.get(name) for name in names]
-    if any(map(files.has, _PICKLES)):
-        raise ValueError(
-            f"{files} has its weights only as a pickle (pytorch_model.bin), which can run code and "
-            "is never opened here. If you trust it, load it with transformers, save_pretrained it "
-            "and give that folder; or name a revision with safetensors, as in NAME@refs/pr/1."
-        )
-    return [files.get(WEIGHTS_FILE)]  # raises, with the cause
+def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
+    def read(name: str) -> np.ndarray:
+        with _opened(path) as file:
+            return file.get_tensor(name)
+
+    with _opened(path) as file:
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    return {
+        name: StoredTensor(shape, functools.partial(read, name), (path, name))
+        for name, shape in shapes.items()
+    }
+
+
+def write_safetensors(path: Path, readers: Mapping[str, Callable[[], np.ndarray]]) -> None:
+    """Writes floating-point tensors, holding one at a time where the library would hold them all.
+
+    The header comes last, into room that was left for it. The format lets spaces fill the rest.
+    """
+    room = sum(len(json.dumps(name)) + _ENTRY_BYTES for name in readers) + _ENTRY_BYTES
+    room += -room % 8
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    with path.open("wb") as file:
+        first = file.seek(8 + room)
+        for name, read in readers.items():
+            value, start = read(), file.tell() - first
+            value = np.ascontiguousarray(value, f"<f{max(value.dtype.itemsize, 4)}")
+            offsets = [start, start + file.write(value.data)]
+            dtype = f"F{8 * value.itemsize}"
+            header[name] = {"dtype": dtype, "shape": value.shape, "data_offsets": offsets}
+            del value
+        file.seek(0)
+        file.write(room.to_bytes(8, "little") + json.dumps(header).encode().ljust(room))

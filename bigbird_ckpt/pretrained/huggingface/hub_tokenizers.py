@@ -1,92 +1,275 @@
 """A Hugging Face model's tokenizer files as a vocabulary, and back."""
 
+import json
+import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
-from sentencepiece import sentencepiece_model_pb2
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from bigbird_ckpt.files.hub import ModelFiles, read_json
 from bigbird_ckpt.files.writing import write_json
+from bigbird_ckpt.pretrained.huggingface.family import (
+    BERT_TEMPLATES,
+    ROBERTA_TEMPLATES,
+    Family,
+    Json,
+)
+from bigbird_ckpt.text.tokenization import (
+    SPACE_BEFORE_MARKUP,
+    Frame,
+    HubTokenizer,
+    SentencePieceModel,
+    sentencepiece_model,
+    with_roles,
+)
 from bigbird_ckpt.text.vocabulary import TOKENIZER_FILE, Vocabulary
 
-_SENTENCEPIECE = "spiece.model"
-_ROLES = {"start": "bos", "end": "eos"}  # where their word differs
+OPTIONS_FILE = "tokenizer_config.json"
+
+_log = logging.getLogger(__name__)
+_THEIR_ROLES = {"start": "bos", "end": "eos"}  # where their word differs
+_PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")  # which take a tokenizer.json as it is
+_WORDPIECE_TOKENS = {x: f"[{x.upper()}]" for x in ("pad", "unk", "cls", "sep", "mask")}
+_BYTE_PAIR_TOKENS = {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"}
+# Their options, and the fields of a BertNormalizer that they overrule.
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
-def read_tokenizer(files: ModelFiles) -> bytes | None:
-    """Returns what `Vocabulary` takes, or None if the model comes without a tokenizer."""
-    if whole := files.find(TOKENIZER_FILE):
-        return whole.read_bytes()
-    path = files.find("tokenizer_config.json")
-    options = read_json(path) if path else {}
-    if pieces := files.find(_SENTENCEPIECE):
-        if options.get("offset"):
-            raise ValueError(
-                f"The tokenizer of {files} shifts the ids of its {_SENTENCEPIECE}; save it as a "
-                f"{TOKENIZER_FILE} with transformers."
-            )
-        return pieces.read_bytes()
-    words, pairs, merges = map(files.find, ("vocab.txt", "vocab.json", "merges.txt"))
+def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -> bytes | None:
+    """Returns what `Vocabulary` takes, or None if the model has no tokenizer that we can build.
+
+    The result includes what the files beside the vocabulary say of it.
+    """
+    options = _read_options(files)
+    their_class = str(options.get("tokenizer_class") or "")
+    kind, whole = (
+        their_class.removesuffix("Fast").removesuffix("Tokenizer"),
+        files.find(TOKENIZER_FILE),
+    )
+    if not whole and kind and kind not in family.tokenizer_classes:
+        _log.warning("%s has a %s without a tokenizer.json, which is left out.", files, their_class)
+        return None
+    if options.get("truncation_side") == "left":
+        _log.warning("%s has truncation_side='left', which is not followed.", files)
+    if family.has_decoder and options.get("clean_up_tokenization_spaces"):
+        _log.warning("%s has clean_up_tokenization_spaces=True, which is not followed.", files)
+    has_types = params.get("type_vocab_size", 0) > 1
+    drops_types = has_types and not family.sees_token_types(options, head)
+    # BigBird's own files exchange the start and the end, which no encoder uses.
+    roles = _named_tokens(options, [*_WORDPIECE_TOKENS, *["end"] * family.has_decoder])
     try:
-        if words:
-            tokenizer = tokenizers.BertWordPieceTokenizer(
-                str(words),
-                lowercase=options.get("do_lower_case", True),
-                strip_accents=options.get("strip_accents"),
-                handle_chinese_chars=options.get("tokenize_chinese_chars", True),
-            )
-        elif pairs and merges:
-            prefix = options.get("add_prefix_space", False)
-            tokenizer = tokenizers.ByteLevelBPETokenizer(str(pairs), str(merges), prefix)
-            tokenizer.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
-            ends = [(token, tokenizer.token_to_id(token)) for token in ("</s>", "<s>")]
-            tokenizer.post_processor = tokenizers.processors.RobertaProcessing(
-                ends[0], ends[1], True, prefix
-            )
+        if whole:
+            found = _Parts(tokenizers.Tokenizer.from_buffer(whole.read_bytes()), {}, None)
+        elif family.sentencepiece_file and (path := files.find(family.sentencepiece_file)):
+            model = sentencepiece_model(path.read_bytes())
+            family.arrange_pieces(model, options)
+            named = {**family.special_tokens, **roles}
+            if not drops_types and _has_bigbirds_ids(model, path, named, options):
+                return path.read_bytes()
+            found = _Parts(_from_sentencepiece(model), family.special_tokens, family.templates)
+        elif (lists := _from_word_lists(files, roles)) is not None:
+            found = lists
         else:
             return None
+        tokenizer, roles = found.tokenizer, {**found.special_tokens, **roles}
+        _add_tokens(tokenizer, options)
+        if found.templates:
+            tokenizer.add_special_tokens(list(roles.values()))
+            special = [(piece, tokenizer.token_to_id(piece)) for piece in sorted({*roles.values()})]
+            single, pair = (template.format(**roles) for template in found.templates)
+            tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
+        if kind not in _PLAIN_CLASSES:
+            _apply_options(tokenizer, options)
+        return _serialized(tokenizer, roles, params["vocab_size"], drops_types)
     except Exception as error:  # which is what the library raises
         raise ValueError(f"Cannot read the tokenizer of {files} ({error}).") from error
-    return tokenizer.to_str().encode()
+
+
+class _Parts(NamedTuple):
+    """A tokenizer, with the special tokens and the templates that its files do not hold."""
+
+    tokenizer: tokenizers.Tokenizer
+    special_tokens: Mapping[str, str]
+    templates: tuple[str, str] | None
+
+
+def _read_options(files: ModelFiles) -> dict[str, Any]:
+    """Returns `tokenizer_config.json`, with what older folders keep in two further files."""
+
+    def read(name: str) -> dict[str, Any]:
+        path = files.find(name)
+        return read_json(path) if path else {}
+
+    options = read(OPTIONS_FILE)
+    if "added_tokens_decoder" in options:
+        return options
+    added = {str(index): {"content": x} for x, index in read("added_tokens.json").items()}
+    return options | read("special_tokens_map.json") | {"added_tokens_decoder": added}
+
+
+def _spelling(token: object) -> object:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _named_tokens(options: Json, roles: list[str]) -> dict[str, str]:
+    found = {
+        role: _spelling(options.get(f"{_THEIR_ROLES.get(role, role)}_token")) for role in roles
+    }
+    return {role: piece for role, piece in found.items() if isinstance(piece, str)}
+
+
+def _has_bigbirds_ids(
+    model: SentencePieceModel, path: Path, roles: Mapping[str, str], options: Json
+) -> bool:
+    """Tells whether SentencePiece itself can serve, as for a vocabulary of our own."""
+    if model != sentencepiece_model(path.read_bytes()) or not options.get("add_prefix_space", True):
+        return False
+    if any(int(index) >= len(model.pieces) for index in options["added_tokens_decoder"]):
+        return False
+    try:
+        return roles.items() <= Vocabulary(path.read_bytes()).special_pieces().items()
+    except ValueError:  # it is too small to have those ids
+        return False
+
+
+def _from_word_lists(files: ModelFiles, roles: Mapping[str, str]) -> _Parts | None:
+    """Builds BERT's tokenizer from `vocab.txt`, or RoBERTa's from `vocab.json` and `merges.txt`."""
+    if words := files.find("vocab.txt"):
+        model = models.WordPiece.from_file(str(words), unk_token=roles.get("unk", "[UNK]"))
+        tokenizer = tokenizers.Tokenizer(model)
+        tokenizer.normalizer = normalizers.BertNormalizer()
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        tokenizer.decoder = decoders.WordPiece()
+        return _Parts(tokenizer, _WORDPIECE_TOKENS, BERT_TEMPLATES)
+    pairs, merges = map(files.find, ("vocab.json", "merges.txt"))
+    if not (pairs and merges):
+        return None
+    tokenizer = tokenizers.Tokenizer(models.BPE.from_file(str(pairs), str(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return _Parts(tokenizer, _BYTE_PAIR_TOKENS, ROBERTA_TEMPLATES)
+
+
+def _add_tokens(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
+    """Adds the tokens that the options list and the vocabulary's own file lacks."""
+    further = options.get("additional_special_tokens") or options.get("extra_special_tokens") or ()
+    special = [*map(_spelling, further), *_named_tokens(options, [*_WORDPIECE_TOKENS]).values()]
+    present = tokenizer.get_added_tokens_decoder()
+    for index, entry in sorted((int(i), x) for i, x in options["added_tokens_decoder"].items()):
+        is_special = entry.get("special", entry["content"] in special)
+        fields = {name: entry.get(name, False) for name in ("single_word", "lstrip", "rstrip")}
+        fields |= {"special": is_special, "normalized": entry.get("normalized", not is_special)}
+        if index not in present:
+            tokenizer.add_tokens([tokenizers.AddedToken(entry["content"], **fields)])
+        if (actual := tokenizer.token_to_id(entry["content"])) != index:
+            raise ValueError(f"its files give {entry['content']!r} the ids {actual} and {index}")
+
+
+def _apply_options(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
+    """In `transformers`, these options come before what a `tokenizer.json` says."""
+    if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+        for option in _BERT_OPTIONS.keys() & options.keys():
+            setattr(tokenizer.normalizer, _BERT_OPTIONS[option], options[option])
+    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        own = tokenizer.pre_tokenizer.add_prefix_space
+        tokenizer.pre_tokenizer.add_prefix_space = bool(options.get("add_prefix_space", own))
+    elif options.get("add_prefix_space") is False and "\u2581" in "".join(
+        tokenizer.encode("a").tokens
+    ):
+        _log.warning("The tokenizer's add_prefix_space=False is not followed.")
+
+
+def _serialized(
+    tokenizer: tokenizers.Tokenizer, roles: Mapping[str, str], rows: int, drops_types: bool
+) -> bytes:
+    """`rows` is the size of the word table. Special tokens beyond it are left out."""
+    vocabulary = Vocabulary(tokenizer.to_str().encode())
+    if drops_types and tokenizer.post_processor is not None:
+        pair = vocabulary.pair_frame
+        untyped = Frame(pair.ids, tuple((0,) * len(ids) for ids in pair.ids), (0, 0))
+        tokenizer.post_processor = _processor(tokenizer, vocabulary.summary_frame, untyped)
+    content, usual = json.loads(tokenizer.to_str()), vocabulary.special_pieces()
+    for token in [x for x in content["added_tokens"] if x["special"] and x["id"] >= rows]:
+        content["added_tokens"].remove(token)
+        pieces = content["model"]["vocab"]
+        if isinstance(pieces, dict):
+            pieces.pop(token["content"], None)
+    known = {role: x for role, x in roles.items() if tokenizer.token_to_id(x) is not None}
+    return with_roles(content, {role: x for role, x in known.items() if usual.get(role) != x})
+
+
+def _processor(
+    tokenizer: tokenizers.Tokenizer, single: Frame, pair: Frame | None = None
+) -> processors.TemplateProcessing:
+    """Returns the post-processor that adds these frames."""
+
+    def template(frame: Frame) -> list[str]:
+        texts = [[-1 - index] for index in range(len(frame.text_types))]
+        words = {-1: "$A", -2: "$B"}
+        pairs = zip(*frame.around(*texts), strict=True)
+        return [f"{words.get(i) or tokenizer.id_to_token(i)}:{kind}" for i, kind in pairs]
+
+    ids = {i for frame in (single, pair or single) for part in frame.ids for i in part}
+    special = [(tokenizer.id_to_token(i), i) for i in sorted(ids)]
+    return processors.TemplateProcessing(template(single), pair and template(pair), special)
 
 
 def write_tokenizer(
-    vocabulary: Vocabulary, folder: Path, length: int, framed: bool, newline: str | None = None
+    vocabulary: Vocabulary, folder: Path, params: Json, has_decoder: bool, has_types: bool
 ) -> None:
     """Writes the files from which `transformers.AutoTokenizer` gives the ids that our tasks do.
 
-    An encoder's input is `framed` by [CLS] and [SEP]. A summarizer's has no special id.
-    `newline` is the run's `substitute_newline`.
+    Args:
+        vocabulary: The model's.
+        folder: Where to write.
+        params: The model's. They say how long a text may be, and how it is prepared.
+        has_decoder: Whether the model is a summarizer.
+        has_types: Whether the model's class in `transformers` takes token types.
     """
-    pieces = vocabulary.special_pieces()
-    if vocabulary.file_name == TOKENIZER_FILE:
-        tokenizer = tokenizers.Tokenizer.from_buffer(vocabulary.serialized)
+    serialized = vocabulary.serialized
+    if vocabulary.file_name != TOKENIZER_FILE:
+        serialized = (
+            _from_sentencepiece(sentencepiece_model(vocabulary.for_export())).to_str().encode()
+        )
+    tokenizer = HubTokenizer(serialized, "The vocabulary").for_transformers()
+    is_plain = has_decoder and params.get("text_rules", "upstream") == "upstream"
+    steps = []
+    if newline := params.get("substitute_newline"):
+        steps.append(normalizers.Replace("\n", newline))
+    if is_plain:
+        steps.append(normalizers.Replace(tokenizers.Regex(SPACE_BEFORE_MARKUP), ""))
+    if steps:
+        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([*steps, *own])
+    if has_decoder:
+        frame = Frame.of_text() if is_plain else vocabulary.summary_frame
+        tokenizer.post_processor = _processor(tokenizer, frame)
     else:
-        tokenizer = _from_sentencepiece(vocabulary.serialized)
-        tokenizer.add_special_tokens(list(pieces.values()))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    if newline:
-        steps = [tokenizers.normalizers.Replace("\n", newline), tokenizer.normalizer]
-        tokenizer.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
-    if not framed:
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("$A")
-    elif tokenizer.post_processor is None:
-        ends = [(pieces[role], vocabulary.special(role)) for role in ("sep", "cls")]
-        tokenizer.post_processor = tokenizers.processors.BertProcessing(ends[0], ends[1])
+        frame = Frame.of_text([vocabulary.special("cls")], [vocabulary.special("sep")])
+        tokenizer.post_processor = _processor(tokenizer, frame, vocabulary.pair_frame)
     (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_str().encode())
-    options = {f"{_ROLES.get(role, role)}_token": piece for role, piece in pieces.items()}
-    options |= {"tokenizer_class": "PreTrainedTokenizerFast"}
-    more = {"model_max_length": length, "split_special_tokens": True}
-    write_json(folder / "tokenizer_config.json", {**options, **more})
+    pieces = vocabulary.special_pieces()
+    options = {
+        **{f"{_THEIR_ROLES.get(role, role)}_token": piece for role, piece in pieces.items()},
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": params["max_encoder_length"],
+        "model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
+        "split_special_tokens": True,
+    }
+    write_json(folder / OPTIONS_FILE, options)
 
 
-def _from_sentencepiece(serialized: bytes) -> tokenizers.Tokenizer:
+def _from_sentencepiece(proto: SentencePieceModel) -> tokenizers.Tokenizer:
     """`transformers` would take any SentencePiece model of a BigBird for a unigram model."""
-    proto = sentencepiece_model_pb2.ModelProto.FromString(serialized)  # type: ignore[attr-defined]
     trained, cleaning = proto.trainer_spec, proto.normalizer_spec
-    model: Any
+    model: models.Model
     if trained.model_type == trained.BPE:
         scores = {p.piece: p.score for p in proto.pieces if p.type == p.NORMAL}
         merges = [
@@ -95,7 +278,7 @@ def _from_sentencepiece(serialized: bytes) -> tokenizers.Tokenizer:
             for cut in range(1, len(piece))
             if piece[:cut] in scores and piece[cut:] in scores
         ]
-        model = tokenizers.models.BPE(
+        model = models.BPE(
             {p.piece: index for index, p in enumerate(proto.pieces)},
             merges,
             unk_token=proto.pieces[trained.unk_id].piece,
@@ -104,17 +287,20 @@ def _from_sentencepiece(serialized: bytes) -> tokenizers.Tokenizer:
         )
     else:
         table = [(p.piece, p.score) for p in proto.pieces]
-        model = tokenizers.models.Unigram(table, trained.unk_id, trained.byte_fallback)
-    tokenizer, normalizers = tokenizers.Tokenizer(model), tokenizers.normalizers
-    steps: list[Any] = []
+        model = models.Unigram(table, trained.unk_id, trained.byte_fallback)
+    tokenizer = tokenizers.Tokenizer(model)
+    steps: list[normalizers.Normalizer] = []
     if cleaning.precompiled_charsmap:
         steps += [normalizers.Precompiled(cleaning.precompiled_charsmap)]
     if cleaning.remove_extra_whitespaces:
         steps += [normalizers.Replace(tokenizers.Regex(r"\A +| +\z| (?= )"), "")]
     steps += [normalizers.Prepend(" ")] * cleaning.add_dummy_prefix
     tokenizer.normalizer = normalizers.Sequence(steps)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="never")
-    decoders = tokenizers.decoders
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
-    tokenizer.add_tokens([p.piece for p in proto.pieces if p.type == p.USER_DEFINED])
+    tokenizer.add_special_tokens(
+        [p.piece for p in proto.pieces if p.type in (p.CONTROL, p.UNKNOWN)]
+    )
+    if trained.model_type == trained.BPE:  # a unigram model finds these by their scores
+        tokenizer.add_tokens([p.piece for p in proto.pieces if p.type == p.USER_DEFINED])
     return tokenizer

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from bigbird_ckpt.files.writing import check_replaceable, write_folder, write_json
 from bigbird_ckpt.layers import lora
-from bigbird_ckpt.pretrained.huggingface import adapters, hub_export
+from bigbird_ckpt.pretrained import hub_export
+from bigbird_ckpt.pretrained.huggingface import adapters
 from bigbird_ckpt.recompute.replay.context import recomputation_switch
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Task

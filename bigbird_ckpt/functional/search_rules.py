@@ -1,0 +1,111 @@
+"""The settings of a search, and the limits that they put on the next id."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+_CHOICES = {
+    "search_rules": ("upstream", "huggingface"),
+    "early_stopping": ("false", "true", "never"),
+}
+_LEAST = {"beam_size": 1, "min_decoder_length": 0, "no_repeat_ngram_size": 0}
+_IDS = ("forced_first_id", "forced_last_id")
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchRules:
+    """The keys of `params` that steer a search. The flags of the same names explain them."""
+
+    beam_size: int
+    alpha: float
+    search_rules: str = "upstream"
+    early_stopping: str = "false"
+    min_decoder_length: int = 0
+    no_repeat_ngram_size: int = 0
+    repetition_penalty: float = 1.0
+    forced_first_id: int | None = None
+    forced_last_id: int | None = None
+
+    @classmethod
+    def from_params(cls, params: Mapping[str, Any]) -> "SearchRules":
+        """Picks and checks the keys. `params` also has `vocab_size`."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        given = {name: params[name] for name in names if name in params}
+        if "early_stopping" in given:
+            given["early_stopping"] = str(given["early_stopping"]).lower()
+        rules = cls(**given)
+        for name in _IDS:
+            index = getattr(rules, name)
+            if index is not None and index not in range(params["vocab_size"]):
+                raise ValueError(
+                    f"{name} must be below vocab_size ({params['vocab_size']}), not {index!r}."
+                )
+        return rules
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Integral) or int(value) < least:
+                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.")
+        if not isinstance(self.alpha, numbers.Real) or not math.isfinite(self.alpha):
+            raise ValueError(f"alpha must be a finite number, not {self.alpha!r}.")
+        penalty = self.repetition_penalty
+        if not isinstance(penalty, numbers.Real) or not 0 < penalty < math.inf:
+            raise ValueError(f"repetition_penalty must be a number above 0, not {penalty!r}.")
+        for name, known in _CHOICES.items():
+            if (value := getattr(self, name)) not in known:
+                raise ValueError(f"{name} must be one of {', '.join(known)}, not {value!r}.")
+
+    def restricted(
+        self, scores: tf.Tensor, history: tf.Tensor, position: tf.Tensor, end_id: int
+    ) -> tf.Tensor:
+        """Returns the next id's scores with repeats penalized and forbidden ids at minus infinity.
+
+        Args:
+            scores: Logits or log-probabilities, (batch, beams, vocabulary).
+            history: The start id and then room for every id, (batch, beams, 1 + length).
+            position: The number of ids that have been chosen so far.
+            end_id: The id that ends a sequence.
+        """
+        size, places = scores.shape[-1], tf.range(history.shape[-1])
+        is_past = tf.broadcast_to(places <= position, tf.shape(history))
+        if (penalty := self.repetition_penalty) != 1:
+            lowered = tf.where(scores < 0, scores * penalty, scores / penalty)
+            scores = tf.where(_marked(history, is_past, size), lowered, scores)
+        if count := self.no_repeat_ngram_size:
+            # An earlier id would repeat an n-gram if the ids before it are the latest ones.
+            repeats = is_past & (places >= count - 1)
+            for back in range(1, count):
+                latest = tf.gather(history, [tf.maximum(position + 1 - back, 0)], axis=2)
+                repeats &= tf.gather(history, tf.maximum(places - back, 0), axis=2) == latest
+            scores = tf.where(_marked(history, repeats, size), _never(scores), scores)
+        if self.min_decoder_length > 1:
+            is_early = (tf.range(size) == end_id) & (position + 1 < self.min_decoder_length)
+            scores = tf.where(is_early, _never(scores), scores)
+        last = history.shape[-1] - 2
+        for forced, place in ((self.forced_first_id, 0), (self.forced_last_id, last)):
+            if forced is not None:
+                only = tf.where(
+                    tf.range(size) == forced, tf.zeros([], scores.dtype), _never(scores)
+                )
+                scores = tf.where(position == place, only, scores)
+        return scores
+
+
+def _never(scores: tf.Tensor) -> tf.Tensor:
+    return tf.constant(-math.inf, scores.dtype)
+
+
+def _marked(ids: tf.Tensor, counts: tf.Tensor, size: int) -> tf.Tensor:
+    """Tells for each id below `size` whether a beam has it in a place that `counts`."""
+    batch, beams, _ = keras.ops.shape(ids)
+    rows = tf.reshape(tf.range(batch * beams), [batch, beams, 1])
+    found = tf.math.unsorted_segment_sum(
+        tf.cast(counts, tf.int32), rows * size + ids, batch * beams * size
+    )
+    return tf.reshape(found, [batch, beams, size]) > 0

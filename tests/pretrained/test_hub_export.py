@@ -1,0 +1,125 @@
+"""What an export in Hugging Face's format holds, and what is refused."""
+
+import json
+import tracemalloc
+from pathlib import Path
+
+import keras
+import numpy as np
+import psutil
+import pytest
+import safetensors.numpy
+
+from bigbird_ckpt import BertModel, from_pretrained, save_pretrained
+from bigbird_ckpt.pretrained.hub_export import tensor_names
+from bigbird_ckpt.text.vocabulary import Vocabulary
+
+MODELS = Path(__file__).parents[1] / "fixtures/huggingface"
+
+
+def config_of(folder, name="config.json"):
+    return json.loads((folder / name).read_text())
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "big_bird", "answerer", "bart"])
+def test_an_export_has_the_tensors_and_settings_that_came_in(name, token_model, tmp_path):
+    if name == "answerer":
+        model = token_model(MODELS / name, "qa_outputs")
+    else:
+        model = from_pretrained(MODELS / name, None if name == "bart" else "classifier")
+    save_pretrained(model, tmp_path)
+    folders = tmp_path, MODELS / name
+    ours, theirs = (safetensors.numpy.load_file(f / "model.safetensors") for f in folders)
+    assert ours.keys() == theirs.keys() >= {*tensor_names(model).values()}
+    for key in theirs.keys() - ({"bert.pooler.weight", "bert.pooler.bias"}):
+        unused_rows = 2 * ("position" in key and name in ("roberta", "bart"))
+        np.testing.assert_array_equal(ours[key][unused_rows:], theirs[key][unused_rows:], key)
+    ours, theirs = map(config_of, folders)
+    ours.pop("problem_type", None)
+    assert {key: theirs.get(key) for key in ours} == ours
+
+
+def test_generation_settings_go_back(tmp_path):
+    save_pretrained(from_pretrained(MODELS / "bart"), tmp_path)
+    ours, theirs = (config_of(x, "generation_config.json") for x in (tmp_path, MODELS / "bart"))
+    assert ours.pop("repetition_penalty") == 1 and ours["max_length"] == 13
+    assert {key: theirs.get(key) for key in ours} == ours
+
+
+def test_labels_and_the_problem_go_back(copied, token_model, tmp_path):
+    folder = copied("bert", problem_type="multi_label_classification")
+    save_pretrained(from_pretrained(folder, "classifier"), tmp_path / "out")
+    assert config_of(tmp_path / "out")["problem_type"] == "multi_label_classification"
+    save_pretrained(token_model(MODELS / "tagger", "tagger"), tmp_path / "out")
+    assert config_of(tmp_path / "out")["id2label"] == config_of(MODELS / "tagger")["id2label"]
+
+
+def test_a_plain_answering_head_goes_back_inside_bigbirds(token_model, tmp_path, assert_same):
+    model, ids = (
+        token_model(MODELS / "big_bird", "qa_outputs", layer_norm_epsilon=1e-5),
+        np.arange(4, 40)[None],
+    )
+    save_pretrained(model, tmp_path)
+    again = token_model(tmp_path, "qa_outputs")
+    assert again.expand and not model.expand
+    assert_same(again(ids), model(ids), 1e-4)
+
+
+def test_tensor_names_are_by_whole_path():
+    names = tensor_names(from_pretrained(MODELS / "bart", lora_rank=2))
+    query = "bart/decoder/layer_0/attention/encdec/query"
+    assert names[f"{query}/kernel"] == "model.decoder.layers.0.encoder_attn.q_proj.weight"
+    assert f"{query}/lora_a" not in names
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "changes", "message"),
+    [
+        ("bert", "classifier", {"pooling": "mean"}, "--pooling=first"),
+        ("big_bird", None, {"pattern_length": "input"}, "--pattern_length=document"),
+        ("big_bird", None, {"attention_rules": "upstream", "max_encoder_length": 600}, "rules=hug"),
+        ("distilbert", "classifier", {"max_encoder_length": 1024}, "--pooler_act=gelu_erf"),
+        ("bart", None, {"max_encoder_length": 1024}, "no post-norm .* --export_format=saved_model"),
+    ],
+)
+def test_an_export_that_would_disagree_is_refused(tmp_path, name, task, changes, message):
+    with pytest.raises(ValueError, match=message):
+        save_pretrained(from_pretrained(MODELS / name, task, **changes), tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["head", "classifier"])
+def test_a_custom_head_is_not_dropped(tmp_path, name):
+    ids = keras.Input([9], dtype="int32")
+    pooled = from_pretrained(MODELS / "bert")(ids)[1]
+    with pytest.raises(ValueError, match=f"no place for {name}/kernel.*only its BertModel"):
+        save_pretrained(keras.Model(ids, keras.layers.Dense(2, name=name)(pooled)), tmp_path)
+
+
+def test_a_second_export_keeps_only_the_users_own_files(copied, tmp_path):
+    out, bert = tmp_path / "out", from_pretrained(MODELS / "bert")
+    save_pretrained(from_pretrained(MODELS / "bart"), out, Vocabulary.train(["a b"], 512))
+    (out / "README.md").write_text("Mine")
+    save_pretrained(bert, out)
+    names = {"README.md", "bigbird_ckpt.json", "config.json", "model.safetensors"}
+    assert {path.name for path in out.iterdir()} == names
+    (out / "vocab.txt").touch()
+    with pytest.raises(ValueError, match="vocab.txt would be read as part"):
+        save_pretrained(bert, out)
+    with pytest.raises(ValueError, match="in the way"):
+        save_pretrained(bert, copied("bert"))
+
+
+def test_exporting_and_loading_hold_one_tensor_at_a_time(tmp_path):
+    sizes = {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": 6, "vocab_size": 99}
+    model = BertModel(sizes | {"max_encoder_length": 64, "max_position_embeddings": 64})
+    tracemalloc.start()
+    try:
+        save_pretrained(model, tmp_path)
+        exporting = tracemalloc.get_traced_memory()[1]
+        loaded = from_pretrained(tmp_path)
+        loading = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert max(exporting, loading) < 4 * loaded.count_params() / 3
+    assert not any(str(tmp_path) in mapped.path for mapped in psutil.Process().memory_maps())
