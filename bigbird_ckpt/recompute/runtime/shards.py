@@ -69,11 +69,12 @@ def _local(variable: keras.Variable) -> Sequence[tf.Variable]:
 def assign_whole(variable: keras.Variable, value: np.ndarray) -> None:
     """Gives each of this process's ranks its slice of `value`."""
     sharding = sharding_of(variable)
+    if sharding is None and value.nbytes >= _LARGE and len(_local(variable)) == 1:
+        # TensorFlow copies the array, so the old value goes first, or there would be three.
+        for new in (np.zeros(0, variable.dtype), value.astype(variable.dtype, copy=False)):
+            tf.raw_ops.AssignVariableOp(resource=_local(variable)[0].handle, value=tf.constant(new))
+        return
     if sharding is None:
-        if value.nbytes >= _LARGE and len(_local(variable)) == 1:
-            # TensorFlow copies the array, so the old value goes first, or there would be three.
-            empty = tf.zeros([0], variable.dtype)
-            tf.raw_ops.AssignVariableOp(resource=_local(variable)[0].handle, value=empty)
         variable.assign(value)
         return
     slices = np.split(value.astype(variable.dtype), sharding.ranks.size, sharding.axis)
