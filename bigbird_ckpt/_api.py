@@ -1,9 +1,12 @@
 """The public names. Importing them also registers our layers for Keras' loaders."""
 
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
+from bigbird_ckpt.optimizers.adam_8bit import AdamW8bit
 from bigbird_ckpt.plan import MemoryPlan, plan_memory
+from bigbird_ckpt.pretrain import model as _registers_pretraining  # noqa: F401
 from bigbird_ckpt.pretrained.hub_export import save_pretrained
 from bigbird_ckpt.pretrained.loading import load_weights
+from bigbird_ckpt.pretrained.peft_export import save_adapter
 from bigbird_ckpt.pretrained.sources import load_vocabulary
 from bigbird_ckpt.recompute.layers.check import (
     RecomputeReport,
@@ -23,11 +26,14 @@ from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout, stateless_
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.tiling.vocabulary_loss import vocabulary_loss
 from bigbird_ckpt.tasks import from_pretrained
+from bigbird_ckpt.text_models.models import MaskedLanguageModel, Summarizer, TextClassifier
 from bigbird_ckpt.training.stepping.strategies import MultiWorkerStrategy
 
 __all__ = [
+    "AdamW8bit",
     "BertModel",
     "BudgetError",
+    "MaskedLanguageModel",
     "MemoryPlan",
     "MultiWorkerStrategy",
     "Recompute",
@@ -37,6 +43,8 @@ __all__ = [
     "RecomputeReport",
     "RecomputedLayers",
     "RecomputingDropout",
+    "Summarizer",
+    "TextClassifier",
     "Tiled",
     "TransformerModel",
     "add_gradient_recomputation",
@@ -50,6 +58,7 @@ __all__ = [
     "plan_memory",
     "recomputation_report",
     "recompute_grad",
+    "save_adapter",
     "save_pretrained",
     "stateless_dropout",
     "vocabulary_loss",

@@ -130,13 +130,19 @@ class ClassifierTask(PredictingTask):
         has_types = types and self.settings.model.type_vocab_size > 1
         return model(ids, training=training, segment_ids=types[0] if has_types else None)[1]
 
-    def loss(self, model: Classifier, batch: Batch) -> tf.Tensor:
+    def loss(self, model: Classifier, batch: Batch, training: bool = True) -> tf.Tensor:
+        return self.loss_and_outputs(model, batch, training)[0]
+
+    def loss_and_outputs(
+        self, model: Classifier, batch: Batch, training: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Classes have their weights only in training."""
         ids, targets, *types = batch
-        outputs, labels = (
-            self._outputs(model, ids, *types, training=True),
-            self.problem.labels_of(targets),
-        )
-        return tf.reduce_mean(self.problem.losses(outputs, labels, self._weights))
+        outputs = self._outputs(model, ids, *types, training=training)
+        weights = self._weights if training else ()
+        return tf.reduce_mean(
+            self.problem.losses(outputs, self.problem.labels_of(targets), weights)
+        ), outputs
 
     def score(self, model: Classifier, batch: Batch) -> dict[str, tf.Tensor]:
         ids, targets, *types = batch

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from bigbird_ckpt.config import flag_parsing, flag_table
+from bigbird_ckpt.config import flag_parsing, flag_table, model_flags
 from bigbird_ckpt.config.flag_table import GROUPS, TASKS, Flag
 from bigbird_ckpt.core import flags
 
@@ -39,7 +39,7 @@ class Command:
 # The flags of a run that `predict` may set otherwise.
 PREDICTION_OVERRIDES = (
     *("text_column", "text_pair_column", "encoding", "max_encoder_length", "eval_batch_size"),
-    *("precision", "beam_size", "alpha", "max_decoder_length"),
+    *("precision", "max_decoder_length", *(flag.name for flag in model_flags.SEARCH)),
 )
 
 # fmt: off

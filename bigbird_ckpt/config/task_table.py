@@ -100,6 +100,7 @@ TASKS = {
             "separate_decoder_positions",
             "use_logits_bias",
             "start_id",
+            "text_rules",
         ),
     ),
     "pretraining": TaskEntry(

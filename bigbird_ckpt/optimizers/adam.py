@@ -25,7 +25,8 @@ def _numbers(
 ) -> dict[str, tf.Tensor]:
     first, second = optimizer.beta_1, optimizer.beta_2
     betas = {"beta_1": first, "beta_2": second, "rest_1": 1 - first, "rest_2": 1 - second}
-    return {name: keras.ops.convert_to_tensor(x, dtype) for name, x in (betas | more).items()}
+    tensors = {n: tf.convert_to_tensor(x, dtype_hint=dtype) for n, x in (betas | more).items()}
+    return {name: tf.cast(x, dtype) for name, x in tensors.items()}
 
 
 def _biases(optimizer: keras.optimizers.Optimizer) -> tuple[tf.Tensor, tf.Tensor]:

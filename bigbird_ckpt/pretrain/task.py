@@ -46,9 +46,9 @@ class PretrainingTask(Task):
     def make_model(self) -> PretrainingModel:
         return PretrainingModel(self.settings.params)
 
-    def loss(self, model: PretrainingModel, batch: Batch) -> tf.Tensor:
+    def loss(self, model: PretrainingModel, batch: Batch, training: bool = True) -> tf.Tensor:
         given = Features(*batch)
-        hidden, pooled = model(*batch[:3], training=True)
+        hidden, pooled = model(*batch[:3], training=training)
         losses = model.masked_lm.losses_at(hidden, given.masked_lm_ids)
         words = weighted_mean(losses, given.masked_lm_weights)
         if model.next_sentence is None:

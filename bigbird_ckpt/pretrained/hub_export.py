@@ -39,7 +39,7 @@ from bigbird_ckpt.text.vocabulary import TOKENIZER_FILE, Vocabulary
 
 FORMAT_VERSION = 1
 
-_MARK = "bigbird_ckpt.json"
+MARK = "bigbird_ckpt.json"
 # What only some exports have. An earlier export's must not stay beside the new weights.
 _OPTIONAL_FILES = (TOKENIZER_FILE, hub_tokenizers.OPTIONS_FILE, GENERATION_FILE)
 # What `transformers` would read along with an export, and what we never write.
@@ -57,8 +57,8 @@ _HEAD_WEIGHTS = {
 
 def check(model: keras.layers.Layer, folder: Path) -> None:
     """Raises `ValueError` unless `save_pretrained` would take these."""
-    _Export.of(model)
-    check_replaceable(folder, _MARK)
+    Export.of(model)
+    check_replaceable(folder, MARK)
     for name in _FOREIGN_FILES:
         if (folder / name).exists():
             raise ValueError(
@@ -81,38 +81,11 @@ def save_pretrained(
     """
     target = local_path(folder, "folder").absolute()
     check(model, target)
-    export = _Export.of(model)
-    backbone, family, config = export.backbone, export.family, export.config_json(vocabulary)
-    with write_folder(target, _OPTIONAL_FILES) as partial:
-        write_safetensors(partial / WEIGHTS_FILE, export.tensors())
-        write_json(partial / "config.json", config)
-        write_json(partial / _MARK, {"format_version": FORMAT_VERSION})
-        if family.has_decoder:
-            rules = SearchRules.from_params(backbone.params)
-            write_json(partial / GENERATION_FILE, generation_config(backbone.config, rules))
-        if vocabulary is not None:
-            has_types = config.get("type_vocab_size", 0) > 1
-            hub_tokenizers.write_tokenizer(
-                vocabulary, partial, backbone.params, family.has_decoder, has_types
-            )
-
-
-def tensor_names(model: keras.layers.Layer) -> dict[str, str]:
-    """Returns, by `variable.path`, the name that each weight has in the model's export.
-
-    LoRA's own weights are left out, as is a pooler that the class in `transformers` lacks. A
-    weight that their class has twice, as a coupled decoder's, is listed under its last name.
-
-    Raises:
-        ValueError: If the model cannot be exported.
-    """
-    export = _Export.of(model)
-    found = ((export.own_path(path), name) for path, name in export.names)
-    return {scoped(export.scope, path): name for path, name in found if path is not None}
+    Export.of(model).write(target, vocabulary)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Export:
+class Export:
     """A model, with the family and the head under which `transformers` computes the same."""
 
     backbone: BigBirdModel
@@ -122,8 +95,8 @@ class _Export:
     readers: Readers  # by their paths without the scope
 
     @classmethod
-    def of(cls, model: keras.layers.Layer) -> "_Export":
-        backbone, readers = backbone_of(model), weight_readers(model)
+    def of(cls, model: keras.layers.Layer, merges_lora: bool = True) -> "Export":
+        backbone, readers = backbone_of(model), weight_readers(model, merges_lora)
         scope, config = scope_of(readers), _effective_config(backbone)
         found = (head for head, path in _HEAD_WEIGHTS.items() if scoped(scope, path) in readers)
         head = GENERATOR if len(backbone.stacks) > 1 else next(found, NO_HEAD)
@@ -146,6 +119,22 @@ class _Export:
     @functools.cached_property
     def names(self) -> list[tuple[str, str]]:
         return self.family.names(self.backbone.config, self.head)
+
+    def write(self, target: Path, vocabulary: Vocabulary | None) -> None:
+        """Writes the folder, which replaces an earlier export only once it is whole."""
+        backbone, family, config = self.backbone, self.family, self.config_json(vocabulary)
+        with write_folder(target, _OPTIONAL_FILES) as partial:
+            write_safetensors(partial / WEIGHTS_FILE, self.tensors())
+            write_json(partial / "config.json", config)
+            write_json(partial / MARK, {"format_version": FORMAT_VERSION})
+            if family.has_decoder:
+                rules = SearchRules.from_params(backbone.params)
+                write_json(partial / GENERATION_FILE, generation_config(backbone.config, rules))
+            if vocabulary is not None:
+                has_types = config.get("type_vocab_size", 0) > 1
+                hub_tokenizers.write_tokenizer(
+                    vocabulary, partial, backbone.params, family.has_decoder, has_types
+                )
 
     def _check_pooler(self) -> None:
         config, paths = self.backbone.config, dict(self.names)

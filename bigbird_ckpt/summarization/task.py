@@ -74,10 +74,10 @@ class SummarizationTask(PredictingTask):
         is_learned = self.settings.model.use_bias or self.settings.model.separate_decoder_positions
         return super().is_frozen(path) or (path == _PEGASUS_POSITIONS and not is_learned)
 
-    def loss(self, model: keras.layers.Layer, batch: Batch) -> tf.Tensor:
+    def loss(self, model: keras.layers.Layer, batch: Batch, training: bool = True) -> tf.Tensor:
         document, summary = batch
         return loss.mean_over_tokens(
-            loss.token_losses(model, document, summary, True), summary, model.config.pad_id
+            loss.token_losses(model, document, summary, training), summary, model.config.pad_id
         )
 
     def counts(self, batch: Batch) -> int:

@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from bigbird_ckpt.config import flag_table, task_table
+from bigbird_ckpt.config import flag_table, model_flags, task_table
 from bigbird_ckpt.config.flag_table import GIVEN, names_in
 from bigbird_ckpt.config.settings import Params
 from bigbird_ckpt.pretrained.archive import Archive
@@ -111,7 +111,8 @@ def check_same_run(checkpoint: Archive, task: str, params: Params) -> None:
         fixed += ["optimizer", "num_frozen_layers"]
         free += [*names_in("Optimization", "Dropout and initialization", own.group), "seed"]
         free += ["precision", "init_checkpoint", "replicas"]
-        free = [name for name in free if name not in ("eval_batch_size", "beam_size", "alpha")]
+        harmless = ["eval_batch_size", *(flag.name for flag in model_flags.SEARCH)]
+        free = [name for name in free if name not in harmless]
     if conflicts := changed(fixed if saved["task"] == task else ["task"]):
         raise ValueError(
             f"{checkpoint.path} was trained with {conflicts}; "

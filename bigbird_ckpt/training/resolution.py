@@ -82,7 +82,7 @@ def resolve(kind: type[Task], params: Params, folder: Path) -> Job:
         _log.info("Training a vocabulary on %s.", train)
         vocabulary = Vocabulary.train(kind.texts(train, params), params["vocab_size"])
     start = checkpoint or source
-    params = _with_vocabulary(params, vocabulary, start.params.get("vocab_size") if start else None)
+    params = with_vocabulary(params, vocabulary, start.params.get("vocab_size") if start else None)
     task = kind({**params, "vocab_model_file": str(folder / vocabulary.file_name)})
     if checkpoint and not params["num_train_epochs"]:  # or else the steps are not yet known
         inheritance.check_same_run(checkpoint, kind.name, params)
@@ -144,16 +144,22 @@ def _find_records(
     return train, validation, validation if is_validated else split(kind.eval_split)
 
 
+def with_length(task: Task, steps: int) -> Task:
+    """Returns the task for a run of this many steps, with the warm-up that its share comes to."""
+    params, warmup = task.settings.params, task.settings.optimizer.num_warmup_steps
+    if params["warmup_ratio"] is not None and "num_warmup_steps" not in params[GIVEN]:
+        warmup = int(params["warmup_ratio"] * steps)
+    return task.updated(num_train_steps=steps, num_warmup_steps=warmup)
+
+
 def _with_steps(task: Task, examples: int) -> tuple[Task, int]:
     """Turns epochs and shares into steps. Also returns the number of steps in an epoch."""
     own, params = task.settings.optimizer, task.settings.params
     per_step = own.train_batch_size * own.gradient_accumulation_steps * params["replicas"]
-    per_epoch, steps, warmup = -(-examples // per_step), own.num_train_steps, own.num_warmup_steps
+    per_epoch, steps = -(-examples // per_step), own.num_train_steps
     if own.num_train_epochs and "num_train_steps" not in params[GIVEN]:
         steps = math.ceil(own.num_train_epochs * per_epoch)
-    if params["warmup_ratio"] is not None and "num_warmup_steps" not in params[GIVEN]:
-        warmup = int(params["warmup_ratio"] * steps)
-    task = task.updated(num_train_steps=steps, num_warmup_steps=warmup)
+    task = with_length(task, steps)
     if own.num_train_epochs:
         flags = " ".join(f"--{n}={task.settings.params[n]}" for n in _SHOWN if n in params)
         _log.info("Fine-tuning with %s (%d steps in an epoch).", flags, per_epoch)
@@ -184,7 +190,7 @@ def _existing_vocabulary(
     return given or own
 
 
-def _with_vocabulary(params: Params, vocabulary: Vocabulary, rows: int | None) -> dict[str, Any]:
+def with_vocabulary(params: Params, vocabulary: Vocabulary, rows: int | None) -> dict[str, Any]:
     """Sets the size and the special ids. `rows` is the size of the word table to be loaded."""
     if rows is not None and len(vocabulary) > rows:
         raise ValueError(

@@ -118,9 +118,10 @@ class Task(abc.ABC):
     def make_model(self) -> keras.layers.Layer:
         """Returns a model whose weights exist and have distinct paths."""
 
-    def build_model(self) -> keras.layers.Layer:
-        """Seeds Python, NumPy and Keras, and makes the model at the chosen precision."""
-        keras.utils.set_random_seed(self.settings.run.seed)
+    def build_model(self, seeds: bool = True) -> keras.layers.Layer:
+        """Makes the model at the chosen precision. First it `seeds` Python, NumPy and Keras."""
+        if seeds:
+            keras.utils.set_random_seed(self.settings.run.seed)
         before = keras.config.dtype_policy()
         keras.config.set_dtype_policy(self.settings.memory.precision)
         try:
@@ -150,8 +151,8 @@ class Task(abc.ABC):
         return [weight for weight in model.trainable_weights if not self.is_frozen(weight.path)]
 
     @abc.abstractmethod
-    def loss(self, model: keras.layers.Layer, batch: Batch) -> tf.Tensor:
-        """Returns a batch's mean training loss in float32, or a vector of means to be added up."""
+    def loss(self, model: keras.layers.Layer, batch: Batch, training: bool = True) -> tf.Tensor:
+        """Returns a batch's mean loss in float32, or a vector of means to be added up."""
 
     def counts(self, batch: Batch) -> int | Sequence[int]:
         """Returns how many terms each mean of `loss` has, so that batches can be averaged."""

@@ -55,10 +55,9 @@ class Specimen:
         one = {"num_hidden_layers": 1, "num_decoder_layers": 1, **RecomputePolicy().to_params()}
 
         def build() -> keras.layers.Layer:  # in a thread of its own, where Keras' policy stays
-            keras.config.set_dtype_policy(settings.memory.precision)
             devices = settings.devices
             with simulated_rank(devices.tensor_parallel_size, devices.distribute_saved_activations):
-                return task.updated(**one).make_model()
+                return task.updated(**one).build_model(seeds=False)
 
         model = calibration.run_isolated(build)
         self.backbone = pressure.backbone(task, model)

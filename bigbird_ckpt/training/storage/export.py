@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.files.writing import check_replaceable, write_folder, write_json
 from bigbird_ckpt.layers import lora
-from bigbird_ckpt.pretrained import hub_export
-from bigbird_ckpt.pretrained.huggingface import adapters
+from bigbird_ckpt.pretrained import hub_export, peft_export
 from bigbird_ckpt.recompute.replay.context import recomputation_switch
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Task
@@ -27,7 +26,7 @@ def check(task: Task, model: keras.layers.Layer, run_folder: Path) -> None:
     if kind == "saved_model":
         check_replaceable(run_folder / _FOLDERS[kind], f"{_EXTRA}/{_MANIFEST}")
     else:
-        hub_export.check(model, run_folder / _FOLDERS[kind])
+        (peft_export if kind == "peft" else hub_export).check(model, run_folder / _FOLDERS[kind])
 
 
 def export(
@@ -40,7 +39,7 @@ def export(
     if kind == "huggingface":
         hub_export.save_pretrained(model, folder, vocabulary)
     elif kind == "peft":
-        adapters.save_adapter(model, folder, vocabulary)
+        peft_export.save_adapter(model, folder, vocabulary)
     else:
         lora.merge_lora(model)
         manifest = {"format_version": FORMAT_VERSION, "task": task.name, "step": step}

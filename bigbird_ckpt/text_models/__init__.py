@@ -1,0 +1,1 @@
+"""Each task as a `keras.Model` that takes strings."""

@@ -1,0 +1,77 @@
+"""Texts and targets in memory, as the records that a task reads."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bigbird_ckpt.data.records import Record
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """Records whose fields have a task's own names.
+
+    Attributes:
+        inputs: For each record a string, a tuple in the order of `input_names`, or a dictionary.
+        targets: For each record the value of `target_name`, or None for no targets.
+    """
+
+    inputs: Sequence[Any]
+    input_names: Sequence[str]
+    targets: Sequence[Any] | None = None
+    target_name: str = ""
+
+    @classmethod
+    def of(cls, x: Any, y: Any, input_names: Sequence[str], target_name: str = "") -> "Rows":
+        """Takes lists, arrays, tensors, pandas columns, or a finite `tf.data.Dataset`."""
+        if isinstance(x, tf.data.Dataset):
+            x, y = _unpacked(x)
+        if isinstance(x, str | bytes):
+            raise TypeError("x is one string; give a list of documents.")
+        inputs, targets = _listed(x), None if y is None else _listed(y)
+        if targets is not None and len(targets) != len(inputs):
+            raise ValueError(f"x has {len(inputs)} documents, but y has {len(targets)} targets.")
+        if not inputs:
+            raise ValueError("x has no documents; add some.")
+        return cls(inputs, input_names, targets, target_name)
+
+    def __iter__(self) -> Iterator[Record]:
+        for index, row in enumerate(self.inputs):
+            values = row if isinstance(row, list | tuple) else [row]
+            if not isinstance(row, Mapping) and len(values) != len(self.input_names):
+                raise ValueError(
+                    f"x[{index}] has {len(values)} part(s), but the model reads "
+                    f"{', '.join(self.input_names)}."
+                )
+            fields = [
+                *(
+                    row.items()
+                    if isinstance(row, Mapping)
+                    else zip(self.input_names, values, strict=True)
+                )
+            ]
+            fields += [] if self.targets is None else [(self.target_name, self.targets[index])]
+            yield Record(fields, f"x[{index}]", {name: [name] for name in self.input_names})
+
+    def __str__(self) -> str:
+        return "x"
+
+
+def _listed(values: Any) -> list[Any]:
+    if hasattr(values, "columns"):  # a data frame, whose rows become dictionaries
+        return values.to_dict("records")
+    values = values.numpy() if tf.is_tensor(values) else values
+    return [x.tolist() if isinstance(x, np.generic | np.ndarray) else x for x in values]
+
+
+def _unpacked(data: tf.data.Dataset) -> tuple[list[Any], list[Any] | None]:
+    if data.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("The dataset never ends; leave out its repeat().")
+    is_batched = tf.nest.flatten(data.element_spec)[0].shape.rank
+    rows = list((data.unbatch() if is_batched else data).as_numpy_iterator())
+    if not isinstance(data.element_spec, tuple):
+        return rows, None
+    return [row[0] for row in rows], [row[1] for row in rows]
