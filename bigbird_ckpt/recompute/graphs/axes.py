@@ -191,5 +191,5 @@ _RULES: dict[str, _Rule] = {
     "Broadcast": _broadcast,
     "Contraction": _contraction,
     "Counting": lambda node, rank: _aligned(rank, []),
-    "Uniform": lambda node, rank: _aligned(rank, []),
+    "Mask": lambda node, rank: _aligned(rank, []),
 }

@@ -121,5 +121,7 @@ class Computation:
 
     def size_sources(self, values: Iterable[Value]) -> list[Value]:
         """Lists the tensors from whose shapes the sizes of these values are read."""
-        sizes = [s for v in values for s in (*v.shape, *np.ravel(v.entries)) if s is not None]
+        sizes = [
+            s for v in values for s in (*v.shape, *(() if v.entries is None else v.entries.flat))
+        ]
         return list({self.sources[symbol][0]: None for s in sizes for symbol in s.symbols})

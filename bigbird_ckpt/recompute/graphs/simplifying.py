@@ -6,7 +6,7 @@
 | Reshaped | Reshape, ExpandDims, Squeeze, and a Slice of everything |
 | Contraction | A matrix product or einsum, together with the transpositions around it |
 | Counting | The cumulative sum of a constant, from which Keras makes its causal masks |
-| Uniform | The random numbers of stock dropout |
+| Mask | Uniform random numbers that are compared with a rate, as in stock dropout |
 """
 
 import string
@@ -21,6 +21,13 @@ _MATRIX_PRODUCTS = {
     "MatMul": ("transpose_a", "transpose_b"),
     "BatchMatMulV2": ("adj_x", "adj_y"),
     "BatchMatMulV3": ("adj_x", "adj_y"),
+}
+# Whether each is `>` rather than `>=`, and whether it is the negation of that.
+_COMPARISONS = {
+    "GreaterEqual": (False, False),
+    "Greater": (True, False),
+    "Less": (False, True),
+    "LessEqual": (True, True),
 }
 _PHILOX = ([tf.random.Algorithm.PHILOX.value], [tf.random.Algorithm.AUTO_SELECT.value])
 
@@ -51,9 +58,12 @@ def simplify(node: Node, result: tf.Tensor) -> Shape | None:
             axis = x[1].entries.item().factor % len(x[0].shape)  # type: ignore[union-attr]
             node.attrs = {"axis": axis, "first": int(not node.attrs["exclusive"].b)}
             node.type, node.inputs, shape = "Counting", step, x[0].shape
-    elif node.type == "StatelessRandomUniformV2" and x[3].integers() in _PHILOX:
-        if (shape := _sizes(x[0])) is not None:
-            node.type, node.inputs = "Uniform", x[1:]
+    elif node.type == "StatelessRandomUniformV2":
+        shape = _sizes(x[0])
+    elif node.type in _COMPARISONS and not x[1].shape and (draw := _uniform_draw(x[0])):
+        is_strict, is_inverted = _COMPARISONS[node.type]
+        node.attrs = {"is_strict": is_strict, "is_inverted": is_inverted}
+        node.type, node.inputs, shape = "Mask", [*draw.inputs[1:3], x[1]], draw.outputs[0].shape
     elif result.dtype.is_floating:
         _as_contraction(node, result)
     return shape
@@ -61,6 +71,24 @@ def simplify(node: Node, result: tf.Tensor) -> Shape | None:
 
 def _sizes(value: Value) -> Shape | None:
     return None if value.entries is None else tuple(value.entries.flat)
+
+
+def _scalar(value: Value) -> float | None:
+    node = value.node
+    if node.type == "Sub" and _scalar(node.inputs[1]) == 0:
+        return _scalar(node.inputs[0])
+    is_scalar = node.type == "Const" and not value.shape
+    return float(tf.make_ndarray(node.attrs["value"].tensor)) if is_scalar else None
+
+
+def _uniform_draw(value: Value) -> Node | None:
+    """Returns the op behind a `tf.random.stateless_uniform` from 0 to 1 that Philox draws."""
+    for op_type, neutral in (("AddV2", 0), ("Mul", 1)):
+        if value.node.type == op_type and _scalar(value.node.inputs[1]) == neutral:
+            value = value.node.inputs[0]
+    node = value.node
+    is_philox = node.type == "StatelessRandomUniformV2" and node.inputs[3].integers() in _PHILOX
+    return node if is_philox and _sizes(node.inputs[0]) is not None else None
 
 
 def _reshaped(node: Node, result: tf.Tensor) -> Shape | None:

@@ -166,7 +166,8 @@ class _Divider:
             try:
                 return follow(list(axes), [part_of(y, axes)], expand)
             except Blocked as blocked:
-                old, inner, mended = blocked.dimension, blocked.inner, {}
+                old, inner = blocked.dimension, blocked.inner
+                mended: dict[Dimension, int] = {}
                 sizes = [old.size.divided_by(inner) or ONE, inner] if inner else []
                 for dimension, axis in axes.items():
                     split = [Dimension(size, old.is_position) for size in sizes]

@@ -63,7 +63,7 @@ def _may_attend(operation: keras.Operation) -> bool:
 
 def _is_pairwise(tensor: keras.KerasTensor) -> bool:
     """Tells whether a tensor looks like a bias for the scores, which T5's blocks hand on."""
-    shape = tensor.shape or ()
+    shape = list(tensor.shape or ())
     return len(shape) > 3 and shape[-1] == shape[-2] and "float" in tensor.dtype
 
 

@@ -119,7 +119,7 @@ def program_for(
 
 def _is_long(x: tf.Tensor) -> bool:
     """Tells whether the scores for this input may be large, even without a backward pass."""
-    batch, *rest = [*(x.shape if x.shape.rank else ()), 1]
+    batch, *rest = (x.shape.as_list() if x.shape.rank else []) + [1]
     length = tf.TensorShape(rest[:-2] or rest[:1]).num_elements()
     return length is None or (batch or 1) * length**2 >= _MANY_PAIRS
 

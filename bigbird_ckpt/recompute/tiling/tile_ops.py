@@ -4,15 +4,16 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Size, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import Cut, Dimension, Loop, Part, Step
-from bigbird_ckpt.recompute.tiling.random_runs import uniform_run
+from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 
-Number = int | tf.Tensor  # a tensor if it is unknown while tracing
+Number: TypeAlias = int | tf.Tensor  # a tensor if it is unknown while tracing
 
 
 def multiply(numbers: Iterable[Number]) -> Number:
@@ -88,7 +89,8 @@ class Window:
             axes.append((self._size(total.divided_by(block) or ONE), block))
             axes.append((self._spans[dimension][1], total := stride))
         axes.append((self._size(total), ONE))
-        known, terms = np.zeros([1] * len(axes), np.int32), []
+        known = np.zeros([1] * len(axes), np.int32)
+        terms: list[Number] = []
         for place, (count, stride) in enumerate(axes):
             shape, step = [-1 if a == place else 1 for a in range(len(axes))], self._size(stride)
             if isinstance(count, int) and (count == 1 or isinstance(step, int)):
@@ -164,8 +166,10 @@ class Window:
             case "Counting":
                 counts = self.positions(part, node.attrs["axis"]) + node.attrs["first"]
                 return [tf.broadcast_to(tf.cast(counts, dtype) * x[0], self.shape(part))]
-            case "Uniform":
-                return [_reshaped(self._uniform(part, x), self.shape(part))]
+            case "Mask":
+                mask = Mask(x[0], x[1], x[2], node.attrs["is_strict"], self._like_xla)
+                reached = _reshaped(self._draw(part, mask), self.shape(part))
+                return [~reached if node.attrs["is_inverted"] else reached]
             case "MatrixBandPart":
                 below = self.positions(part, -2) - self.positions(part, -1)
                 lower, upper = (tf.cast(width, tf.int32) for width in x[1:])
@@ -182,7 +186,7 @@ class Window:
             return tf.constant(sizes, value.dtype, value.entries.shape)
         return tf.cast(tf.reshape(tf.stack(sizes), value.entries.shape), value.dtype)
 
-    def _uniform(self, part: Part, state: list[tf.Tensor]) -> tf.Tensor:
+    def _draw(self, part: Part, mask: Mask) -> tf.Tensor:
         if not (cuts := self.cuts(part)):
             starts, count, is_aligned = tf.zeros([1], tf.int64), multiply(self.shape(part)), True
         else:  # Along the innermost cut the tile's rows adjoin.
@@ -192,12 +196,12 @@ class Window:
             is_aligned = part.stride(cuts[-1]).factor % 4 == 0
 
         def run(start: tf.Tensor) -> tf.Tensor:
-            return uniform_run(state, part.value.dtype, start, count, is_aligned, self._like_xla)
+            return mask.run(start, count, is_aligned)
 
         starts = tf.reshape(starts, [-1])
         if starts.shape == [1]:
             return run(starts[0])
-        return tf.map_fn(run, starts, fn_output_signature=part.value.dtype)
+        return tf.map_fn(run, starts, fn_output_signature=tf.bool)
 
     def _contract(self, step: Step, x: list[tf.Tensor]) -> tf.Tensor:
         """Computes an einsum as one matrix product, in the order that needs no transposition."""

@@ -4,12 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from keras import layers, ops
 
 from bigbird_ckpt.recompute.tiling import blocks, tile_ops
-from bigbird_ckpt.recompute.tiling.random_runs import uniform_run
 
 pytestmark = pytest.mark.filterwarnings("error:Tiled recomputation")
 WIDTH, HEADS, LENGTH = 8, 2, 11
@@ -206,23 +203,3 @@ def test_attention_over_the_two_axes_of_an_image(compare_tiled, uncompiled):
         return Calling(lambda m, x: m.attend(x, x), attend=attend)
 
     assert compare_tiled(make, [normal(2, 3, 5, WIDTH)], tile_size=10)[0].attentions == 1
-
-
-@settings(max_examples=25)
-@given(
-    st.sampled_from([tf.float16, tf.bfloat16, tf.float32, tf.float64]),
-    st.integers(0, 40),
-    st.booleans(),
-)
-def test_any_run_of_a_uniform_tensor_can_be_drawn_alone(dtype, start, like_xla):
-    whole, run = DRAWS[like_xla](dtype, tf.constant(start, tf.int64), like_xla)
-    np.testing.assert_array_equal(run, whole[start : start + 9])
-
-
-def draw(dtype, start, like_xla):
-    state = [*tf.raw_ops.StatelessRandomGetKeyCounter(seed=[3, 4]), 3]
-    whole = tf.reshape(tf.random.stateless_uniform([2, 5, 5], [3, 4], dtype=dtype), [-1])
-    return whole, uniform_run(state, dtype, start, 9, False, like_xla)
-
-
-DRAWS = {like_xla: tf.function(draw, jit_compile=like_xla) for like_xla in (False, True)}
