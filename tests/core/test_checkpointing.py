@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bigbird_ckpt import RecomputingDropout
@@ -55,12 +55,14 @@ def test_same_weights_masks_and_gradients(options, compiled, plain, assert_same)
     assert not np.allclose(plain[1][0][0], plain[2][0][0])  # dropout is on
 
 
+@pytest.mark.slow
 def test_same_under_auto_clustering(passes_alone):
     chosen = "test_same_weights_masks_and_gradients and function"
     assert passes_alone(__file__, "-k", chosen, auto_clustered=True) == 2
 
 
-@settings(max_examples=2)
+@pytest.mark.slow
+@settings(max_examples=4)
 @given(
     attention=st.sampled_from(["block_sparse", "original_full", "simulated_sparse"]),
     norm=st.sampled_from(["prenorm", "postnorm"]),
@@ -69,12 +71,21 @@ def test_same_under_auto_clustering(passes_alone):
     tile=st.integers(1, 70),
     skip=st.booleans(),
 )
-@example(attention="original_full", norm="prenorm", length=37, batch=3, tile=10, skip=False)
-@example(attention="simulated_sparse", norm="postnorm", length=100, batch=2, tile=24, skip=True)
-@example(attention="block_sparse", norm="prenorm", length=100, batch=2, tile=17, skip=True)
 def test_any_tile_size_gives_the_plain_result(
     assert_same, attention, norm, length, batch, tile, skip
 ):
+    test_odd_tile_sizes(assert_same, attention, norm, length, batch, tile, skip)
+
+
+@pytest.mark.parametrize(
+    ("attention", "norm", "length", "batch", "tile", "skip"),
+    [
+        ("original_full", "prenorm", 37, 3, 10, False),
+        ("simulated_sparse", "postnorm", 100, 2, 24, True),
+        ("block_sparse", "prenorm", 100, 2, 17, True),
+    ],
+)
+def test_odd_tile_sizes(assert_same, attention, norm, length, batch, tile, skip):
     params = PARAMS | {"attention_type": attention, "norm_type": norm, "skip_padding": skip}
     params |= {"max_encoder_length": 100, "block_size": 8, "num_hidden_layers": 1}
     rng = np.random.default_rng(length)

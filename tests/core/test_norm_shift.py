@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import Recompute
-from bigbird_ckpt.core.encoder import EncoderStack, PostnormEncoderLayer
+from bigbird_ckpt.core.decoder import PostnormDecoderLayer, PrenormDecoderLayer
+from bigbird_ckpt.core.encoder import EncoderStack, PostnormEncoderLayer, PrenormEncoderLayer
 from bigbird_ckpt.layers import norm_shift
 
 PARAMS = {
@@ -73,6 +74,22 @@ class Squaring(PostnormEncoderLayer):
     def call(self, layer_input, from_mask=None, to_mask=None, training=None, recompute=None):
         masks = {"from_mask": from_mask, "to_mask": to_mask}
         return super().call(layer_input, **masks, training=training, recompute=recompute) ** 2
+
+
+def test_only_a_class_that_sets_the_marker_itself_is_shifted():
+    class Inheriting(PostnormEncoderLayer):
+        pass
+
+    class Marked(PostnormEncoderLayer):
+        norm_may_shift = True
+
+    kinds = (PostnormEncoderLayer, PrenormEncoderLayer, Inheriting, Marked)
+    layers = [kind("original_full", 8, 16, num_attention_heads=2) for kind in kinds]
+    layers += [
+        kind(8, 16, num_attention_heads=2) for kind in (PostnormDecoderLayer, PrenormDecoderLayer)
+    ]
+    shifted = [norm_shift.can_shift(layer, layer.second_layer_norm) for layer in layers]
+    assert shifted == [True, False, False, True, True, False]
 
 
 def subclass(layers):

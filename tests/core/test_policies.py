@@ -21,6 +21,7 @@ PARAMS = {
     "max_decoder_length": 10,
     "max_position_embeddings": 24,
     "initializer_range": 0.3,
+    "activation_dropout_prob": 0.2,
     "skip_padding": True,
 }
 RNG = np.random.default_rng(0)
@@ -70,6 +71,14 @@ def plain():
 @example(policy=RecomputePolicy(modules="core_attn,mlp,layernorm"))
 def test_any_policy_gives_the_plain_loss_and_gradients(plain, assert_same, policy):
     assert_same(accumulate(policy.to_params()), plain)
+
+
+def test_dropout_inside_the_feed_forward_applies():
+    keras.utils.set_random_seed(1)
+    others = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    model = TransformerModel(PARAMS | others)
+    losses = [model.token_losses(IDS[0], TARGETS[0], training=x) for x in (False, False, True)]
+    assert np.array_equal(losses[0], losses[1]) and not np.allclose(losses[0], losses[2], atol=1e-3)
 
 
 @pytest.mark.parametrize("mode", ["function", pytest.param("jit", marks=pytest.mark.slow)])

@@ -16,7 +16,18 @@ from bigbird_ckpt.functional.random_plans import random_blocks
 
 REFERENCE = pathlib.Path(__file__).parents[1] / "fixtures" / "reference"
 CASES = sorted(path.name for path in REFERENCE.iterdir() if path.is_dir())
-ENCODERS = [case for case in CASES if not case.startswith("seq2seq")]
+SEQ2SEQ = [case for case in CASES if case.startswith("seq2seq")]
+ENCODERS = [case for case in CASES if case not in SEQ2SEQ]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def with_tiles(cases, quick):
+    """Each case plain and checkpointed. The latter compiles, so all but one of those are slow."""
+    tiled = [(case, True) if case == quick else slow(case, True) for case in cases]
+    return [*((case, False) for case in cases), *tiled]
 
 
 def test_random_tables_equal_upstreams():
@@ -67,8 +78,9 @@ def build(case, params, io):
     return layers, model.encoder, real, run
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("case", ENCODERS)
+@pytest.mark.parametrize(
+    ("case", "checkpointing"), with_tiles(ENCODERS, "bert_block_sparse_padded")
+)
 def test_outputs_and_gradients_match(case, checkpointing):
     params = json.loads((REFERENCE / case / "config.json").read_text())
     io = dict(np.load(REFERENCE / case / "io.npz"))
@@ -112,8 +124,7 @@ def seq2seq(case, **options):
     return model, dict(np.load(REFERENCE / case / "io.npz"))
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("case", sorted({*CASES} - {*ENCODERS}))
+@pytest.mark.parametrize(("case", "checkpointing"), with_tiles(SEQ2SEQ, "seq2seq_postnorm"))
 def test_seq2seq_outputs_and_gradients_match(case, checkpointing):
     model, io = seq2seq(case, use_gradient_checkpointing=checkpointing)
     ids, targets = io["input_ids"], io["target_ids"]
@@ -136,7 +147,9 @@ def test_seq2seq_outputs_and_gradients_match(case, checkpointing):
         check_gradients_and_tables(tape.gradient(loss, weights), model.encoder, io)
 
 
-@pytest.mark.parametrize("case", sorted({*CASES} - {*ENCODERS}))
+@pytest.mark.parametrize(
+    "case", ["seq2seq_prenorm", "seq2seq_postnorm", slow("seq2seq_postnorm_coupled")]
+)
 def test_searches_match(case):
     model, io = seq2seq(case)
     alphas = {"beam_ids": model.params["alpha"], "beam_ids_alpha_0": 0, "beam_ids_alpha_2": 2}
