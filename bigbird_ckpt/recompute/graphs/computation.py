@@ -91,7 +91,7 @@ class Node:
         is_constant: Whether its results are small and follow from constants and shapes alone.
     """
 
-    index: int
+    index: float
     type: str
     name: str
     inputs: list[Value]

@@ -12,6 +12,7 @@
 import string
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import ONE, Node, Size, Value, product
@@ -149,3 +150,19 @@ def _as_contraction(node: Node, result: tf.Tensor) -> None:
                 terms[number] = "".join(terms[number][place] for place in places)
                 node.inputs[number] = maker.inputs[0]
         node.type, node.labels = "Contraction", (terms[0], terms[1], terms[2])
+
+
+def transpose_operand(node: Node, number: int, order: list[int]) -> Node:
+    """Has a contraction read one input through a new transposition, which is returned."""
+    x, labels = node.inputs[number], list(node.labels)
+    axes = Node(x.node.index, "Entries", node.name, [], {}, is_constant=True)
+    entries = np.array([Size(axis) for axis in order], object)
+    axes.outputs = [Value(axes, tf.int32, (Size(len(order)),), entries)]
+    made = Node(x.node.index + 0.5, "Transpose", node.name, [x, *axes.outputs], {})
+    made.links = [{0: axis} for axis in order]
+    made.outputs = [Value(made, x.dtype, tuple(x.shape[a] for a in order), is_activation=True)]
+    node.inputs[number], labels[number] = made.outputs[0], "".join(labels[number][a] for a in order)
+    node.labels = labels[0], labels[1], labels[2]
+    for link in (link for link in node.links if link and number in link):
+        link[number] = order.index(link[number])
+    return made

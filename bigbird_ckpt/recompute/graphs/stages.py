@@ -28,6 +28,7 @@ from bigbird_ckpt.recompute.graphs.cuts import (
     part_of,
 )
 from bigbird_ckpt.recompute.graphs.reading import contracted_scores
+from bigbird_ckpt.recompute.graphs.simplifying import transpose_operand
 
 _WORTH_A_NOTE = 2**16  # entries
 
@@ -63,7 +64,7 @@ def _mixes(node: Node) -> NotTileable:
 def divide(computation: Computation) -> Stages:
     """Finds the loops for any block. Raises `NotTileable` if its scores would exist whole."""
     divider = _Divider(computation)
-    for node in computation.nodes:
+    for node in list(computation.nodes):
         if (number := contracted_scores(node)) is not None:
             divider.add_attention(node, number)
     divider.provide(computation.outputs)
@@ -126,7 +127,11 @@ class _Divider:
             for label in sorted(kept, key=lambda label: label not in values)
         }
         loop = self._scores_loop(y, axes)
-        self.add(loop)
+        for step in (step for step in loop.steps if step.node.type == "Contraction"):
+            for place, part in enumerate(step.inputs):
+                if part in loop.reads and part.value.is_activation and not part.has_positions:
+                    self._store_with_keys_last(step.node, place, part)
+        self.add(loop := self._scores_loop(y, axes))
         self.stages.attended.append(y)
         keys = product(
             size
@@ -140,6 +145,24 @@ class _Divider:
             is_made = part.value.node.type not in ("Input", "Const") and part.value is not y
             if is_made and part not in operands and not part.value.is_scores:
                 self._note(f"the result of its {part.value.node}", part.value)
+
+    def _store_with_keys_last(self, node: Node, number: int, part: Part) -> None:
+        """Has keys or values laid out head by head, with their longest axis last.
+
+        A tile then reads one contiguous block, and its gradient needs no transposition.
+        """
+        x, cut = part.value, {cut.axis for cut in part.cuts}
+
+        def place(axis: int) -> tuple[int, ...]:
+            size = x.shape[axis]
+            return (0,) if axis in cut else (1, len(size.symbols), size.factor)
+
+        order = sorted(range(len(x.shape)), key=place)
+        if order != sorted(order) and x not in self._whole:
+            transposition = transpose_operand(node, number, order)
+            nodes = self.stages.computation.nodes
+            nodes.insert(nodes.index(node), transposition)
+            self._readers[x] = self._readers[x] - {node} | {transposition}
 
     def _note(self, what: str, value: Value) -> None:
         if (product(value.shape).known or _WORTH_A_NOTE) >= _WORTH_A_NOTE:
