@@ -8,12 +8,14 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.config.model import head_size
+from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.functional import decoding, primitives
+from bigbird_ckpt.functional.arguments import ActivationLike, Index, TensorLike
 from bigbird_ckpt.functional.layer_math import CROSS, LayerSpec, prefixed
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.layers.base import constructor_arguments
-from bigbird_ckpt.layers.caches import TakesCache, opened
+from bigbird_ckpt.layers.caches import TakesCache, callers_cache
 from bigbird_ckpt.layers.norm_shift import Shifted
 from bigbird_ckpt.layers.stack import Stack
 from bigbird_ckpt.layers.transformer import TransformerLayer
@@ -35,8 +37,11 @@ __all__ = [
     "create_self_attention_mask",
 ]
 
+# What every layer reads: the encoder's output, the causal mask and the encoder's mask.
+_Context = tuple[tf.Tensor, TensorLike | None, TensorLike | None]
 
-def create_self_attention_mask(length: Any) -> tf.Tensor:
+
+def create_self_attention_mask(length: Index) -> tf.Tensor:
     """Returns float32 (1, 1, length, length), with ones on and below the diagonal."""
     places = tf.range(length)
     return tf.cast(places[:, None] >= places, tf.float32)[None, None]
@@ -55,7 +60,7 @@ class DecoderLayer(TakesCache, TransformerLayer):
         self,
         hidden_size: int = 768,
         intermediate_size: int = 3072,
-        intermediate_act_fn: Any = primitives.gelu,
+        intermediate_act_fn: ActivationLike = primitives.gelu,
         attention_probs_dropout_prob: float = 0.0,
         hidden_dropout_prob: float = 0.1,
         initializer_range: float = 0.02,
@@ -71,7 +76,9 @@ class DecoderLayer(TakesCache, TransformerLayer):
     ) -> None:
         super().__init__(constructor_arguments(locals()), name, **kwargs)
 
-        def attention(path: str, twin: Any = None) -> MultiHeadedAttentionLayer:
+        def attention(
+            path: str, twin: MultiHeadedAttentionLayer | None = None
+        ) -> MultiHeadedAttentionLayer:
             return MultiHeadedAttentionLayer(
                 "original_full",
                 num_attention_heads,
@@ -86,7 +93,7 @@ class DecoderLayer(TakesCache, TransformerLayer):
             )
 
         with self.own_scope():
-            self._add_parts(attention("attention/self", twin and twin.attn_layer), twin)
+            self._add_parts(attention("attention/self", twin.attn_layer if twin else None), twin)
             self.cross_attn_layer = attention("attention/encdec")
             self.cross_projection_layer = self._dense(
                 "attention/encdec_output", hidden_size, hidden_size, use_bias
@@ -114,10 +121,10 @@ class DecoderLayer(TakesCache, TransformerLayer):
         self,
         layer_input: tf.Tensor,
         encoder_outputs: tf.Tensor,
-        self_attention_mask: Any = None,
-        attention_mask: Any = None,
-        cache: Any = None,
-        decode_i: Any = None,
+        self_attention_mask: TensorLike | None = None,
+        attention_mask: TensorLike | None = None,
+        cache: Tensors | None = None,
+        decode_i: Index | None = None,
         training: bool | None = None,
         recompute: LayerPlan | Shifted | None = None,
     ) -> tf.Tensor:
@@ -128,7 +135,7 @@ class DecoderLayer(TakesCache, TransformerLayer):
         """
         self._check_input("layer_input", layer_input)
         self._check_input("encoder_outputs", encoder_outputs)
-        cache = opened(cache, decode_i)
+        cache = callers_cache(cache, decode_i)
         keys = layer_input if cache is None else tf.transpose(cache["k"], [0, 2, 1, 3])
         cross_masks = [attention_mask]
         if attention_mask is not None and attention_mask.shape[1:3] == [1, 1]:
@@ -182,7 +189,7 @@ class DecoderStack(TakesCache, Stack):
         params: Mapping[str, Any],
         name: str = "decoder",
         *,
-        encoder: Any = None,
+        encoder: EncoderStack | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(params, name, **kwargs)
@@ -210,7 +217,7 @@ class DecoderStack(TakesCache, Stack):
                 )
                 for index in range(config.decoder_layers)
             ]
-            self.layer_norm = encoder.layer_norm if twins else self._new_norm()
+            self.layer_norm = encoder.layer_norm if encoder and twins else self._new_norm()
 
     def workload(self, size: costs.Size, measured_at: costs.Size | None = None) -> Workload:
         """Describes a step for the planner."""
@@ -220,11 +227,11 @@ class DecoderStack(TakesCache, Stack):
     def call(
         self,
         decoder_inputs: tf.Tensor,
-        self_attention_mask: Any,
+        self_attention_mask: TensorLike | None,
         encoder_outputs: tf.Tensor,
-        encoder_mask: Any = None,
-        cache: Any = None,
-        decode_i: Any = None,
+        encoder_mask: TensorLike | None = None,
+        cache: dict[str, Tensors] | None = None,
+        decode_i: Index | None = None,
         training: bool | None = None,
         policy: RecomputePolicy | None = None,
     ) -> tf.Tensor:
@@ -238,20 +245,22 @@ class DecoderStack(TakesCache, Stack):
         if encoder_mask is not None:
             real = self._real_tokens("encoder_mask", encoder_mask, encoder_outputs)
             encoder_mask = real[:, None, None, :]
-        caches = opened(cache, decode_i)
+        caches = callers_cache(cache, decode_i)
         if caches is not None:
             policy = RecomputePolicy()
         shapes = [encoder_outputs.shape, decoder_inputs.shape]
         policy = policy or costs.definite_policy(self, shapes, training)
         layers, trains = self.decoder_layers, is_training({"training": training})
 
-        def call(index: int, plan: LayerPlan | Shifted, x: tf.Tensor, context: Any) -> tf.Tensor:
+        def call(
+            index: int, plan: LayerPlan | Shifted, x: tf.Tensor, context: _Context
+        ) -> tf.Tensor:
             own = None if caches is None else caches[f"layer_{index}"]
             return layers[index](
                 x, *context, cache=own, decode_i=decode_i, training=training, recompute=plan
             )
 
-        def relay(context: Any) -> Any:
+        def relay(context: _Context) -> _Context:
             return accumulating_gradient(context[0]), *context[1:]
 
         context = (encoder_outputs, self_attention_mask, encoder_mask)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.config.model import head_size
 from bigbird_ckpt.functional import primitives
+from bigbird_ckpt.functional.arguments import ActivationLike, TensorLike
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.layers.base import constructor_arguments
@@ -20,6 +21,7 @@ from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan
 from bigbird_ckpt.recompute.replay.context import is_training
 from bigbird_ckpt.recompute.runtime.internals import unconverted
+from bigbird_ckpt.recompute.tiling.tiles import Tensors
 
 __all__ = [
     "EncoderStack",
@@ -44,7 +46,7 @@ class EncoderLayer(TransformerLayer):
         attention_type: str,
         hidden_size: int = 768,
         intermediate_size: int = 3072,
-        intermediate_act_fn: Any = primitives.gelu,
+        intermediate_act_fn: ActivationLike = primitives.gelu,
         attention_probs_dropout_prob: float = 0.0,
         hidden_dropout_prob: float = 0.1,
         initializer_range: float = 0.02,
@@ -89,11 +91,11 @@ class EncoderLayer(TransformerLayer):
     def call(
         self,
         layer_input: tf.Tensor,
-        attention_mask: Any = None,
-        band_mask: Any = None,
-        from_mask: Any = None,
-        to_mask: Any = None,
-        input_blocked_mask: Any = None,
+        attention_mask: TensorLike | None = None,
+        band_mask: TensorLike | None = None,
+        from_mask: TensorLike | None = None,
+        to_mask: TensorLike | None = None,
+        input_blocked_mask: TensorLike | None = None,
         training: bool | None = None,
         recompute: LayerPlan | Shifted | None = None,
     ) -> tf.Tensor:
@@ -168,7 +170,7 @@ class EncoderStack(Stack):
     def call(
         self,
         encoder_inputs: tf.Tensor,
-        encoder_inputs_mask: Any = None,
+        encoder_inputs_mask: TensorLike | None = None,
         training: bool | None = None,
         policy: RecomputePolicy | None = None,
     ) -> tf.Tensor:
@@ -180,7 +182,7 @@ class EncoderStack(Stack):
         policy = policy or costs.definite_policy(self, [encoder_inputs.shape], training)
         layers, trains = self.encoder_layers, is_training({"training": training})
 
-        def call(index: int, plan: LayerPlan | Shifted, x: tf.Tensor, masks: Any) -> tf.Tensor:
+        def call(index: int, plan: LayerPlan | Shifted, x: tf.Tensor, masks: Tensors) -> tf.Tensor:
             return layers[index](x, **masks, training=training, recompute=plan)
 
         return self._run(layers, call, encoder_inputs, masks, policy, trains, real)

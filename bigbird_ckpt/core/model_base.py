@@ -1,6 +1,6 @@
 """What `BertModel` and `TransformerModel` have in common: embeddings and an encoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -14,6 +14,7 @@ from bigbird_ckpt.config.model import (
 )
 from bigbird_ckpt.config.model_defaults import get_default_config
 from bigbird_ckpt.core.encoder import EncoderStack
+from bigbird_ckpt.functional.arguments import Index, TensorLike
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.layers.base import ScopedLayer, within_length
 from bigbird_ckpt.layers.embeddings import EmbeddingLayer
@@ -26,7 +27,9 @@ from bigbird_ckpt.recompute.runtime.internals import sublayers
 
 
 class BigBirdModel(ScopedLayer):
-    """A model of at most 512 tokens attends fully.
+    """Embeddings and an encoder, with the rules for their lengths.
+
+    A model of at most 512 tokens attends fully.
 
     A longer sparse one rounds its length up to whole blocks; an input of exactly
     `max_encoder_length` tokens then gives an output of the rounded length, as in upstream. Every
@@ -78,7 +81,9 @@ class BigBirdModel(ScopedLayer):
         parts = self._policy.for_stacks(self.layer_counts)
         return [dict(self.params) | part.to_params() for part in parts]
 
-    def _stack_policies(self, shapes: list[Any], training: bool | None) -> list[Any]:
+    def _stack_policies(
+        self, shapes: list[tf.TensorShape], training: bool | None
+    ) -> Sequence[RecomputePolicy | None]:
         """Plans a budget for the whole model. Otherwise each stack follows its own policy."""
         if not self._policy.memory_budget:
             return [None] * len(self.layer_counts)
@@ -96,23 +101,26 @@ class BigBirdModel(ScopedLayer):
         mask = whole / 4 if self.config.hidden_dropout_prob else 0
         return Cost(mask, gradients + 2 * whole, gradients)
 
-    def _filler(self, length: Any) -> Any:
+    def _missing_tokens(self, length: Index) -> Index:
+        """Returns how much padding an input of this length gets, to fill its last block."""
         given = self._given_params["max_encoder_length"]
         missing = self.config.max_encoder_length - given
         if isinstance(length, int) or not missing:
             return missing and missing * (length == given)
         return tf.where(length == given, missing, 0)
 
-    def _filled(self, input_ids: Any, pad_id: int) -> tf.Tensor:
+    def _filled(self, input_ids: TensorLike, pad_id: int) -> tf.Tensor:
         """Checks the encoder's ids, and fills their last block."""
         ids = within_length(checked_ids("input_ids", input_ids), self.config.max_encoder_length)
         return tf.pad(
-            ids, [[0, 0], [0, self._filler(keras.ops.shape(ids)[1])]], constant_values=pad_id
+            ids,
+            [[0, 0], [0, self._missing_tokens(keras.ops.shape(ids)[1])]],
+            constant_values=pad_id,
         )
 
-    def _sequence_spec(self, input_ids: Any) -> keras.KerasTensor:
+    def _sequence_spec(self, input_ids: keras.KerasTensor) -> keras.KerasTensor:
         batch, length = input_ids.shape
-        shape = (batch, length and length + self._filler(length), self.config.hidden_size)
+        shape = (batch, length and length + self._missing_tokens(length), self.config.hidden_size)
         return keras.KerasTensor(shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
@@ -127,7 +135,7 @@ def backbone_of(model: keras.layers.Layer) -> BigBirdModel:
     raise ValueError(f"{model.name} holds no BertModel or TransformerModel.")
 
 
-def checked_ids(name: str, ids: Any) -> tf.Tensor:
+def checked_ids(name: str, ids: TensorLike) -> tf.Tensor:
     """Returns (batch, length) ids as int32."""
     ids = tf.convert_to_tensor(ids)
     if ids.shape.rank != 2:

@@ -11,6 +11,7 @@ from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.core.model_base import BigBirdModel
 from bigbird_ckpt.core.seq2seq import TransformerModel
 from bigbird_ckpt.functional import primitives
+from bigbird_ckpt.functional.arguments import TensorLike
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.layers.base import Dense
 from bigbird_ckpt.layers.embeddings import EmbeddingLayer
@@ -52,7 +53,10 @@ class BertModel(BigBirdModel):
 
     @unconverted
     def call(
-        self, input_ids: tf.Tensor, token_type_ids: Any = None, training: bool | None = None
+        self,
+        input_ids: tf.Tensor,
+        token_type_ids: TensorLike | None = None,
+        training: bool | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the output at each position and the pooled output. `pad_id` is padding."""
         ids = self._filled(input_ids, self.config.pad_id)
@@ -89,7 +93,9 @@ class BertModel(BigBirdModel):
         head = Cost(0, 4 * output + gradients, gradients)
         return costs.workload([words, *self.encoder.workload(size, measured_at).parts, head])
 
-    def compute_output_spec(self, input_ids: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+    def compute_output_spec(
+        self, input_ids: keras.KerasTensor, *_: object, **__: object
+    ) -> tuple[keras.KerasTensor, keras.KerasTensor]:
         pooled = keras.KerasTensor(
             (input_ids.shape[0], self.config.hidden_size), self.compute_dtype
         )

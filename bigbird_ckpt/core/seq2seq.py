@@ -12,6 +12,7 @@ from bigbird_ckpt.core.decoder import DecoderStack, create_self_attention_mask
 from bigbird_ckpt.core.encoder import EncoderStack
 from bigbird_ckpt.core.model_base import BigBirdModel, checked_ids
 from bigbird_ckpt.functional import decoding
+from bigbird_ckpt.functional.arguments import TensorLike
 from bigbird_ckpt.functional.search_rules import SearchRules
 from bigbird_ckpt.layers import costs
 from bigbird_ckpt.layers.base import within_length
@@ -20,6 +21,7 @@ from bigbird_ckpt.layers.lora import add_lora
 from bigbird_ckpt.layers.stack import Stack
 from bigbird_ckpt.recompute.planning.calibration import Cost
 from bigbird_ckpt.recompute.planning.cost_model import Workload
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.tiling.tiles import default_tile_size
 from bigbird_ckpt.recompute.tiling.vocabulary_loss import vocabulary_loss
@@ -73,7 +75,9 @@ class TransformerModel(BigBirdModel):
     def stacks(self) -> list[Stack]:
         return [self.encoder, self.decoder]
 
-    def get_inputs_from_targets(self, targets: Any, start_token_ids: Any = None) -> tf.Tensor:
+    def get_inputs_from_targets(
+        self, targets: TensorLike, start_token_ids: TensorLike | int | None = None
+    ) -> tf.Tensor:
         """Shifts each row right behind its start id, and keeps as many ids as the row had."""
         targets = checked_ids("target_ids", targets)
         if start_token_ids is None:
@@ -87,7 +91,10 @@ class TransformerModel(BigBirdModel):
 
     @internals.unconverted
     def call(
-        self, input_ids: tf.Tensor, target_ids: Any = None, training: bool | None = None
+        self,
+        input_ids: tf.Tensor,
+        target_ids: TensorLike | None = None,
+        training: bool | None = None,
     ) -> tuple[tuple[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]:
         """Returns `((log_probs, logits, pred_ids), encoder output)`.
 
@@ -110,7 +117,11 @@ class TransformerModel(BigBirdModel):
 
     @internals.unconverted
     def hidden_states(
-        self, input_ids: Any, target_ids: Any, training: bool | None = None, words: Any = None
+        self,
+        input_ids: TensorLike,
+        target_ids: TensorLike,
+        training: bool | None = None,
+        words: TiedTable | None = None,
     ) -> tf.Tensor:
         """Returns the decoder's teacher-forced output, (batch, target length, hidden size)."""
         encoded, real, policy = self._encode(input_ids, target_ids, words, training)
@@ -119,8 +130,8 @@ class TransformerModel(BigBirdModel):
     @internals.unconverted
     def token_losses(
         self,
-        input_ids: Any,
-        target_ids: Any,
+        input_ids: TensorLike,
+        target_ids: TensorLike,
         label_smoothing: float = 0.0,
         training: bool | None = None,
     ) -> tf.Tensor:
@@ -134,7 +145,7 @@ class TransformerModel(BigBirdModel):
         return tf.where(targets == self.config.pad_id, tf.zeros([], losses.dtype), losses)
 
     @internals.unconverted
-    def generate(self, input_ids: Any) -> tf.Tensor:
+    def generate(self, input_ids: TensorLike) -> tf.Tensor:
         """Returns int32 (batch, `max_decoder_length`), with only padding after the end id.
 
         The search is greedy if `params["beam_size"]` is 1, and otherwise a beam search. It reads
@@ -146,11 +157,20 @@ class TransformerModel(BigBirdModel):
     def _bias(self) -> tf.Tensor | None:
         return None if self.logits_bias is None else internals.stored_value(self.logits_bias)
 
-    def _encode(self, input_ids: Any, targets: Any, words: Any, training: bool | None) -> Any:
+    def _encode(
+        self,
+        input_ids: TensorLike,
+        targets: TensorLike | None,
+        words: TiedTable | None,
+        training: bool | None,
+    ) -> tuple[tf.Tensor, tf.Tensor, RecomputePolicy | None]:
+        """Returns the encoder's output, the mask of its real tokens, and the decoder's policy."""
         ids = self._filled(input_ids, self.config.pad_id)
         shapes = [
             ids.shape,
-            (None, None) if targets is None else checked_ids("target_ids", targets).shape,
+            tf.TensorShape([None, None])
+            if targets is None
+            else checked_ids("target_ids", targets).shape,
         ]
         policies = self._stack_policies(shapes, training)
         embedded, real = (
@@ -164,7 +184,13 @@ class TransformerModel(BigBirdModel):
         )
 
     def _decode(
-        self, targets: Any, encoded: Any, real: Any, words: Any, training: bool | None, policy: Any
+        self,
+        targets: TensorLike,
+        encoded: tf.Tensor,
+        real: tf.Tensor,
+        words: TiedTable | None,
+        training: bool | None,
+        policy: RecomputePolicy | None,
     ) -> tf.Tensor:
         ids = self.get_inputs_from_targets(targets)
         if not ids.shape[:1].is_compatible_with(encoded.shape[:1]):
@@ -221,8 +247,12 @@ class TransformerModel(BigBirdModel):
         )
 
     def compute_output_spec(
-        self, input_ids: Any, target_ids: Any = None, *_: Any, **__: Any
-    ) -> Any:
+        self,
+        input_ids: keras.KerasTensor,
+        target_ids: keras.KerasTensor | None = None,
+        *_: object,
+        **__: object,
+    ) -> tuple[tuple[keras.KerasTensor, ...], keras.KerasTensor]:
         batch, most = input_ids.shape[0], self.config.max_decoder_length
         length = most if target_ids is None else target_ids.shape[1]
         dtype = "float64" if self.compute_dtype == "float64" else "float32"

@@ -30,7 +30,7 @@ def cached_layer(
 
     `tensors` holds the weights and constants that `layer_math.transformer_layer` takes.
     """
-    pair = layer_math.own_keys_values(spec, part_of(tensors, ""), x)
+    pair = layer_math.self_keys_values(spec, part_of(tensors, ""), x)
     new = {name[0]: write_cache(cache[name[0]], pair[name], start) for name in pair}
     memory = {"keys": new["k"], "values": new["v"]}
     memory |= {CROSS + "keys": cache["cross_k"], CROSS + "values": cache["cross_v"]}

@@ -63,15 +63,15 @@ def part_of(tensors: Tensors, prefix: str) -> Tensors:
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    """Undoes `part_of`."""
+    """Puts a part's prefix before each name, which undoes `part_of`."""
     return {prefix + name: x for name, x in tensors.items()}
 
 
-def _only(tensors: Tensors, *starts: str) -> Tensors:
+def _starting_with(tensors: Tensors, *starts: str) -> Tensors:
     return {name: x for name, x in tensors.items() if name.startswith(starts)}
 
 
-def _module(
+def _run_module(
     plan: LayerPlan,
     name: str,
     function: Callable[..., tf.Tensor],
@@ -112,23 +112,23 @@ def _activation(spec: LayerSpec) -> Activation:
 
 
 def _norm(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
-    return _module(
-        spec.plan, "layernorm", _normalized, spec.epsilon, {"x": x}, _only(w, "norm/"), {}
+    return _run_module(
+        spec.plan, "layernorm", _normalized, spec.epsilon, {"x": x}, _starting_with(w, "norm/"), {}
     )
 
 
-def _opened(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
+def _opening_norm(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
     if not spec.is_shifted:
         return x
     return tf.where(w[f"{OPENING}/applies"], layer_norm(w, OPENING, x, spec.epsilon), x)
 
 
-def before(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
+def part_input(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> tf.Tensor:
     """Returns what a part of the layer reads."""
     return _norm(spec, w, x) if spec.prenorm else x
 
 
-def residual(
+def add_residual(
     spec: LayerSpec, prefix: str, tile: Tile, w: Tensors, x: tf.Tensor, update: tf.Tensor
 ) -> tf.Tensor:
     """Adds a part's update to its input."""
@@ -138,7 +138,7 @@ def residual(
     return x if is_left_out else _norm(spec, w, x)
 
 
-def masked(spec: LayerSpec, x: tf.Tensor, rows: Tensors) -> tf.Tensor:
+def zero_padding(spec: LayerSpec, x: tf.Tensor, rows: Tensors) -> tf.Tensor:
     """Gives zeros at padding, if the layer skips it."""
     if not spec.skip_padding:
         return x
@@ -146,14 +146,14 @@ def masked(spec: LayerSpec, x: tf.Tensor, rows: Tensors) -> tf.Tensor:
 
 
 def keys_values(spec: LayerSpec, w: Tensors, source: tf.Tensor) -> Tensors:
-    """Projects to (batch, length, heads, head size)."""
+    """Returns the `keys` and `values` of `source`, each (batch, length, heads, head size)."""
     heads = spec.attention.heads
     return {f"{name}s": split_heads(dense(w, name, source), heads) for name in ("key", "value")}
 
 
-def own_keys_values(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> Tensors:
-    """Does so for self-attention, from the layer's input."""
-    return keys_values(spec, w, before(spec, w, _opened(spec, w, x)))
+def self_keys_values(spec: LayerSpec, w: Tensors, x: tf.Tensor) -> Tensors:
+    """Returns the keys and values of self-attention, from the layer's input."""
+    return keys_values(spec, w, part_input(spec, w, _opening_norm(spec, w, x)))
 
 
 def apply_to_tile(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -> Tensors:
@@ -162,36 +162,36 @@ def apply_to_tile(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -
     `shared` holds the weights, and for each attention either what `prepare_keys_values`
     returned or, if that is recomputed on its own, its masks. Cross-attention then has its `source`.
     """
-    x = _opened(spec, shared, rows["x"])
+    x = _opening_norm(spec, shared, rows["x"])
     for prefix, attention in _attentions(spec).items():
         w, own = part_of(shared, prefix), part_of(rows, prefix)
-        inner = before(spec, w, x)
+        inner = part_input(spec, w, x)
         queries = split_heads(dense(w, "query", inner), attention.heads)
         if "keys" in w:
             context = attention_passes.attend(attention, tile, queries, own, w)
         else:
             inputs = {"queries": queries} | keys_values(spec, w, w.get("source", inner))
-            masks = _only(own | w, *attention_passes.CONSTANTS)
+            masks = _starting_with(own | w, *attention_passes.CONSTANTS)
             tile_size = default_tile_size() if "core_attn" in spec.plan.modules else None
             core = attention_passes.core_attention
-            context = _module(
+            context = _run_module(
                 spec.plan, "core_attn", core, (attention, tile_size), inputs, {}, masks
             )
         context = tf.reshape(context, [*keras.ops.shape(x)[:2], w["projection/kernel"].shape[0]])
         update = dense(w, "projection", context)
         if spec.part == prefix:
             return {"x": update}
-        x = residual(spec, prefix, tile, w, x, update)
+        x = add_residual(spec, prefix, tile, w, x, update)
     w = part_of(shared, FEED_FORWARD)
-    inputs, weights = {"x": before(spec, w, x)}, _only(w, "expand/", "contract/")
+    inputs, weights = {"x": part_input(spec, w, x)}, _starting_with(w, "expand/", "contract/")
     settings, dropout = (_activation(spec), spec.activation_dropout_rate), {}
     if "activation_seed" in w:
         origin = tf.stack([tile.example, tile.start, w["first_column"]])
         dropout = {"seed": w["activation_seed"], "origin": origin}
-    update = _module(spec.plan, "mlp", _mlp, settings, inputs, weights, dropout)
+    update = _run_module(spec.plan, "mlp", _mlp, settings, inputs, weights, dropout)
     if spec.part == FEED_FORWARD:
         return {"x": update}
-    return {"x": masked(spec, residual(spec, FEED_FORWARD, tile, w, x, update), rows)}
+    return {"x": zero_padding(spec, add_residual(spec, FEED_FORWARD, tile, w, x, update), rows)}
 
 
 def _attentions(spec: LayerSpec) -> dict[str, AttentionSpec]:
@@ -239,11 +239,11 @@ def _tiled_keys_values(
     spec: LayerSpec, is_cross: bool, w: Tensors, source: tf.Tensor, masks: Tensors, tile_size: int
 ) -> Tensors:
     attention = spec.cross if is_cross and spec.cross else spec.attention
-    project = keys_values if is_cross else own_keys_values
+    project = keys_values if is_cross else self_keys_values
     global_queries = None
     if attention.attention_type == "block_sparse":
         ends = attention_math.global_rows(attention, source, masks)
-        ends = before(spec, w, _opened(spec, w | masks, ends))
+        ends = part_input(spec, w, _opening_norm(spec, w | masks, ends))
         global_queries = split_heads(dense(w, "query", ends), attention.heads)
     # Under full attention a query that may see no key sees them all, so their values matter.
     is_real, wanted = masks["key_mask"] == REAL, None
@@ -255,7 +255,7 @@ def _tiled_keys_values(
     return attention_passes.prepare_keys_values(
         attention,
         lambda weights, rows: project(spec, weights, rows["x"]),
-        _only(w | masks, *needed),
+        _starting_with(w | masks, *needed),
         {"x": source},
         masks,
         global_queries,

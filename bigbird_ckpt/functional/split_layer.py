@@ -18,15 +18,17 @@ from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile
 _BIASES = ("projection/bias", "contract/bias")  # added once, after the sum
 
 
-def _before(spec: LayerSpec, inputs: Tensors, weights: Tensors, _: Tensors) -> tf.Tensor:
-    return layer_math.before(spec, weights, inputs["x"])
+def _part_input(spec: LayerSpec, inputs: Tensors, weights: Tensors, _: Tensors) -> tf.Tensor:
+    return layer_math.part_input(spec, weights, inputs["x"])
 
 
-def _after(spec: LayerSpec, inputs: Tensors, weights: Tensors, constants: Tensors) -> tf.Tensor:
+def _add_update(
+    spec: LayerSpec, inputs: Tensors, weights: Tensors, constants: Tensors
+) -> tf.Tensor:
     update = inputs["update"] + sum(weights[name] for name in _BIASES if name in weights)
     assert spec.part is not None
-    x = layer_math.residual(spec, spec.part, Tile(), weights | constants, inputs["x"], update)
-    return layer_math.masked(spec, x, constants) if spec.part == FEED_FORWARD else x
+    x = layer_math.add_residual(spec, spec.part, Tile(), weights | constants, inputs["x"], update)
+    return layer_math.zero_padding(spec, x, constants) if spec.part == FEED_FORWARD else x
 
 
 def split_layer(
@@ -46,7 +48,7 @@ def split_layer(
         split = layer_math.prefixed(part, {n: w for n, w in own.items() if n not in whole})
         given = {
             "x": ranks.copy_to_ranks(
-                run(_before, outer, {"x": x}, whole, {}) if spec.prenorm else x
+                run(_part_input, outer, {"x": x}, whole, {}) if spec.prenorm else x
             )
         }
         if part == CROSS:
@@ -57,5 +59,5 @@ def split_layer(
         )
         seed = {name: c for name, c in part_of(constants, part).items() if name == "seed"}
         needed = seed | {"mask": constants["mask"]}
-        x = run(_after, outer, {"x": x, "update": update}, whole, needed)
+        x = run(_add_update, outer, {"x": x, "update": update}, whole, needed)
     return x

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.config.model import ATTENTION_TYPES, check_choice
 from bigbird_ckpt.functional import attention_math, attention_passes, primitives, random_plans
+from bigbird_ckpt.functional.arguments import ActivationLike, Index, TensorLike
 from bigbird_ckpt.functional.attention_math import REAL, AttentionSpec
 from bigbird_ckpt.functional.primitives import split_heads
 from bigbird_ckpt.layers import caches
@@ -54,9 +55,9 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         initializer_range: float = 0.02,
         use_bias: bool = True,
         seed: int | None = None,
-        query_act: Any = None,
-        key_act: Any = None,
-        value_act: Any = None,
+        query_act: ActivationLike = None,
+        key_act: ActivationLike = None,
+        value_act: ActivationLike = None,
         name: str | None = None,
         *,
         input_size: int | None = None,
@@ -173,7 +174,11 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         )
 
     def constants(
-        self, queries: tf.Tensor, keys: tf.Tensor, masks: Sequence[Any], training: bool | None
+        self,
+        queries: tf.Tensor,
+        keys: tf.Tensor,
+        masks: Sequence[TensorLike | None],
+        training: bool | None,
     ) -> Tensors:
         """Turns upstream's list of masks into token masks, and adds the table and dropout seed."""
         pairs, _, from_mask, to_mask, from_blocked, to_blocked = [*masks, *[None] * 6][:6]
@@ -210,9 +215,9 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         self,
         from_tensor: tf.Tensor,
         to_tensor: tf.Tensor,
-        masks: Sequence[Any] | None = None,
+        masks: Sequence[TensorLike | None] | None = None,
         cache: dict[str, tf.Tensor] | None = None,
-        decode_i: Any = None,
+        decode_i: Index | None = None,
         training: bool | None = None,
     ) -> tf.Tensor:
         """Returns (batch, query length, heads, head size).
@@ -221,7 +226,7 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         to_blocked_mask]`, with 1 for "attend". Any of them may be None. A `cache` holds `k` and
         `v`, (batch, heads, length, head size); the new ones are written into it at `decode_i`.
         """
-        cache, spec = caches.opened(cache, decode_i), self.spec
+        cache, spec = caches.callers_cache(cache, decode_i), self.spec
         inputs = {
             "queries": split_heads(self.query_layer(from_tensor), spec.heads),
             "keys": split_heads(self.key_layer(to_tensor), spec.heads),
@@ -240,7 +245,9 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
             (self.spec_for(constants), None), inputs, {}, constants
         )
 
-    def compute_output_spec(self, from_tensor: Any, *_: Any, **__: Any) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, from_tensor: keras.KerasTensor, *_: object, **__: object
+    ) -> keras.KerasTensor:
         heads = self.num_attention_heads
         shape = (*from_tensor.shape[:2], heads, self.query_layer.kernel.shape[1] // heads)
         return keras.KerasTensor(shape, self.compute_dtype)
@@ -252,7 +259,7 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
         return config
 
 
-def _token_mask(x: tf.Tensor, *candidates: Any) -> tf.Tensor:
+def _token_mask(x: tf.Tensor, *candidates: TensorLike | None) -> tf.Tensor:
     shape = keras.ops.shape(x)[:2]
     for mask in candidates:
         if mask is not None:

@@ -2,20 +2,26 @@
 
 import dataclasses
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
+from bigbird_ckpt.functional.arguments import Index
 from bigbird_ckpt.recompute.runtime.internals import unconverted
+
+Cache = TypeVar("Cache")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Held:
-    cache: Any
+class _Held(Generic[Cache]):
+    """Hides a dictionary from Keras, which copies those that it sees."""
+
+    cache: Cache
 
 
 class TakesCache:
     """For layers with a `cache` argument. Keras would give `call` a copy, and lose the changes."""
 
-    call: Any
+    call: Callable[..., object]
 
     @unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -27,7 +33,7 @@ class TakesCache:
         return super().__call__(*args[:place], **kwargs)  # type: ignore[misc]
 
 
-def opened(cache: Any, decode_i: Any) -> Any:
+def callers_cache(cache: Cache | _Held[Cache] | None, decode_i: Index | None) -> Cache | None:
     """Returns the caller's own dictionary, or None."""
     if (cache is None) != (decode_i is None):
         raise ValueError("Cached decoding needs both cache and decode_i; give both or neither.")

@@ -5,8 +5,8 @@ in the backward pass. If the layer ends just before the norm, the next one keeps
 """
 
 import dataclasses
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from bigbird_ckpt.functional import layer_math
@@ -36,7 +36,7 @@ class Shifted:
         return kept | self.norm.tensors(OPENING), constants | switch
 
 
-def can_shift(layer: Any, like: LayerNorm) -> bool:
+def can_shift(layer: keras.layers.Layer, like: LayerNorm) -> bool:
     """Tells whether nothing sees a layer's output before the next one does.
 
     A subclass, a wrapper, a replaced `call`, a regularizer or a cast to another dtype would.
@@ -52,14 +52,14 @@ def can_shift(layer: Any, like: LayerNorm) -> bool:
     )
 
 
-def _closed(spec: LayerSpec, inputs: Tensors, weights: Tensors, constants: Tensors) -> tf.Tensor:
+def _last_norm(spec: LayerSpec, inputs: Tensors, weights: Tensors, constants: Tensors) -> tf.Tensor:
     x = layer_norm(weights, "norm", inputs["x"], spec.epsilon)
-    return layer_math.masked(spec, x, constants) if constants else x
+    return layer_math.zero_padding(spec, x, constants) if constants else x
 
 
-def closed(layer: Any, x: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
+def apply_last_norm(layer: keras.layers.Layer, x: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
     """Does what the last shifted layer left out. `real` marks the tokens that are no padding."""
     mask = {} if real is None else {"mask": tf.cast(real, tf.int32)}
-    return compiled_region(_closed, layer.spec)(
+    return compiled_region(_last_norm, layer.spec)(
         {"x": x}, layer.second_layer_norm.tensors("norm"), mask
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from bigbird_ckpt.config.model import ModelConfig, saved_params
 from bigbird_ckpt.layers import costs, norm_shift
 from bigbird_ckpt.layers.base import LayerNorm, ScopedLayer
 from bigbird_ckpt.recompute.planning.calibration import Cost
+from bigbird_ckpt.recompute.planning.cost_model import LayerCosts
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.schedule import (
     LayerPlan,
@@ -25,6 +26,8 @@ from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.replay.offload import offloading
 from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks
+
+Context = TypeVar("Context")  # the tensors that every layer of a stack reads
 
 _NORM_COPIES, _FUSED_NORM_COPIES = 6, 4  # of its input, that a recomputed LayerNorm holds at once
 
@@ -61,7 +64,7 @@ class Stack(ScopedLayer):
         return LayerNorm(size, epsilon, name="LayerNorm", dtype=self.dtype_policy)
 
     def _own_norm(self, x: tf.Tensor, policy: RecomputePolicy, training: bool) -> tf.Tensor:
-        """Kept, its intermediates would be as large as several layers' saved inputs."""
+        """Applies the stack's norm, recomputed or else it would keep as much as several layers."""
 
         def normalized(x: tf.Tensor) -> tf.Tensor:
             x = self.layer_norm(x)
@@ -72,19 +75,19 @@ class Stack(ScopedLayer):
         with offloading([x] if current_ranks().distributes else []):
             return run_region(normalized, [x], {}, "the stack's LayerNorm", training=training)
 
-    def _can_shift(self, layers: Sequence[Any]) -> bool:
+    def _can_shift(self, layers: Sequence[keras.layers.Layer]) -> bool:
         return all(norm_shift.can_shift(layer, self.layer_norm) for layer in layers)
 
     def _run(
         self,
-        layers: Sequence[Any],
-        call: Callable[[int, Any, tf.Tensor, Any], tf.Tensor],
+        layers: Sequence[keras.layers.Layer],
+        call: Callable[[int, LayerPlan | norm_shift.Shifted, tf.Tensor, Context], tf.Tensor],
         x: tf.Tensor,
-        context: Any,
+        context: Context,
         policy: RecomputePolicy,
         training: bool,
         real: tf.Tensor | None = None,
-        relay: Callable[[Any], Any] = lambda context: context,
+        relay: Callable[[Context], Context] = lambda context: context,
     ) -> tf.Tensor:
         """Passes `x` through the layers and the stack's norm. Most arguments are `run_stack`'s."""
 
@@ -103,17 +106,17 @@ class Stack(ScopedLayer):
         norms = [self.layer_norm, *(layer.second_layer_norm for layer in layers)]
         is_taken_in = self.input_dropout is None  # a layer cannot begin with dropout
 
-        def shifted(index: int, plan: LayerPlan, *rest: Any) -> tf.Tensor:
+        def shifted(index: int, plan: LayerPlan, x: tf.Tensor, context: Context) -> tf.Tensor:
             own = norm_shift.Shifted(plan, norms[index], is_taken_in or index > 0)
-            return call(index, own, *rest)
+            return call(index, own, x, context)
 
         x = run(nodes[:count], shifted, x if is_taken_in else self._own_norm(x, policy, training))
-        x = norm_shift.closed(layers[indices(nodes[count - 1])[-1]], x, real)
+        x = norm_shift.apply_last_norm(layers[indices(nodes[count - 1])[-1]], x, real)
         return run(nodes[count:], call, x)
 
     def _parts(
-        self, layers: Sequence[Any], size: costs.Size, measured_at: costs.Size | None
-    ) -> list[Any]:
+        self, layers: Sequence[keras.layers.Layer], size: costs.Size, measured_at: costs.Size | None
+    ) -> list[Cost | list[LayerCosts]]:
         """Returns the parts of this stack's `Workload`."""
         layer = costs.layer_costs(layers[0], size, measured_at)
         wide = layer.input_bytes * max(4 // tf.as_dtype(self.compute_dtype).size, 1)
@@ -135,7 +138,9 @@ class Stack(ScopedLayer):
             )
         return tf.cast(mask, tf.bool)
 
-    def compute_output_spec(self, inputs: Any, *_: Any, **__: Any) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: keras.KerasTensor, *_: object, **__: object
+    ) -> keras.KerasTensor:
         return keras.KerasTensor(inputs.shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:

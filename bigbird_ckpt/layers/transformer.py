@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
@@ -22,6 +22,8 @@ from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, check_tile_size
+
+_Part = TypeVar("_Part", Dense, LayerNorm)
 
 
 def _tiled_layer(
@@ -75,12 +77,14 @@ class TransformerLayer(ScopedLayer):
         rate = dict(self._arguments)["hidden_dropout_prob"]
         return RecomputingDropout(rate, name=name, dtype=self.dtype_policy)
 
-    def _add_parts(self, attention: MultiHeadedAttentionLayer, twin: Any = None) -> None:
+    def _add_parts(
+        self, attention: MultiHeadedAttentionLayer, twin: "TransformerLayer | None" = None
+    ) -> None:
         """Makes the parts after self-attention, or takes those of the layer `twin`."""
         given = dict(self._arguments)
         width, inner = given["hidden_size"], given["intermediate_size"]
 
-        def part(name: str, make: Callable[..., Any], *args: Any) -> Any:
+        def part(name: str, make: Callable[..., _Part], *args: str | int) -> _Part:
             return make(*args) if twin is None else getattr(twin, name)
 
         self.attn_layer = attention
@@ -177,7 +181,9 @@ class TransformerLayer(ScopedLayer):
         with offloading([tensors[0]["x"]] if spec.plan.offload else []):
             return run_region(run, tensors, {}, self.name)
 
-    def compute_output_spec(self, layer_input: Any, *_: Any, **__: Any) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, layer_input: keras.KerasTensor, *_: object, **__: object
+    ) -> keras.KerasTensor:
         return keras.KerasTensor(layer_input.shape, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:

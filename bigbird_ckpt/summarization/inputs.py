@@ -48,7 +48,7 @@ class TextRules:
         return self._framed(text, vocabulary, length, frame)
 
     def summary_ids(self, text: str, vocabulary: Vocabulary, length: int) -> tuple[list[int], bool]:
-        """Does so for a summary. Under upstream's rules, one that is cut has no end id."""
+        """Returns the same for a summary. Under upstream's rules, a cut one has no end id."""
         ending = Frame.of_text(after=[vocabulary.special("end")])
         if self.text_rules == "upstream":
             ids, _ = self._framed(text, vocabulary, length + 1, ending)

@@ -1,16 +1,21 @@
 """Label-smoothed cross-entropy that leaves padding out."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
+from bigbird_ckpt.core.seq2seq import TransformerModel
+from bigbird_ckpt.functional.arguments import TensorLike
 from bigbird_ckpt.functional.primitives import widened
 from bigbird_ckpt.text.tokenization import PAD_ID
 
 
 def padded_cross_entropy_loss(
-    logits: Any, labels: Any, smoothing: float, vocab_size: int, pad_id: int = PAD_ID
+    logits: TensorLike,
+    labels: TensorLike | None,
+    smoothing: float,
+    vocab_size: int,
+    pad_id: int = PAD_ID,
 ) -> tf.Tensor:
     """Returns the mean loss over the labels that are not padding, or 0 if `labels` is None.
 
@@ -38,7 +43,9 @@ def padded_cross_entropy_loss(
     return mean_over_tokens(_without_padding(losses, labels, pad_id), labels, pad_id)
 
 
-def token_losses(model: Any, input_ids: tf.Tensor, target_ids: tf.Tensor, training: bool) -> Any:
+def token_losses(
+    model: TransformerModel, input_ids: tf.Tensor, target_ids: tf.Tensor, training: bool
+) -> tf.Tensor:
     """Returns a `TransformerModel`'s loss at each position without ever holding all the logits."""
     smoothing = model.params["label_smoothing"]
     losses = model.token_losses(input_ids, target_ids, smoothing, training=training)

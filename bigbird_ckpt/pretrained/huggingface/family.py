@@ -190,7 +190,7 @@ def module_names(modules: Mapping[str, str]) -> Names:
 
 
 def layer_names(stack: str, their_stack: str, count: int, modules: Mapping[str, str]) -> Names:
-    """Does so for the modules of each of a stack's layers."""
+    """Returns `module_names` for these modules in each of a stack's layers."""
     return module_names(
         {
             f"{stack}/layer_{index}/{ours}": f"{their_stack}.{index}.{theirs}"
