@@ -38,7 +38,14 @@ setup(
     ],
     extras_require={
         "test": [
-            *("pytest>=8", "pytest-xdist", "hypothesis>=6.100", "ruff", "mypy", "import-linter"),
+            *(
+                "pytest>=8",
+                "pytest-xdist",
+                "hypothesis>=6.100",
+                "ruff",
+                "mypy",
+                "import-linter>=2.18",
+            ),
             *("matplotlib", "nbclient", "ipykernel", "build", *TFDS),
         ],
         "tfds": TFDS,

@@ -18,7 +18,7 @@ from bigbird_ckpt.optimizers.in_place import update_in_place
 BLOCK = 128
 QUANTIZED_FROM = 4096  # values. Smaller weights, such as biases and norms, keep float32 state.
 
-_BLOCKS_AT_A_TIME = 1024
+_BLOCKS_AT_A_TIME = 256
 _TINY = 1e-30
 # Multiples of 2**32 over the golden ratio, and over the plastic number, spread evenly.
 _STRIDES = 0x9E3779B9, 0xC13FA9A9

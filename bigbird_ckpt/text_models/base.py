@@ -48,6 +48,7 @@ class TextModel(keras.Model):
     task_name: ClassVar[str]
     input_names: tuple[str, ...] = ("text",)
     target_name: ClassVar[str] = ""
+    optimizer: keras.optimizers.Optimizer | None
 
     def __init__(self, params: Params, vocabulary: Vocabulary, **kwargs: Any) -> None:
         """Makes a model with random weights. `params` are flags, over the task's defaults."""
@@ -60,7 +61,8 @@ class TextModel(keras.Model):
         self.network = self.task.build_model(seeds=False)
         for weight in self.network.weights:
             weight.trainable = weight.trainable and not self.task.is_frozen(weight.path)
-        self.built, self._predictor = True, None
+        self._predictor: Predictor | None = None
+        self.built = True
         self.compile()
 
     @classmethod

@@ -63,7 +63,7 @@ def test_the_registry_knows_the_size_of_each_state(name):
     optimizer = OPTIMIZERS[name].make(0.1)
     variables = [keras.Variable(np.ones(shape, "float32")) for shape in [(100, 70), (9,)]]
     optimizer.build(variables)
-    held = sum(v.numpy().nbytes for v in optimizer.variables if v.shape)
+    held = sum(v.numpy().nbytes for v in optimizer.variables if len(v.shape))
     assert held == sum(OPTIMIZERS[name].state_bytes(v.shape) for v in variables)
 
 

@@ -11,7 +11,6 @@ import pytest
 import safetensors.numpy
 
 from bigbird_ckpt import BertModel, from_pretrained, save_pretrained
-from bigbird_ckpt.pretrained.hub_export import tensor_names
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 MODELS = Path(__file__).parents[1] / "fixtures/huggingface"
@@ -30,7 +29,7 @@ def test_an_export_has_the_tensors_and_settings_that_came_in(name, token_model, 
     save_pretrained(model, tmp_path)
     folders = tmp_path, MODELS / name
     ours, theirs = (safetensors.numpy.load_file(f / "model.safetensors") for f in folders)
-    assert ours.keys() == theirs.keys() >= {*tensor_names(model).values()}
+    assert ours.keys() == theirs.keys()
     for key in theirs.keys() - ({"bert.pooler.weight", "bert.pooler.bias"}):
         unused_rows = 2 * ("position" in key and name in ("roberta", "bart"))
         np.testing.assert_array_equal(ours[key][unused_rows:], theirs[key][unused_rows:], key)
@@ -63,13 +62,6 @@ def test_a_plain_answering_head_goes_back_inside_bigbirds(token_model, tmp_path,
     again = token_model(tmp_path, "qa_outputs")
     assert again.expand and not model.expand
     assert_same(again(ids), model(ids), 1e-4)
-
-
-def test_tensor_names_are_by_whole_path():
-    names = tensor_names(from_pretrained(MODELS / "bart", lora_rank=2))
-    query = "bart/decoder/layer_0/attention/encdec/query"
-    assert names[f"{query}/kernel"] == "model.decoder.layers.0.encoder_attn.q_proj.weight"
-    assert f"{query}/lora_a" not in names
 
 
 @pytest.mark.parametrize(

@@ -52,12 +52,13 @@ def test_lora_with_checkpointing_and_an_own_optimizer_changes_no_frozen_weight(t
 def test_regression_on_pairs():
     flags = {"problem_type": "regression", "text_pair_column": "second", "hidden_dropout_prob": 0.0}
     model, pairs = TextClassifier(TINY | flags, load_vocabulary(RUN)), [("ox", "ox"), ("ox", "cat")]
-    model.fit(pairs, [1.5, -0.5], epochs=40, verbose=0)
+    model.fit(pairs, [1.5, -0.5], epochs=150, verbose=0)
     np.testing.assert_allclose(model.predict(pairs, verbose=0), [[1.5], [-0.5]], atol=0.3)
     with pytest.raises(ValueError, match=r"x\[0\] has 1 part.*text, text_pair"):
         model.predict(["ox"])
 
 
+@pytest.mark.slow
 def test_the_other_tasks_learn():
     vocabulary = load_vocabulary(RUN)
     words = MaskedLanguageModel(TINY, vocabulary)

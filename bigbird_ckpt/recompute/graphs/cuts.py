@@ -135,7 +135,7 @@ Expand = Callable[[Part, Node | None], list[Part] | None]
 def follow(dimensions: Sequence[Dimension], results: Sequence[Part], expand: Expand) -> Loop:
     """Returns the loop for these results, reaching back as far as `expand` goes."""
     order = itertools.count()
-    pending: list[tuple[int, int, Part, Node | None]] = []
+    pending: list[tuple[float, int, Part, Node | None]] = []
     steps: dict[tuple[Node, Cuts], Step] = {}
     reads: dict[Part, None] = {}
 
