@@ -31,6 +31,7 @@ setup(
         "safetensors>=0.4.3",
         "scikit-learn>=1.4",
         "sentencepiece>=0.2",
+        "seqeval>=1.2",
         "tensorboard>=2.20",
         "tensorflow>=2.20,<2.23",
         "tokenizers>=0.20,<1",  # 1.0 has another interface, which transformers does not take
@@ -49,9 +50,9 @@ setup(
             *("matplotlib", "nbclient", "ipykernel", "build", *TFDS),
         ],
         "tfds": TFDS,
-        "transformers": ["torch", "transformers>=5", "peft"],
+        "transformers": ["torch", "transformers>=5", "peft", "sentence-transformers"],
         "plot": ["matplotlib"],
-        "benchmark": ["torch", "transformers", "matplotlib", "keras-hub"],
+        "benchmark": ["torch", "transformers", "accelerate", "peft", "matplotlib", "keras-hub"],
     },
     entry_points={"console_scripts": ["bigbird-ckpt = bigbird_ckpt_launcher:main"]},
 )

@@ -1,5 +1,6 @@
 """The public names. Importing them also registers our layers for Keras' loaders."""
 
+from bigbird_ckpt.answering import model as _registers_answering  # noqa: F401
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
 from bigbird_ckpt.optimizers.adam_8bit import AdamW8bit
 from bigbird_ckpt.plan import MemoryPlan, plan_memory
@@ -25,8 +26,16 @@ from bigbird_ckpt.recompute.replay.context import RecomputeContext, get_recomput
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout, stateless_dropout
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.tiling.vocabulary_loss import vocabulary_loss
+from bigbird_ckpt.tagging import model as _registers_tagging  # noqa: F401
 from bigbird_ckpt.tasks import from_pretrained
-from bigbird_ckpt.text_models.models import MaskedLanguageModel, Summarizer, TextClassifier
+from bigbird_ckpt.text_models.embedder import TextEmbedder
+from bigbird_ckpt.text_models.models import (
+    MaskedLanguageModel,
+    QuestionAnswerer,
+    Summarizer,
+    TextClassifier,
+    TextTagger,
+)
 from bigbird_ckpt.training.stepping.strategies import MultiWorkerStrategy
 
 __all__ = [
@@ -36,6 +45,7 @@ __all__ = [
     "MaskedLanguageModel",
     "MemoryPlan",
     "MultiWorkerStrategy",
+    "QuestionAnswerer",
     "Recompute",
     "RecomputeContext",
     "RecomputeError",
@@ -45,6 +55,8 @@ __all__ = [
     "RecomputingDropout",
     "Summarizer",
     "TextClassifier",
+    "TextEmbedder",
+    "TextTagger",
     "Tiled",
     "TransformerModel",
     "add_gradient_recomputation",

@@ -36,10 +36,9 @@ def from_pretrained(
     """Returns a `BertModel`, or a `TransformerModel` if it has a decoder, with its weights.
 
     Args:
-        name_or_folder: A BigBird, BigBirdPegasus, BERT or RoBERTa on the Hugging Face hub or in a
-            folder, as safetensors; or one of our runs.
-        task: "classifier", "pretraining" or "summarization" for that task's model, with the file's
-            head if it has one that fits.
+        name_or_folder: A model on the Hugging Face hub or in a folder, or one of our runs.
+        task: "classifier", "summarization", "pretraining", "answering" or "tagging" for that
+            task's model, with the file's head if it has one that fits.
         **params: Any flags, over the model's own settings. `max_encoder_length` is by default the
             model's. A greater one repeats the positions and makes attention block-sparse.
 
@@ -90,24 +89,27 @@ def load_trained(
     name, params = task_of(source)
     if name is None or not issubclass(kind := task_class(name), PredictingTask):
         raise ValueError(
-            f"{source.path} has no head that answers documents; first give it to classify or "
-            "summarize as --init_checkpoint."
+            f"{source.path} has no head that answers documents; first give it to classify, "
+            "summarize, answer or tag as --init_checkpoint, or use embed."
         )
     if foreign := sorted(given.keys() - flag_table.defaults(name).keys()):
-        raise ValueError(f"--{foreign[0]} has no effect on a {name}; leave it out.")
+        raise ValueError(f"--{foreign[0]} has no effect on the task {name}; leave it out.")
     params = {**params, **given} if params else pretrained_params(source, name, given)
     if source.vocabulary is None:
         raise ValueError(f"{source.path} holds no vocabulary; copy its tokenizer's files too.")
-    # With no backward pass, tiles only bound the memory and skip the padding.
-    is_long = params["max_encoder_length"] > FULL_ATTENTION_UP_TO
-    policy = RecomputePolicy("tiled" if is_long else None).to_params()
-    task = kind({**params, **policy, **_FOR_INFERENCE})
+    task = kind(for_inference(params))
     with heap.unpooled():
         model = task.build_model()
-        if new := load_source(model, source, is_new=True).new:
+        if new := task.load(model, source).new:
             raise ValueError(f"{source.path} has no {new[0]}; train it first.")
     _log.info("Answering with %s.", source.path)
     return task, model, Vocabulary(source.vocabulary)
+
+
+def for_inference(params: Params) -> dict[str, Any]:
+    """Drops what only training needs. Tiles remain, to bound the memory and skip the padding."""
+    is_long = params["max_encoder_length"] > FULL_ATTENTION_UP_TO
+    return {**params, **RecomputePolicy("tiled" if is_long else None).to_params(), **_FOR_INFERENCE}
 
 
 def task_of(source: WeightSource) -> tuple[str | None, Params]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from bigbird_ckpt.config import flag_parsing, flag_table, model_flags
+from bigbird_ckpt.config import flag_parsing, flag_table, model_flags, task_table
 from bigbird_ckpt.config.flag_table import GROUPS, TASKS, Flag
 from bigbird_ckpt.core import flags
 
@@ -36,11 +36,21 @@ class Command:
         return params
 
 
-# The flags of a run that `predict` may set otherwise.
-PREDICTION_OVERRIDES = (
-    *("text_column", "text_pair_column", "encoding", "max_encoder_length", "eval_batch_size"),
-    *("precision", "max_decoder_length", *(flag.name for flag in model_flags.SEARCH)),
+# The flags of a model that `embed`, and `predict`, may set otherwise.
+EMBEDDING_OVERRIDES = (
+    *("text_column", "encoding", "max_encoder_length", "window_overlap", "eval_batch_size"),
+    "precision",
 )
+PREDICTION_OVERRIDES = (
+    *(*EMBEDDING_OVERRIDES, "text_pair_column", "max_decoder_length"),
+    *(flag.name for flag in (*model_flags.SEARCH, *task_table.ANSWER_SEARCH)),
+)
+
+
+def _unset(names: Sequence[str]) -> list[Flag]:
+    chosen = {flag.name: flag for flag in flag_table.flags_of(None) if flag.name in names}
+    return [dataclasses.replace(x, default=None, kind=x.value_type) for x in chosen.values()]
+
 
 # fmt: off
 _PLAN = {
@@ -51,15 +61,22 @@ _PLAN = {
     ),
     **GROUPS,
 }
-_PREDICT = (
+_DOCUMENTS = (
     Flag("run_dir", None, "A run's output_dir, whose best model answers, or a checkpoint in it."),
     Flag("init_checkpoint", None, "In place of a run: a Hugging Face model's name or folder."),
     Flag("input_file", None, "A file in any format of training, or .txt with a document a line."),
+    Flag("id_column", None, "The column or field to repeat in the output. Unset, id if it exists."),
+)
+_PREDICT = (
+    *_DOCUMENTS,
     Flag("output_file", None,
          "A .jsonl, .json, .csv, .tsv, .xlsx or .parquet to write. Unset, standard output."),
-    Flag("id_column", None, "The column or field to repeat in the output. Unset, id if it exists."),
-    *(dataclasses.replace(flag, default=None, kind=flag.value_type)
-      for flag in flag_table.flags_of(None) if flag.name in PREDICTION_OVERRIDES),
+    *_unset(PREDICTION_OVERRIDES),
+)
+_EMBED = (
+    *_DOCUMENTS,
+    Flag("output_file", None, "A .npy, .parquet or .jsonl to write. Unset, standard output."),
+    *_unset(EMBEDDING_OVERRIDES),
 )
 _DEMO = (Flag("output_dir", None, "Folder to keep the run in. Unset, none is kept."),)
 # fmt: on
@@ -71,8 +88,13 @@ COMMANDS = {
     },
     "predict": Command(
         "bigbird_ckpt.commands.predict",
-        "Label or summarize new documents with a trained model.",
+        "Label, summarize, answer or tag new documents with a trained model.",
         options={"Flags (unset, as in the run)": _PREDICT},
+    ),
+    "embed": Command(
+        "bigbird_ckpt.commands.embed",
+        "Write one vector for each document.",
+        options={"Flags (unset, as the model has them)": _EMBED},
     ),
     "plan": Command(
         "bigbird_ckpt.plan",

@@ -66,6 +66,23 @@ _PRETRAINING = (
     Flag("preprocessed_data", False, "Read examples that are already tokenized and masked."),
     Flag("use_nsp", False, "Also predict whether the second segment follows the first."),
 )
+WINDOW_OVERLAP = Flag(
+    "window_overlap", None,
+    "Tokens that a long document's windows share. Unset, 128, or a quarter of a smaller window.",
+    int, low=0)
+ANSWER_SEARCH = (
+    Flag("max_answer_length", 30, "Most tokens in an answer.", low=1),
+    Flag("allow_no_answer", False, "Let the model find none. Training on such questions sets it."),
+    WINDOW_OVERLAP,
+)
+_ANSWERING = (
+    *ANSWER_SEARCH,
+    Flag("qa_feed_forward", False, "Give the head one more feed-forward, as BigBird's has."),
+)
+_TAGGING = (
+    Flag("tag_names", None, "The tags in order, with commas. Unset, the data's.", list),
+    WINDOW_OVERLAP,
+)
 # fmt: on
 
 TASKS = {
@@ -119,5 +136,21 @@ TASKS = {
             "max_eval_steps": 100,
         },
         ("use_nsp",),
+    ),
+    "answering": TaskEntry(
+        "answer",
+        "Train, evaluate and export a model that finds answers in documents.",
+        "bigbird_ckpt.answering.task:AnsweringTask",
+        "Question answering",
+        _ANSWERING,
+        architecture=("qa_feed_forward",),
+    ),
+    "tagging": TaskEntry(
+        "tag",
+        "Train, evaluate and export a model that tags words, such as names.",
+        "bigbird_ckpt.tagging.task:TaggingTask",
+        "Tagging",
+        _TAGGING,
+        architecture=("tag_names",),
     ),
 }

@@ -1,6 +1,7 @@
 """One example as a file gave it, and the checks that turn its fields into text and numbers."""
 
 import dataclasses
+import json
 import logging
 import math
 import re
@@ -14,6 +15,7 @@ Columns = Mapping[str, Sequence[str]]
 
 _log = logging.getLogger(__name__)
 _MOST_NOTES = 20
+_NESTED = re.compile(r"""\s*(\[\s*([]\[{"']|\d+\s*,)|\{\s*["'])""")
 
 
 def folded(name: str) -> str:
@@ -27,11 +29,13 @@ class Reading:
 
     Attributes:
         encoding: That of all text files, if the user named one.
-        detected: Otherwise, that of each file that has been read.
+        counts_characters: Whether offsets refer to the texts, so that a cell keeps its CRLF.
+        detected: The encoding of each file that has been read, if the user named none.
     """
 
     columns: Columns = dataclasses.field(default_factory=dict)
     encoding: str | None = None
+    counts_characters: bool = False
     detected: dict[Path, str] = dataclasses.field(default_factory=dict)
     _notes: set[str] = dataclasses.field(default_factory=set)
 
@@ -109,6 +113,21 @@ class Record:
             raise self.error(f"{name!r} is empty; fill it in or remove the example.")
         return value
 
+    def nested(self, name: str) -> Any:
+        """Returns a field that holds lists or objects. A table's cell has them as JSON."""
+        value = self.value(name)
+        if isinstance(value, bytes):
+            value = self.text(name)
+        if not (isinstance(value, str) and _NESTED.match(value)):
+            return value
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise self.error(
+                f"{self.column(name)!r} is {self.shown(name)}, which is not JSON; write it with "
+                "json.dumps, or save the file as JSON Lines or Parquet."
+            ) from error
+
     def key(self, name: str) -> str | int | float | None:
         """Returns a field that names the record, as a value that JSON can hold."""
         value = self.value(name)
@@ -135,6 +154,6 @@ class Record:
 
 def remedy(name: str) -> str:
     """Says what to do about a field that is missing."""
-    flag = "text" if name == "document" else name
+    flag = "text" if name in ("document", "context") else name
     flag *= flag in ("text", "text_pair", "label", "summary", "id")
     return f"add it, or name another with --{flag}_column" if flag else "add or rename it"

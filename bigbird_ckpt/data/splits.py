@@ -38,8 +38,9 @@ class Split:
         columns: Columns,
         plain_text: bool = False,
         encoding: str | None = None,
+        counts_characters: bool = False,
     ) -> None:
-        self._reading, self._plain_text = Reading(columns, encoding), plain_text
+        self._reading, self._plain_text = Reading(columns, encoding, counts_characters), plain_text
         self._parts: dict[str, Callable[[], Iterator[Record]]] = {}
         if str(data_dir).startswith(tfds_source.PREFIX):
             if name == "validation" and not tfds_source.has_split(str(data_dir), name):
@@ -91,8 +92,9 @@ class Split:
         return reader if self._plain_text or reader is not readers.read_plain_text else None
 
     def _label_folders(self, entries: Sequence[Path]) -> list[Path]:
-        """A summary cannot be a folder's name."""
-        return [] if "summary" in self._reading.columns else [p for p in entries if p.is_dir()]
+        """Only a class can be a folder's name."""
+        is_refused = self._reading.columns.keys() & {"summary", "question", "tags"}
+        return [] if is_refused else [path for path in entries if path.is_dir()]
 
     def _add_files(self, paths: Sequence[Path]) -> None:
         found = {path: reader for path in paths if (reader := self._reader(path))}

@@ -25,6 +25,10 @@ class LoadReport:
     new: tuple[str, ...]
     ignored: tuple[str, ...]
 
+    def without_pooler(self) -> "LoadReport":
+        """Leaves the pooler out of the new weights, for a model that never reads it."""
+        return dataclasses.replace(self, new=tuple(n for n in self.new if "/pooler/" not in n))
+
     def __str__(self) -> str:
         return (
             f"{len(self.loaded)} weights loaded, {len(self.new)} left new{_preview(self.new)}, "

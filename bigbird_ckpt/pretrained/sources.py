@@ -22,12 +22,13 @@ _HANDED_ON = (
     *("norm_before_dropout", "vocab_size", "pad_id", "end_id", "text_rules"),
     *flag_table.TASKS["summarization"].architecture,
     *flag_table.TASKS["classifier"].architecture,
+    *("tag_names", "qa_feed_forward", "allow_no_answer"),
 )
 # A run that searches as its pretrained model did hands that on too.
 _SEARCH = ("max_decoder_length", *(flag.name for flag in model_flags.SEARCH))
 
 
-def _hub_files(path: PathLike) -> ModelFiles | None:
+def hub_files(path: PathLike) -> ModelFiles | None:
     """Returns the files of the Hugging Face model that `path` names, if it names one."""
     if is_hub_name(path):
         return ModelFiles(str(path))
@@ -39,7 +40,7 @@ def _hub_files(path: PathLike) -> ModelFiles | None:
 
 def open_source(path: PathLike) -> WeightSource:
     """Opens a Hugging Face model, a checkpoint, or the newest checkpoint in a folder or a run."""
-    if files := _hub_files(path):
+    if files := hub_files(path):
         return open_hub_model(files)
     found = local_path(path, "The checkpoint")
     if found.is_dir():
@@ -74,7 +75,7 @@ def load_vocabulary(name_or_folder: PathLike) -> Vocabulary:
 
     The file is a SentencePiece model, a `tokenizer.json` or a checkpoint.
     """
-    if files := _hub_files(name_or_folder):
+    if files := hub_files(name_or_folder):
         serialized = hub_vocabulary(files)
     elif (path := local_path(name_or_folder, "The vocabulary")).is_file() and not _is_checkpoint(
         path

@@ -19,8 +19,6 @@ class WeightSource:
         params: The settings that its model needs.
         adapted: For a foreign format, gives the source under the names of a model of these shapes.
         length: The `max_encoder_length` that a run trained with.
-        task_params: If it has a head for tokens or for answers, the settings that only that head's
-            task takes, under the name of the head's last layer: "tagger" or "qa_outputs".
     """
 
     path: Path | str
@@ -30,4 +28,3 @@ class WeightSource:
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     adapted: Callable[[Shapes], "WeightSource"] | None = None
     length: int | None = None
-    task_params: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)

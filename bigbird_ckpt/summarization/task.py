@@ -13,14 +13,11 @@ from bigbird_ckpt.core import modeling
 from bigbird_ckpt.data.examples import Ids
 from bigbird_ckpt.data.records import Columns, Record
 from bigbird_ckpt.data.store import TokenStore
-from bigbird_ckpt.files.writing import json_line, write_atomically
 from bigbird_ckpt.functional.search_rules import SearchRules
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.summarization import inputs, loss
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Batch, Evaluation, PredictingTask, Records, Results, Rows
-
-SUMMARIES_VERSION = 1
 
 _PEGASUS_POSITIONS = "pegasus/embeddings/position_embeddings"
 
@@ -100,11 +97,9 @@ class SummarizationTask(PredictingTask):
             (record.text("summary"), inputs.decode(ids, evaluation.vocabulary, newline))
             for ids, record in zip(scores["pred_ids"], evaluation.records, strict=False)
         ]
-        if evaluation.folder:
-            with write_atomically(evaluation.folder / "summaries.jsonl") as file:
-                for reference, summary in pairs:
-                    line = {"summary": summary, "reference": reference}
-                    file.write(json_line(line | {"format_version": SUMMARIES_VERSION}))
+        with evaluation.json_lines("summaries.jsonl") as write:
+            for reference, summary in pairs:
+                write({"summary": summary, "reference": reference})
         mean = scores["loss"].sum(dtype=np.float64) / scores["tokens"].sum()
         return {"loss": float(mean), **rouge(pairs)}
 

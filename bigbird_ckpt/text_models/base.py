@@ -111,7 +111,10 @@ class TextModel(keras.Model):
 
         def encode(texts: np.ndarray) -> list[np.ndarray]:
             records = Rows.of(texts, None, self._asked_names)
-            firsts = [task.encode(record, self.vocabulary)[0][0] for record in records]
+            windows = [task.encode(record, self.vocabulary)[0] for record in records]
+            if max(map(len, windows)) > 1:
+                raise ValueError("A call takes only documents of one window; use predict.")
+            firsts = [own[0] for own in windows]
             pads = [task.settings.model.pad_id, *[0] * (len(task.serving_inputs) - 1)]
             return [
                 np.array([[*ids, *[pad] * (length - len(ids))] for ids in field], np.int32)
@@ -239,7 +242,7 @@ class TextModel(keras.Model):
         """Returns for each document what `bigbird-ckpt predict` writes."""
         if self._predictor is None:
             self._predictor = Predictor(self._predicting(), self.network, self.vocabulary)
-        with contextlib.nullcontext() if verbose else contextlib.redirect_stderr(io.StringIO()):
+        with quiet_unless(verbose):
             pairs = self._predictor.answers(Rows.of(x, None, self._asked_names))
             return [answer for _, answer in pairs]
 
@@ -269,7 +272,16 @@ class TextModel(keras.Model):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
-        if config["version"] != FORMAT_VERSION:
-            raise ValueError(f"This model has format {config['version']!r}; upgrade bigbird-ckpt.")
-        vocabulary = Vocabulary(base64.b64decode(config["vocabulary"]))
-        return cls(config["params"], vocabulary, name=config["name"])
+        return cls(config["params"], stored_vocabulary(config), name=config["name"])
+
+
+def stored_vocabulary(config: Mapping[str, Any]) -> Vocabulary:
+    """Returns the vocabulary in a saved model's config, whose format it checks."""
+    if config["version"] != FORMAT_VERSION:
+        raise ValueError(f"This model has format {config['version']!r}; upgrade bigbird-ckpt.")
+    return Vocabulary(base64.b64decode(config["vocabulary"]))
+
+
+def quiet_unless(verbose: object) -> contextlib.AbstractContextManager[object]:
+    """Hides the progress bar if Keras' `verbose` is 0."""
+    return contextlib.nullcontext() if verbose else contextlib.redirect_stderr(io.StringIO())

@@ -1,5 +1,6 @@
 """The Keras model on strings of each task."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -85,3 +86,34 @@ class MaskedLanguageModel(TextModel):
     """Goes on with pre-training on documents that have no targets. It does not `predict`."""
 
     task_name = "pretraining"
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class QuestionAnswerer(TextModel):
+    """Finds answers. Each input is `(question, context)`, and each target as in a file's `answers`.
+
+    `predict` gives a dictionary for each, with the `answer`, its `start` and `end`, and a `score`.
+    """
+
+    task_name, input_names, target_name = "answering", ("question", "context"), "answers"
+
+    @property
+    def _asked_names(self) -> Sequence[str]:
+        return self.input_names
+
+    def _learn_labels(self, train: Records, others: list[Records]) -> None:
+        found = self.task.survey(train, others, self.task.settings.params)
+        self.task, self._predictor = self.task.updated(**found), None
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class TextTagger(TextModel):
+    """Marks entities in texts with spans as targets, or in lists of tokens with lists of tags.
+
+    A model with no trained head needs `tag_names`. `predict` gives a list of spans for each text.
+    """
+
+    task_name, target_name = "tagging", "tags"
+
+    def _collected(self, answers: list[Results]) -> list[list[Results]]:
+        return [answer["spans"] for answer in answers]

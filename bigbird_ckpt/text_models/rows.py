@@ -39,22 +39,22 @@ class Rows:
         return cls(inputs, input_names, targets, target_name)
 
     def __iter__(self) -> Iterator[Record]:
+        names = [*self.input_names, *[self.target_name] * (self.targets is not None)]
+        columns = {name: [name] for name in names}
         for index, row in enumerate(self.inputs):
-            values = row if isinstance(row, list | tuple) else [row]
-            if not isinstance(row, Mapping) and len(values) != len(self.input_names):
+            has_parts = isinstance(row, list | tuple) and len(self.input_names) > 1
+            values = row if has_parts else [row]
+            if isinstance(row, Mapping):
+                fields = list(row.items())
+            elif len(values) == len(self.input_names):
+                fields = list(zip(self.input_names, values, strict=True))
+            else:
                 raise ValueError(
                     f"x[{index}] has {len(values)} part(s), but the model reads "
                     f"{', '.join(self.input_names)}."
                 )
-            fields = [
-                *(
-                    row.items()
-                    if isinstance(row, Mapping)
-                    else zip(self.input_names, values, strict=True)
-                )
-            ]
             fields += [] if self.targets is None else [(self.target_name, self.targets[index])]
-            yield Record(fields, f"x[{index}]", {name: [name] for name in self.input_names})
+            yield Record(fields, f"x[{index}]", columns)
 
     def __str__(self) -> str:
         return "x"
@@ -64,6 +64,7 @@ def _listed(values: Any) -> list[Any]:
     if hasattr(values, "columns"):  # a data frame, whose rows become dictionaries
         return values.to_dict("records")
     values = values.numpy() if tf.is_tensor(values) else values
+    values = values[:, 0] if getattr(values, "shape", ())[1:] == (1,) else values  # a column
     return [x.tolist() if isinstance(x, np.generic | np.ndarray) else x for x in values]
 
 

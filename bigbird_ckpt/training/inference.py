@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.training.progress import progress_bar
@@ -18,7 +19,7 @@ from bigbird_ckpt.training.task import Batch, Rows, Task
 
 _log = logging.getLogger(__name__)
 _SHORTEST = 32  # tokens that a batch is padded to
-_SORTED_TOGETHER = 1024  # examples, whose results wait for their turn
+_SORTED_TOGETHER, _MOST_TOKENS = 1024, 2**21  # examples, whose results wait for their turn
 _WORTH_COMPILING = 2**14  # tokens of padding that a further length must save
 
 
@@ -27,22 +28,23 @@ class Runner:
 
     def __init__(
         self,
-        task: Task,
+        settings: Settings,
         function: Callable[[Batch], dict[str, tf.Tensor]],
         layout: Layout,
         token_fields: Sequence[int],
     ) -> None:
         """`token_fields` are the places of the fields whose padding may be cut."""
-        self._task, self._layout, self._token_fields = task, layout, token_fields
+        self._settings, self._layout, self._token_fields = settings, layout, token_fields
         self._lengths: set[int] = set()
-        self._run = layout.on_devices(function, task.settings.compiles_whole_step)
+        self._run = layout.on_devices(function, settings.compiles_whole_step)
 
     def rows(self, examples: Examples, title: str, limit: int | None = None) -> Iterator[Rows]:
         """Yields a row of the function's results for each example in order, up to `limit`."""
         total = min(len(examples), limit or len(examples))
+        together = min(_SORTED_TOGETHER, -(-_MOST_TOKENS // math.prod(examples.shapes[0])))
         with progress_bar(title, total, "doc") as bar:
-            for first in range(0, total, _SORTED_TOGETHER):
-                indices, done = range(first, min(first + _SORTED_TOGETHER, total)), {}
+            for first in range(0, total, together):
+                indices, done = range(first, min(first + together, total)), {}
                 for length, group in self._by_length(examples, indices).items():
                     size = self._batch_size(length, total)
                     for start in range(0, len(group), size * self._layout.copies):
@@ -55,7 +57,7 @@ class Runner:
 
     def _by_length(self, examples: Examples, indices: range) -> dict[int, list[int]]:
         """Groups examples under the powers of two that hold them, where that saves enough."""
-        model, longest = self._task.settings.model, math.prod(examples.shapes[0])
+        model, longest = self._settings.model, math.prod(examples.shapes[0])
         if model.attention_rules == "huggingface" and model.pattern_length == "input":
             return {longest: list(indices)}  # the answers would change with the padding
         lengths = [2**n for n in range(longest.bit_length()) if _SHORTEST <= 2**n < longest]
@@ -72,7 +74,7 @@ class Runner:
 
     def _batch_size(self, length: int, total: int) -> int:
         """Tiles are computed one by one, so a batch larger than training's would gain nothing."""
-        settings = self._task.settings
+        settings = self._settings
         size = min(settings.run.eval_batch_size, -(-total // self._layout.copies))
         if settings.memory.memory_limit or (settings.policy.is_tiled and not has_accelerator()):
             tokens = settings.micro_batch_size * settings.data.max_encoder_length
@@ -100,7 +102,9 @@ class Scorer:
     def __init__(self, task: Task, model: keras.layers.Layer, layout: Layout) -> None:
         run = task.settings.run
         self._limit = (run.max_eval_steps or 0) * run.eval_batch_size
-        self._runner = Runner(task, functools.partial(task.score, model), layout, task.token_fields)
+        self._runner = Runner(
+            task.settings, functools.partial(task.score, model), layout, task.token_fields
+        )
 
     def __call__(self, examples: Examples) -> Rows:
         """Raises `ValueError` if a score is not finite."""

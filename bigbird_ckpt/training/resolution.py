@@ -111,7 +111,8 @@ def _find_records(
         return None, None, None
 
     def split(name: str) -> Split:
-        return Split(place, name, kind.columns(params), kind.plain_text, params["encoding"])
+        reading = kind.plain_text, params["encoding"], kind.counts_characters
+        return Split(place, name, kind.columns(params), *reading)
 
     def divided(records: Records) -> tuple[Records, Records | None]:
         share, seed = params["validation_share"], params["seed"]

@@ -1,9 +1,11 @@
 """What the trainer needs to know about a task."""
 
 import abc
+import contextlib
 import dataclasses
 import importlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,9 +17,12 @@ from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.settings import Params, Settings
 from bigbird_ckpt.data.examples import Examples, Ids
 from bigbird_ckpt.data.records import Columns, Record
+from bigbird_ckpt.files.writing import json_line, write_atomically
 from bigbird_ckpt.pretrained.loading import LoadReport, load_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
+
+LINES_VERSION = 1  # of the files in which an evaluation lists its answers
 
 Batch = tuple[tf.Tensor, ...]
 Rows = Mapping[str, np.ndarray]
@@ -38,6 +43,15 @@ class Evaluation:
     vocabulary: Vocabulary
     folder: Path | None = None
 
+    @contextlib.contextmanager
+    def json_lines(self, name: str) -> Iterator[Callable[[Results], object]]:
+        """Gives a function that adds a line to a file in `folder`, or that does nothing."""
+        if self.folder is None:
+            yield lambda _: None
+            return
+        with write_atomically(self.folder / name) as file:
+            yield lambda line: file.write(json_line({**line, "format_version": LINES_VERSION}))
+
 
 class Task(abc.ABC):
     """A data format, a model and a loss. The first field of a batch holds the encoder's ids.
@@ -49,6 +63,8 @@ class Task(abc.ABC):
         config_file: The name under which a run saves its flags.
         eval_split: The stem of the files that `do_eval` scores.
         plain_text: Whether `.txt` files hold enough to train on.
+        counts_characters: Whether its targets and answers are offsets into the text.
+        reads_pooler: Whether its head does. If not, a source need have none.
         serving_inputs: The names of the arguments of `serve`, each int32 `(batch, length)`.
         token_fields: The places of a batch's fields that have an entry for each encoder token.
         word_gradient: What `BigBirdModel.word_gradient` is in this task's training step.
@@ -58,6 +74,8 @@ class Task(abc.ABC):
     config_file: ClassVar[str]
     eval_split: ClassVar[str] = "test"
     plain_text: ClassVar[bool] = False
+    counts_characters: ClassVar[bool] = False
+    reads_pooler: ClassVar[bool] = True
     serving_inputs: tuple[str, ...] = ("input_ids",)
     token_fields: tuple[int, ...] = (0,)
     word_gradient = "rows"
@@ -135,7 +153,8 @@ class Task(abc.ABC):
 
     def load(self, model: keras.layers.Layer, source: WeightSource) -> LoadReport:
         """Gives a new model its starting weights."""
-        return load_source(model, source, self.unfit(source), is_new=True)
+        report = load_source(model, source, self.unfit(source), is_new=True)
+        return report if self.reads_pooler else report.without_pooler()
 
     def is_frozen(self, path: str) -> bool:
         """Tells whether the settings leave the weight with this path untrained."""
@@ -200,6 +219,18 @@ class PredictingTask(Task):
     @abc.abstractmethod
     def answer(self, record: Record, rows: Sequence[Rows], vocabulary: Vocabulary) -> Results:
         """Turns the rows of `serve` for a document's windows into values for JSON."""
+
+    def rows_by_record(self, evaluation: Evaluation) -> Iterator[tuple[Record, list[Rows]]]:
+        """Yields each record of which all windows were scored, with the rows of those."""
+        scores = evaluation.scores
+        rows = (dict(zip(scores, row, strict=True)) for row in zip(*scores.values(), strict=True))
+        for number, record in enumerate(evaluation.records):
+            count = len(self.encode(record, evaluation.vocabulary)[0])
+            if len(own := list(itertools.islice(rows, count))) < count:
+                if not number:
+                    raise record.error("--max_eval_steps ends within this document; raise it.")
+                return
+            yield record, [*own]
 
     def table_row(self, answer: Results) -> Results:
         """Returns an answer with one plain value for each column of a table."""

@@ -166,7 +166,7 @@ class _Run:
         results = self.task.results(
             Evaluation(scores, part.records, self.job.vocabulary, own_folder)
         )
-        return results | {"examples": len(next(iter(scores.values())))}
+        return results | {"examples": results.get("examples", len(next(iter(scores.values()))))}
 
     def _report_validation(self) -> Results | None:
         if not (self.job.validation and self.position.best):

@@ -9,6 +9,8 @@ from bigbird_ckpt.config import flag_parsing, flag_table
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
+UPSTREAMS = ("classifier", "summarization", "pretraining")
+
 
 @pytest.fixture(autouse=True)
 def restore_flags():
@@ -58,8 +60,8 @@ app.run(lambda _: print([flags.as_dictionary()[n] for n in ("seed", "num_labels"
     ],
 )
 def test_each_task_has_upstreams_flags_and_defaults(name, expected):
-    assert tuple(parse(task=task).get(name, "-") for task in flag_table.TASKS) == expected
-    assert tuple(flags.as_dictionary(task).get(name, "-") for task in flag_table.TASKS) == expected
+    assert tuple(parse(task=task).get(name, "-") for task in UPSTREAMS) == expected
+    assert tuple(flags.as_dictionary(task).get(name, "-") for task in UPSTREAMS) == expected
 
 
 def test_a_flag_set_to_another_tasks_default_counts():

@@ -49,7 +49,9 @@ def test_checkpointing_saves_under_auto_clustering(passes_alone):
 def test_xla_needs_the_data_dependency(compiled, monkeypatch):
     options = {"recompute_granularity": "full", "num_hidden_layers": 6}
     with_it = memory(compiled, **options)
-    monkeypatch.setattr(region, "after", lambda _, tensors: [tf.identity(x) for x in tensors])
+    monkeypatch.setattr(
+        region, "delayed_until", lambda _, tensors: [tf.identity(x) for x in tensors]
+    )
     assert memory(compiled, **options) > 2 * with_it
 
 

@@ -21,9 +21,9 @@ def config_of(folder, name="config.json"):
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "big_bird", "answerer", "bart"])
-def test_an_export_has_the_tensors_and_settings_that_came_in(name, token_model, tmp_path):
+def test_an_export_has_the_tensors_and_settings_that_came_in(name, tmp_path):
     if name == "answerer":
-        model = token_model(MODELS / name, "qa_outputs")
+        model = from_pretrained(MODELS / name, "answering")
     else:
         model = from_pretrained(MODELS / name, None if name == "bart" else "classifier")
     save_pretrained(model, tmp_path)
@@ -45,22 +45,22 @@ def test_generation_settings_go_back(tmp_path):
     assert {key: theirs.get(key) for key in ours} == ours
 
 
-def test_labels_and_the_problem_go_back(copied, token_model, tmp_path):
+def test_labels_and_the_problem_go_back(copied, tmp_path):
     folder = copied("bert", problem_type="multi_label_classification")
     save_pretrained(from_pretrained(folder, "classifier"), tmp_path / "out")
     assert config_of(tmp_path / "out")["problem_type"] == "multi_label_classification"
-    save_pretrained(token_model(MODELS / "tagger", "tagger"), tmp_path / "out")
+    save_pretrained(from_pretrained(MODELS / "tagger", "tagging"), tmp_path / "out")
     assert config_of(tmp_path / "out")["id2label"] == config_of(MODELS / "tagger")["id2label"]
 
 
-def test_a_plain_answering_head_goes_back_inside_bigbirds(token_model, tmp_path, assert_same):
+def test_a_plain_answering_head_goes_back_inside_bigbirds(tmp_path, assert_same):
     model, ids = (
-        token_model(MODELS / "big_bird", "qa_outputs", layer_norm_epsilon=1e-5),
+        from_pretrained(MODELS / "big_bird", "answering", layer_norm_epsilon=1e-5),
         np.arange(4, 40)[None],
     )
     save_pretrained(model, tmp_path)
-    again = token_model(tmp_path, "qa_outputs")
-    assert again.expand and not model.expand
+    again = from_pretrained(tmp_path, "answering")
+    assert again.has_feed_forward and not model.has_feed_forward
     assert_same(again(ids), model(ids), 1e-4)
 
 

@@ -30,16 +30,16 @@ def test_encoders_and_their_heads_agree_with_transformers(name, assert_same):
     assert_same(from_pretrained(MODELS / name, "classifier")(ids)[1], expected["log_probs"], 1e-4)
 
 
-@pytest.mark.parametrize(("name", "layer"), [("tagger", "tagger"), ("answerer", "qa_outputs")])
-def test_heads_over_tokens_agree_with_transformers(name, layer, token_model, assert_same):
+@pytest.mark.parametrize(("name", "layer"), [("tagger", "tagging"), ("answerer", "answering")])
+def test_heads_over_tokens_agree_with_transformers(name, layer, assert_same):
     expected = np.load(MODELS / name / "expected.npz")
-    logits = token_model(MODELS / name, layer)(expected["ids"])
+    logits = from_pretrained(MODELS / name, layer)(expected["ids"])
     assert_same(logits[expected["mask"]], expected["logits"][expected["mask"]], 1e-4)
 
 
 def test_tags_go_only_to_a_tagger():
     source = open_source(MODELS / "tagger")
-    assert source.task_params["tagger"]["label_names"] == ["O", "B-PER", "I-PER"]
+    assert source.params["tag_names"] == ["O", "B-PER", "I-PER"]
     assert "label_names" not in source.params
 
 

@@ -115,21 +115,16 @@ def exported(transformers, model, folder):
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "big_bird"])
 @pytest.mark.parametrize("length", [64, 1024])
-@pytest.mark.parametrize("task", [None, "classifier", "pretraining", "tagger", "qa_outputs"])
-def test_exported_encoders(
-    transformers, torch, token_model, tmp_path, assert_same, name, length, task
-):
+@pytest.mark.parametrize("task", [None, "classifier", "pretraining", "tagging", "answering"])
+def test_exported_encoders(transformers, torch, tmp_path, assert_same, name, length, task):
     """At 1024 tokens each has become a BigBird."""
     changes = {"max_encoder_length": length, "layer_norm_epsilon": 1e-12}
     if length > 64:
         changes |= {"attention_type": "block_sparse", "max_position_embeddings": length}
         changes |= {"hidden_act": "gelu", "pooler_act": "gelu" if task == "classifier" else "tanh"}
-    if task in ("tagger", "qa_outputs"):
-        model = token_model(MODELS / name, task, **changes)
-    else:
-        model = from_pretrained(MODELS / name, task, **changes)
+    model = from_pretrained(MODELS / name, task, **changes)
     ids = np.random.default_rng(0).integers(4, 40, (1, length - 9), np.int32)
-    options = {"question_lengths": torch.zeros(1, 1)} if task == "qa_outputs" else {}
+    options = {"question_lengths": torch.zeros(1, 1)} if task == "answering" else {}
     theirs = exported(transformers, model, tmp_path)
     if theirs.config.model_type == "big_bird":
         options["token_type_ids"] = torch.zeros(ids.shape, dtype=torch.long)
@@ -144,7 +139,7 @@ def test_exported_encoders(
         ours = task_class(task)({}).serve(model, padded, np.zeros_like(padded), places)["pred_ids"]
         assert result[0].argmax(-1)[:, :9].tolist() == ours.numpy().tolist()
     else:
-        logits = result[0] if task == "tagger" else torch.stack(result[:2], -1)
+        logits = result[0] if task == "tagging" else torch.stack(result[:2], -1)
         assert_same(logits.numpy(), model(padded)[:, :-9], 1e-4)
 
 

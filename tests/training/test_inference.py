@@ -17,7 +17,7 @@ def lengths_and_widths(lengths, task=TASK):
         return {"real": real, "width": tf.fill(real.shape, batch[0].shape[1])}
 
     store = TokenStore(([[1] * length] for length in lengths), [(3000,)])
-    rows = list(inference.Runner(task, measure, Layout(), [0]).rows(store, "Test"))
+    rows = list(inference.Runner(task.settings, measure, Layout(), [0]).rows(store, "Test"))
     return ([int(row[name]) for row in rows] for name in ("real", "width"))
 
 

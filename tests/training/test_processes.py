@@ -12,8 +12,8 @@ import time
 import pytest
 
 from bigbird_ckpt.pretrained.archive import list_archives
-from bigbird_ckpt.tasks import TASKS
 from bigbird_ckpt.training import trainer
+from bigbird_ckpt.training.task import task_class
 
 pytestmark = pytest.mark.slow
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -116,7 +116,7 @@ def test_two_workers_reach_the_weights_and_scores_of_one_device(
 ):
     params = tiny | own | {"do_eval": True}
     workers = start(command(params | layout, tmp_path / "two", task), 2)
-    scores = trainer.run(TASKS[task], params | {"output_dir": str(tmp_path / "one")})
+    scores = trainer.run(task_class(task), params | {"output_dir": str(tmp_path / "one")})
     finish(workers)
     assert_same(state_of(tmp_path / "two"), state_of(tmp_path / "one"))
     assert_same(json.loads((tmp_path / "two/eval_results.json").read_text()), scores)
@@ -170,6 +170,6 @@ def test_twenty_kills_under_changing_policies(tiny, start, tmp_path, state_of, a
         torn += any(folder.glob("*.partial"))
     assert torn >= 3
     finish(start(command(params, folder.parent)))
-    trainer.run(TASKS["classifier"], params | {"output_dir": str(tmp_path / "unbroken")})
+    trainer.run(task_class("classifier"), params | {"output_dir": str(tmp_path / "unbroken")})
     assert_same(state_of(folder.parent), state_of(tmp_path / "unbroken"))
     assert not any(folder.glob("*.partial"))

@@ -15,6 +15,7 @@ from bigbird_ckpt.data.records import Reading, Record
 MAX_DEPTH = 100
 
 Fields = list[tuple[str, Any]]  # not a dict, which would silently drop a repeated key
+Event = tuple[int, int, str, Any]
 
 _PARSER = ijson.get_backend("python")  # the compiled ones turn half a surrogate pair into "?"
 _BLANK = " \t\n\r\x1a"
@@ -25,7 +26,44 @@ def read_json(path: Path, reading: Reading) -> Iterator[Record]:
     pieces = text_files.read_pieces(path, reading)
     first = next((piece.strip(_BLANK) for _, piece in pieces if piece.strip(_BLANK)), "")
     is_lines = first[:1] == "{" and (first[-1] == "}" or not path.name.lower().endswith(".json"))
-    return (_read_lines if is_lines and len(first) > 1 else _read_stream)(path, reading)
+    if is_lines and len(first) > 1:
+        return _read_lines(path, reading)
+    return _read_stream(path, reading, _events(path, reading))
+
+
+def read_wrapped(path: Path, reading: Reading, key: str) -> Iterator[Record] | None:
+    """Streams the array that a file's first object has under `key`; None if it has none."""
+    events, depth, last_key = _events(path, reading), 0, None
+
+    def inside(opening: Event) -> Iterator[Event]:
+        yield opening
+        open_arrays = 1
+        for event in events:
+            open_arrays += (event[2] == "start_array") - (event[2] == "end_array")
+            if not open_arrays:
+                break
+            yield event
+        if any(_after_object(events)):
+            raise ValueError(f"{path} has further objects after the first; keep one in a file.")
+
+    for event in events:
+        _, _, kind, value = event
+        if depth == 1 and kind == "start_array" and last_key == key:
+            return _read_stream(path, reading, inside(event))
+        last_key = value if kind == "map_key" else None
+        depth += kind.startswith("start_") - kind.startswith("end_")
+        if not depth or (depth == 1 and kind == "start_array"):
+            break
+    return None
+
+
+def _after_object(events: Iterator[Event]) -> Iterator[Event]:
+    """Skips the rest of the object that `events` is in."""
+    depth = 1
+    for _, _, kind, _ in events:
+        if not (depth := depth + kind.startswith("start_") - kind.startswith("end_")):
+            break
+    return events
 
 
 def _too_deep(place: str) -> ValueError:
@@ -71,7 +109,7 @@ def _depth(value: object) -> int:
     return depth
 
 
-def _events(path: Path, reading: Reading) -> Iterator[tuple[int, int, str, Any]]:
+def _events(path: Path, reading: Reading) -> Iterator[Event]:
     """Yields each of ijson's events after its line and the characters read so far."""
     events, number, size, quiet = ijson.sendable_list(), 1, 0, 0
     parser = _PARSER.basic_parse_coro(events, multiple_values=True, use_float=True)
@@ -97,11 +135,11 @@ def _events(path: Path, reading: Reading) -> Iterator[tuple[int, int, str, Any]]
             parser.close()
 
 
-def _read_stream(path: Path, reading: Reading) -> Iterator[Record]:
+def _read_stream(path: Path, reading: Reading, events: Iterator[Event]) -> Iterator[Record]:
     depth = start = count = 0  # the depth is that within a record
     fields: list[tuple[str, ijson.ObjectBuilder]] = []
     is_array, place = False, ""
-    for number, size, event, value in _events(path, reading):
+    for number, size, event, value in events:
         if depth == 0:
             if event == ("end_array" if is_array else "start_array"):
                 is_array = not is_array

@@ -9,8 +9,9 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from bigbird_ckpt.data.formats import text_files
-from bigbird_ckpt.data.formats.json_files import read_json
+from bigbird_ckpt.data.formats.conll import read_conll
 from bigbird_ckpt.data.formats.parquet_files import read_parquet
+from bigbird_ckpt.data.formats.squad import read_json_or_squad
 from bigbird_ckpt.data.formats.tables import read_table
 from bigbird_ckpt.data.formats.workbooks import read_workbook
 from bigbird_ckpt.data.records import Reading, Record
@@ -19,7 +20,10 @@ Reader = Callable[[Path, Reading], Iterator[Record]]
 
 
 def read_plain_text(path: Path, reading: Reading) -> Iterator[Record]:
-    """Yields each line that is not blank as a document."""
+    """Yields each line that is not blank as a document. Tagged text is in CoNLL's columns."""
+    if "tags" in reading.columns:
+        yield from read_conll(path, reading)
+        return
     for number, line in text_files.read_lines(path, reading):
         if line.strip():
             yield reading.positional([line.rstrip("\n")], f"{path}, line {number}")
@@ -72,7 +76,8 @@ def _feature_value(feature: Any) -> Any:
 
 
 _READERS: dict[str, Reader] = {
-    "jsonl|ndjson|json": read_json,
+    "jsonl|ndjson|json": read_json_or_squad,
+    "conll|iob2?|bio": read_conll,
     "csv|tsv": read_table,
     "parquet": read_parquet,
     "xlsx": read_workbook,
@@ -95,6 +100,6 @@ def read_file(path: Path, reading: Reading) -> Iterator[Record]:
     if reader is None:
         raise ValueError(
             f"Cannot tell the format of {path}; name it .jsonl, .json, .csv, .tsv, .parquet, "
-            ".xlsx, .tfrecord or .txt."
+            ".xlsx, .tfrecord, .conll or .txt."
         )
     return reader(path, reading)

@@ -92,7 +92,7 @@ def _rows(
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for number, line in text_files.read_lines(path, reading):
+        for number, line in text_files.read_lines(path, reading, reading.counts_characters):
             size += len(line) * (number > start)
             if size > text_files.MAX_RECORD_LENGTH:
                 raise text_files.too_long(place)
@@ -163,7 +163,7 @@ def _check_not_merged(
     others = [i for i, cell in enumerate(row) if i != text and len(cell) <= _LONGEST_VALUE]
 
     def is_row(line: str) -> bool:
-        cells = line.rstrip("\n").split(delimiter)
+        cells = line.rstrip("\r\n").split(delimiter)
         return len(cells) >= len(row) and all(
             _shape(cells[i if i < text else i - len(row)]) in shapes[i] for i in others
         )

@@ -74,16 +74,21 @@ def too_long(place: str) -> ValueError:
     )
 
 
-def read_pieces(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
+def read_pieces(
+    path: Path, reading: Reading, keeps_crlf: bool = False
+) -> Iterator[tuple[int, str]]:
     """Yields the text in order, with the number of each piece's line. A long line comes in several.
 
-    Every line end becomes a newline, and byte-order marks that start a line are removed.
+    Every line end becomes a newline, but for CRLF if it `keeps_crlf`. Byte-order marks that start
+    a line are removed.
     """
     encoding = _encoding_of(path, reading)
     number, starts_line = 1, True
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding, "surrogateescape") as text:
+    options = encoding, "surrogateescape", "" if keeps_crlf else None
+    with open_bytes(path) as file, io.TextIOWrapper(file, *options) as text:
         try:
             while piece := text.readline(_PIECE):
+                piece = piece[:-1] + "\n" if piece.endswith("\r") else piece
                 if "\0" in piece:
                     raise _not_text(f"{path}, line {number}")
                 if not piece.isascii() and _UNDECODED.search(piece):
@@ -99,10 +104,10 @@ def read_pieces(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
             ) from error
 
 
-def read_lines(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, reading: Reading, keeps_crlf: bool = False) -> Iterator[tuple[int, str]]:
     """Yields each whole line with its number, from 1."""
     line, number = "", 0
-    for number, piece in read_pieces(path, reading):
+    for number, piece in read_pieces(path, reading, keeps_crlf):
         line += piece
         if len(line) > MAX_RECORD_LENGTH:
             raise too_long(f"{path}, line {number}")

@@ -60,14 +60,14 @@ class _HubModel:
         self._has_prefix = any(name.startswith(family.prefix) for name in self._tensors.shapes)
         self._body, self._zeros = self._find_body()
         self._head, self._head_names = self._find_head()
-        task_params = {}
         if self._head == CLASSIFIER:
             params |= self._classifier_params()
         elif self._head == TAGGER:
-            task_params["tagger"] = self._labels()
+            labels = self._labels()
+            numbered = [f"LABEL_{index}" for index in range(labels["num_labels"])]
+            params["tag_names"] = labels["label_names"] or numbered
         elif self._head == ANSWERER:
-            has_more = any(path.startswith("qa_classifier/") for path in self._head_names)
-            task_params["qa_outputs"] = {"qa_feed_forward": has_more}
+            params["qa_feed_forward"] = any("qa_classifier/" in x for x in self._head_names)
         if family.has_decoder:
             params |= read_generation(files, self._json, params)
         if (serialized := read_tokenizer(files, family, params, self._head)) is not None:
@@ -79,7 +79,6 @@ class _HubModel:
             serialized,
             params,
             self._adapted,
-            task_params=task_params,
         )
 
     def _disagree(self, problem: str) -> NoReturn:

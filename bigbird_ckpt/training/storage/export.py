@@ -57,7 +57,7 @@ def export(
 def _save(task: Task, model: keras.layers.Layer, folder: Path) -> None:
     """Saves `task.serve` as the default signature, for any batch size."""
     length = task.settings.data.max_encoder_length
-    pads = {"input_ids": task.settings.model.pad_id, "segment_ids": 0}
+    pads = {"input_ids": task.settings.model.pad_id, "segment_ids": 0, "context_mask": 0}
 
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         named = zip(task.serving_inputs, inputs, strict=True)
