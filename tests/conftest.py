@@ -1,7 +1,11 @@
+import contextlib
+import gc
+import io
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # an allocator that counts its bytes
@@ -14,6 +18,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import HealthCheck, Phase, settings
+
+from bigbird_ckpt import cli
+from bigbird_ckpt.recompute.replay.region import Region
+from bigbird_ckpt.recompute.tiling import compiled as compiled_regions
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
@@ -54,6 +62,13 @@ def _fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Keeps what TensorFlow and earlier tests left out of every later garbage collection."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -110,3 +125,50 @@ def _assert_same(ours, plain, tolerance=1e-5):
 def assert_same():
     """Compares two structures of tensors, sparse gradients and Nones."""
     return _assert_same
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Runs `bigbird-ckpt` in this process, checks its status, and returns all that it printed."""
+
+    def run(line, status=0):
+        output = io.StringIO()
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            found = cli.main(line.split())
+        assert found == status, output.getvalue()
+        return output.getvalue()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def small_flags():
+    """The flags of a model of one layer, which learns a toy task in a second."""
+    vocabulary = Path(__file__).parent / "fixtures/formats/1/run/vocab.model"
+    return f"""
+        --hidden_size=16 --intermediate_size=16 --num_attention_heads=2 --num_hidden_layers=1
+        --max_encoder_length=24 --max_position_embeddings=24 --initializer_range=0.2 --nojit_compile
+        --vocab_model_file={vocabulary} --learning_rate=0.02 --hidden_dropout_prob=0
+    """
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Collects the names of the regions that run again, as they do."""
+    names, replay = [], Region._replay
+
+    def noted(region, grads):
+        names.append(region._name)
+        return replay(region, grads)
+
+    monkeypatch.setattr(Region, "_replay", noted)
+    return names
+
+
+@pytest.fixture
+def recomputations(monkeypatch, replays):
+    """Like `replays`, with "compiled" for each backward pass of a tiled or selective region."""
+    guarded = compiled_regions.first_order_only
+    noted = lambda *arguments: replays.append("compiled") or guarded(*arguments)  # noqa: E731
+    monkeypatch.setattr(compiled_regions, "first_order_only", noted)
+    return replays

@@ -22,7 +22,7 @@ def test_a_case_that_others_crowd_out_is_timed_without_them(processes, monkeypat
     alive = set()
 
     class Child:
-        def __init__(self, what, case):
+        def __init__(self, what, case, script):
             self.case, self.steps = case, 0
             alive.add(self)
 

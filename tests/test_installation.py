@@ -1,30 +1,31 @@
-"""Each kind of install runs the demo outside the checkout. They install the last commit."""
+"""What users install. These take the last commit."""
 
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_the_demo_runs(kind, tmp_path):
+def test_git_and_the_source_archive_give_one_wheel_which_runs_the_demo(tmp_path):
     def run(*command):
-        env = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+        hidden = ("TF_", "XLA_", "PYTHONPATH")
+        env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    source = f"git+{ROOT.as_uri()}"
-    if kind != "git":
-        run("git", "clone", ROOT, "clone")
-        run(sys.executable, "-m", "build", f"--{kind}", "--outdir=dist", "clone")
-        [source] = (tmp_path / "dist").iterdir()
+    run("git", "clone", ROOT, "clone")
+    run(sys.executable, "-m", "build", "--outdir=built", "clone")  # the wheel from the archive
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", "git", f"git+{ROOT.as_uri()}")
+    wheels = sorted(tmp_path.glob("*/*.whl"))
+    built, direct = (set(zipfile.ZipFile(wheel).namelist()) for wheel in wheels)
+    assert built == direct and "bigbird_ckpt/py.typed" in built
     run(sys.executable, "-m", "venv", "venv")
-    run("venv/bin/python", "-m", "pip", "install", source)
-    assert any(tmp_path.glob("venv/lib/*/site-packages/bigbird_ckpt/py.typed"))
+    run("venv/bin/python", "-m", "pip", "install", "--no-compile", wheels[0])
     assert "checkpointing=" in run("venv/bin/bigbird-ckpt", "demo")

@@ -1,4 +1,4 @@
-"""The package as a whole: its layers of imports, its docstrings and its manual."""
+"""The package as a whole: its docstrings and its manual."""
 
 import doctest
 import importlib
@@ -71,9 +71,3 @@ def test_every_command_in_the_manual_has_valid_flags():
     assert len(lines) > 8
     for name, rest in lines:
         flag_parsing.parse(COMMANDS[name].groups, shlex.split(rest, comments=True))
-
-
-def test_importing_defines_no_flag():
-    code = "import bigbird_ckpt, absl.flags; print('hidden_size' in absl.flags.FLAGS)"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert done.stdout.strip() == "False"

@@ -76,7 +76,7 @@ class Question:
 
 _NOTES = {
     "repaired": "%d answer(s) were not at their answer_start, and were found nearby or only once",
-    "unclear": "%d answer(s) are not at their answer_start and occur several times, so have no loss",
+    "unclear": "%d answer(s) are not at their answer_start and are ambiguous, so have no loss",
     "split": "%d answer(s) lie in no single window, so have no loss; raise --window_overlap",
     "long": "%d answer(s) are longer than --max_answer_length, so cannot be given whole",
     "none": "%d question(s) have no answer, which only --allow_no_answer lets the model say",

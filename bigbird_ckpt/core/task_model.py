@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.config.model import saved_params
 from bigbird_ckpt.core.modeling import BertModel
-from bigbird_ckpt.functional.primitives import Activation
+from bigbird_ckpt.functional.primitives import Activation, linear
 from bigbird_ckpt.layers.base import Dense, ScopedLayer
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 
@@ -36,10 +36,10 @@ class TokenModel(TaskModel):
         for weight in self.bert.pooler.weights:
             weight.trainable = False
 
-    def _dense(self, path: str, inputs: int, units: int, *activation: Activation) -> Dense:
+    def _dense(self, path: str, inputs: int, units: int, activation: Activation = linear) -> Dense:
         config = self.bert.config
-        options: dict[str, Any] = {"name": f"{config.scope}/{path}", "dtype": self.dtype_policy}
-        return Dense(inputs, units, config.initializer_range, True, *activation, **options)
+        name, spread = f"{config.scope}/{path}", config.initializer_range
+        return Dense(inputs, units, spread, True, activation, name=name, dtype=self.dtype_policy)
 
     def _dropout(self) -> RecomputingDropout:
         return RecomputingDropout(self.bert.config.hidden_dropout_prob, dtype=self.dtype_policy)

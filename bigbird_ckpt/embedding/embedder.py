@@ -70,7 +70,7 @@ class Embedder:
         ], False
 
     def serve(self, model: keras.layers.Layer, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        parts = self.window_parts(model, *inputs, training=False)
+        parts = self.window_parts(model, inputs[0], inputs[1], training=False)
         count = keras.ops.shape(inputs[0])[0]
         return parts | {"vector": self.vectors(parts, tf.range(count), count)}
 

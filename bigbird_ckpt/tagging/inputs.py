@@ -121,7 +121,8 @@ def tokenize(
     records: Iterable[Record], vocabulary: Vocabulary, settings: Settings, tags: TagSet
 ) -> TokenStore:
     """Encodes each window as ids and targets. Reports the spans that end inside a word."""
-    documents, inexact = 0, []
+    documents = 0
+    inexact: list[str] = []
 
     def examples() -> Iterator[tuple[Ids, Ids]]:
         nonlocal documents

@@ -59,7 +59,7 @@ class TaggingTask(PredictingTask):
             entity.label
             for record in train
             for entity in annotations.entities_in(
-                record, annotations.text_of(record), own and own.names
+                record, annotations.text_of(record), own.names if own else None
             )
         }
         if not labels:

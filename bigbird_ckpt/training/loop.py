@@ -79,7 +79,7 @@ def train(
                 if validation and (step % validation.every == 0 or step == last_step):
                     position, is_due = _validated(train_step.task, validation, position), True
                 if is_due or stops.any():
-                    heap.release()
+                    heap.trim()
                     writer.save(position)
             if is_due:
                 stops = layout.of_workers(max(signals, default=0))
@@ -92,7 +92,7 @@ def train(
 
 
 def _validated(task: Task, validation: Validation, position: Position) -> Position:
-    heap.release()
+    heap.trim()
     results, best = validation.evaluate(), position.best
     is_best = best is None or task.quality(results) > task.quality(best.results)
     figures = ", ".join(f"{n} {x:.4f}" for n, x in results.items() if isinstance(x, float))

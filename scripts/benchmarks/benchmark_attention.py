@@ -4,10 +4,15 @@ Each model has four post-norm blocks of width 256 with 4 heads, and takes one ex
 measured with oneDNN's memory pool off and on.
 """
 
+import argparse
+import json
+import re
+import sys
 from typing import Any
 
 import benchmark_case
 import numpy as np
+from benchmark_processes import in_turns, run
 
 SCRIPT = "benchmark_attention.py"
 BLOCKS, WIDTH, HEADS, LENGTH = 4, 256, 4, 4096
@@ -112,3 +117,33 @@ def torch_step(case: Case, x: np.ndarray, probe: np.ndarray) -> benchmark_case.S
         return grads, sum(grad.nbytes for grad in grads)
 
     return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression for `workload/way`")
+    kinds = ["memory", "time", "pooled"]
+    parser.add_argument("--measure", nargs="*", choices=kinds, default=kinds)
+    parser.add_argument("--steps", type=int, default=3, help="warm steps to time")
+    options = parser.parse_args()
+    for title, (sizes, ways) in WORKLOADS.items():
+        cases = {f"{title}/{way}": sizes | {"way": way, "steps": options.steps} for way in ways}
+        cases = {name: case for name, case in cases.items() if re.search(options.only, name)}
+        for what in options.measure if cases else ():
+            if what == "memory":
+                results = ((name, run(what, case, SCRIPT)) for name, case in cases.items())
+            else:
+                pool = {"env": {"TF_ENABLE_ONEDNN_OPTS": str(int(what == "pooled"))}}
+                results = in_turns({name: case | pool for name, case in cases.items()}, SCRIPT)
+            for name, found in results:
+                print(name, what, json.dumps(found), flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["memory"]:
+        print(json.dumps(benchmark_case.measure_memory(make_step(json.loads(sys.argv[2])))))
+    elif sys.argv[1:2] == ["time"]:
+        for answer in benchmark_case.measure_times(make_step(json.loads(sys.argv[2]))):
+            print(json.dumps(answer), flush=True)
+    else:
+        main()

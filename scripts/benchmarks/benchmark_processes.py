@@ -36,6 +36,7 @@ class Child:
         env = {k: v for k, v in os.environ.items() if k not in (*MEMORY_ENV, *AUTO_CLUSTER_ENV)}
         env |= MEMORY_ENV if what == "memory" else {}
         env |= AUTO_CLUSTER_ENV if case.get("mode") == "auto_cluster" else {}
+        env |= case.get("env", {})
         command = [sys.executable, pathlib.Path(__file__).with_name(script), what, json.dumps(case)]
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
         self._process: Any = subprocess.Popen(
@@ -83,7 +84,9 @@ def answer(script: str, what: str, **case: Any) -> dict[str, Any]:
     return sys.exit(f"{case} failed: {found['failed']}") if "failed" in found else found
 
 
-def in_turns(cases: dict[str, Case]) -> Iterator[tuple[str, dict[str, Any]]]:
+def in_turns(
+    cases: dict[str, Case], script: str = "benchmark_case.py"
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Times the cases' steps in turn, so that a slow minute of the machine hits them all.
 
     As many wait at once as memory holds. The first case takes part in every such company, and
@@ -103,7 +106,7 @@ def in_turns(cases: dict[str, Case]) -> Iterator[tuple[str, dict[str, Any]]]:
         return seconds
 
     def start(name: str) -> bool:
-        children[name], results[name] = Child("time", cases[name]), {}
+        children[name], results[name] = Child("time", cases[name], script), {}
         if (seconds := step(name)) is not None:
             results[name]["first_s"] = seconds
         return seconds is not None

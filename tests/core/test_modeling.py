@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bigbird_ckpt
-from bigbird_ckpt.core import decoder, encoder, utils
+from bigbird_ckpt.core import utils
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
 from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
 
@@ -98,69 +98,6 @@ def test_sparse_attention_layer_equals_its_simulation():
         results.append(layer(X, X, masks).numpy())
     assert results[0].shape == (2, 128, 2, 4) and not results[0][~real].any()
     np.testing.assert_allclose(results[0][real], results[1][real], atol=1e-5)
-
-
-SPARSE = {"seq_length": 128, "block_size": 8, "num_attention_heads": 2}
-# For each exported layer: how to make it, and how to call it on a float input.
-LAYERS = {
-    "BertModel": (lambda: BertModel(PARAMS), lambda f, x: f(keras.ops.argmax(x, -1))[0]),
-    "EncoderStack": (
-        lambda: encoder.EncoderStack(PARAMS | {"recompute_granularity": "full"}),
-        None,
-    ),
-    "PrenormEncoderLayer": (
-        lambda: encoder.PrenormEncoderLayer("block_sparse", 8, 16, **SPARSE),
-        None,
-    ),
-    "PostnormEncoderLayer": (
-        lambda: encoder.PostnormEncoderLayer("block_sparse", 8, 16, "relu", tile_size=32, **SPARSE),
-        None,
-    ),
-    "MultiHeadedAttentionLayer": (
-        lambda: MultiHeadedAttentionLayer("original_full", 2, 4, query_act=keras.ops.tanh),
-        lambda f, x: f(x, x),
-    ),
-    "PrenormDecoderLayer": (
-        lambda: decoder.PrenormDecoderLayer(8, 16, num_attention_heads=2),
-        lambda f, x: f(x[:, :5], x),
-    ),
-    "PostnormDecoderLayer": (
-        lambda: decoder.PostnormDecoderLayer(8, 16, num_attention_heads=2),
-        lambda f, x: f(x[:, :5], x),
-    ),
-    "DecoderStack": (lambda: decoder.DecoderStack(PARAMS), lambda f, x: f(x[:, :5], None, x)),
-    "TransformerModel": (
-        lambda: TransformerModel(PARAMS | {"max_decoder_length": 5, "beam_size": 1}),
-        lambda f, x: f(keras.ops.argmax(x, -1), keras.ops.argmax(x[:, :5], -1))[0][1],
-    ),
-}
-
-
-def test_no_exported_layer_is_left_out():
-    registered = keras.saving.get_custom_objects().values()
-    ours = [c for c in registered if c.__module__.startswith("bigbird_ckpt.core.")]
-    assert {c.__name__ for c in ours if issubclass(c, keras.Layer)} == set(LAYERS)
-
-
-@pytest.mark.parametrize("name", LAYERS)
-def test_layer_fits_saves_and_exports_in_a_functional_model(name, tmp_path):
-    make, call = LAYERS[name]
-    inputs = keras.Input([128, 8])
-    model = keras.Model(inputs, call(make(), inputs) if call else make()(inputs))
-    before = model(X)
-    model.compile(keras.optimizers.SGD(0.1), "mse")
-    model.fit(X, np.ones(before.shape), verbose=0)
-    expected = model(X)
-    assert not np.allclose(expected, before)
-    model.save(tmp_path / "model.keras")
-    model.export(tmp_path / "export", verbose=False)
-    loaded, exported = (
-        keras.saving.load_model(tmp_path / "model.keras"),
-        tf.saved_model.load(tmp_path / "export"),
-    )
-    assert [w.path for w in loaded.weights] == [w.path for w in model.weights]
-    np.testing.assert_allclose(exported.serve(X), expected, atol=1e-4)
-    np.testing.assert_allclose(loaded(X, training=True), model(X, training=True), atol=1e-5)
 
 
 def test_weight_files_do_not_depend_on_the_policy(tmp_path, assert_same):

@@ -72,6 +72,12 @@ def test_a_shape_conflict_changes_nothing(tmp_path, layer, write):
 
 
 @both_formats
+def test_a_value_that_is_not_finite_changes_nothing(tmp_path, layer, write):
+    path, _ = write(tmp_path, 0, VALUES | {"dense/bias": np.array([1, np.nan, 1], "float32")})
+    assert_refused(layer, path, "dense/bias in .* holds NaN")
+
+
+@both_formats
 def test_another_scope_is_refused(tmp_path, layer, write):
     assert_refused(layer, write(tmp_path, 0, {"other/bias": np.ones(3)})[0], "scope")
 

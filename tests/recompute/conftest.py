@@ -4,25 +4,11 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import recompute_grad
-from bigbird_ckpt.recompute.replay.region import Region
 
 
 @pytest.fixture
 def x():
     return tf.constant(np.random.default_rng(1).normal(size=(6, 4)), tf.float32)
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """Collects the names of the regions that run again, as they do."""
-    names, replay = [], Region._replay
-
-    def noted(region, grads):
-        names.append(region._name)
-        return replay(region, grads)
-
-    monkeypatch.setattr(Region, "_replay", noted)
-    return names
 
 
 @pytest.fixture

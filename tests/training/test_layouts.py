@@ -38,6 +38,10 @@ def ranks(size, replicas=1):
     return {"tensor_parallel_size": size, "num_cpu_devices": size * replicas}
 
 
+def has_policy(layout):
+    return bool(layout.keys() & (TILED | FULL).keys())
+
+
 def named(value):
     return ",".join(f"{k}:{v}" for k, v in value.items()) if isinstance(value, dict) else None
 
@@ -63,14 +67,27 @@ def run(tiny, tmp_path, state_of):
     ],
     ids=named,
 )
-def test_two_replicas_reach_the_weights_and_scores_of_one_device(run, assert_same, task, layout):
+def test_two_replicas_reach_the_weights_and_scores_of_one_device(
+    run, recomputations, assert_same, task, layout
+):
     same = NO_DROPOUT | {"do_eval": True}
     one = run(task, "one", same)
     assert_same(run(task, "two", same | layout | {"train_batch_size": 2}), one)
-    assert one[0]["step"] == 10
+    assert one[0]["step"] == 10 and bool(recomputations) == has_policy(layout)
+
+
+REPLICAS = ranks(1, 2) | {"num_hidden_layers": 3, "num_train_steps": 3}
+
+
+@pytest.fixture(scope="module")
+def without_policy(tiny, tmp_path_factory, state_of):
+    folder = tmp_path_factory.mktemp("off")
+    params = tiny | REPLICAS | {"output_dir": str(folder)}
+    return trainer.run(task_class("classifier"), params), state_of(folder)
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("replicas")
 @pytest.mark.parametrize(
     "policy",
     [
@@ -85,9 +102,11 @@ def test_two_replicas_reach_the_weights_and_scores_of_one_device(run, assert_sam
     ids=named,
 )
 @pytest.mark.filterwarnings("ignore:offload_saved_activations has no effect")
-def test_no_policy_changes_what_replicas_train_with_dropout(run, assert_same, policy):
-    same = ranks(1, 2) | {"num_hidden_layers": 3, "num_train_steps": 3}
-    assert_same(run("classifier", "on", same | policy), run("classifier", "off", same))
+def test_no_policy_changes_what_replicas_train_with_dropout(
+    run, without_policy, recomputations, assert_same, policy
+):
+    assert_same(run("classifier", "on", REPLICAS | policy), without_policy)
+    assert bool(recomputations) != ("recompute_memory_budget" in policy)  # a plain step fits that
 
 
 @pytest.mark.slow
@@ -141,11 +160,12 @@ def gradients(task, params):
     ids=named,
 )
 def test_ranks_give_the_gradients_of_one_device_with_dropout(
-    tiny, assert_same, task, model, layout
+    tiny, recomputations, assert_same, task, model, layout
 ):
     params = tiny | OWN[task] | {"use_bias": True} | model
     [whole] = gradients(task, params)
     assert_same(gradients(task, params | layout), [whole] * layout["tensor_parallel_size"])
+    assert bool(recomputations) == has_policy(layout)
 
 
 def test_replicas_draw_different_masks(tiny):

@@ -44,8 +44,9 @@ def whole():
     ],
     ids=str,
 )
-def test_micro_batches_draw_the_whole_batchs_dropout(whole, assert_same, flags):
+def test_micro_batches_draw_the_whole_batchs_dropout(whole, recomputations, assert_same, flags):
     assert_same(changes(**flags), whole)
+    assert bool(recomputations) == (len(flags) > 1)
 
 
 @pytest.mark.parametrize(

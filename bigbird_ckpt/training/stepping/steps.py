@@ -84,7 +84,7 @@ class TrainStep:
             self._trace_again()
             self._rewind(seeds)
         if self._is_first:
-            heap.trim()  # of what tracing and compiling took
+            heap.release()  # what tracing and compiling took
             self._is_first = False
         if self.layout.strategy:
             results = self._reduce(results)

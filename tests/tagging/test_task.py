@@ -1,0 +1,62 @@
+"""`bigbird-ckpt tag`, on documents that need several windows."""
+
+import csv
+import json
+import random
+
+import keras
+import pytest
+import tensorflow as tf
+
+from bigbird_ckpt import TextTagger
+
+pytestmark = pytest.mark.xdist_group("tagging")  # they share a trained run
+
+PHRASES = ["the\tO", "é😀\tO", "cat\tB-PET", "ox\tB-WILD\nmole\tI-WILD"]
+TEXT = "é😀 the\r\ncat " + "the " * 30 + "ox mole"
+SPANS = [(8, 11, "PET", "cat"), (132, 139, "WILD", "ox mole")]
+
+
+def shown(spans):
+    return [(x["start"], x["end"], x["label"], x["text"]) for x in spans]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, command, small_flags):
+    root, rng = tmp_path_factory.mktemp("tagging"), random.Random(0)
+    documents = ("\n".join(["-DOCSTART-\tO", *rng.choices(PHRASES, k=15)]) for _ in range(20))
+    (root / "all.conll").write_text("\n\n".join(documents), encoding="utf-8")
+    flags = f"--data_dir={root}/all.conll --output_dir={root}/run --num_train_epochs=6"
+    command(f"tag {flags} {small_flags} --do_eval --do_export")
+    return root
+
+
+def test_it_learns(root):
+    results = json.loads((root / "run/eval_results.json").read_text())
+    assert (results["f1"], results["examples"], [*results["classes"]]) == (1, 2, ["PET", "WILD"])
+    serve = tf.saved_model.load(str(root / "run/export")).signatures["serving_default"]
+    assert serve(input_ids=tf.constant([[65, 66]]))["log_probs"].shape == (1, 24, 5)
+
+
+def test_a_run_and_its_export_give_the_characters_of_a_tables_cell(root, command):
+    with (root / "new.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([["text"], [TEXT]])
+    command(f"tag --output_dir={root}/run --nodo_train --do_export --export_format=huggingface")
+    for model in (f"--run_dir={root}/run", f"--init_checkpoint={root}/run/huggingface"):
+        command(f"predict {model} --input_file={root}/new.csv --output_file={root}/out.csv")
+        with (root / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+            assert [shown(json.loads(row["spans"])) for row in csv.DictReader(file)] == [SPANS]
+
+
+def test_the_keras_model_fits_with_lora_and_is_saved(root, tmp_path):
+    model = TextTagger.from_pretrained(root / "run", lora_rank=2, jit_compile=False)
+    spans = [[span[:3] for span in SPANS], ["O", "B-PET"]]
+    assert model.fit([TEXT, ["the", "cat"]], spans, verbose=0).history["loss"][0] < 0.2
+    model.save(tmp_path / "model.keras")
+    assert shown(keras.saving.load_model(tmp_path / "model.keras").predict([TEXT])[0]) == SPANS
+
+
+def test_a_type_that_training_never_saw_is_refused(root, command):
+    (root / "other.conll").write_text("the O\n\nox B-FARM\n")
+    flags = f"--init_checkpoint={root}/run --data_dir={root}/other.conll --output_dir={root}/other"
+    assert "line 3: the type 'FARM' is not" in command(f"tag {flags} --nodo_train --do_eval", 1)
