@@ -47,7 +47,7 @@ setup(
                 "mypy",
                 "import-linter>=2.18",
             ),
-            *("matplotlib", "nbclient", "ipykernel", "build", *TFDS),
+            *("matplotlib", "nbclient", "ipykernel", "build", "keras-hub", *TFDS),
         ],
         "tfds": TFDS,
         "transformers": ["torch", "transformers>=5", "peft", "sentence-transformers"],

@@ -20,6 +20,7 @@ import tensorflow as tf
 from hypothesis import HealthCheck, Phase, settings
 
 from bigbird_ckpt import cli
+from bigbird_ckpt.pretrained.archive import Archive, list_archives
 from bigbird_ckpt.recompute.replay.region import Region
 from bigbird_ckpt.recompute.tiling import compiled as compiled_regions
 
@@ -172,3 +173,14 @@ def recomputations(monkeypatch, replays):
     noted = lambda *arguments: replays.append("compiled") or guarded(*arguments)  # noqa: E731
     monkeypatch.setattr(compiled_regions, "first_order_only", noted)
     return replays
+
+
+@pytest.fixture(scope="session")
+def state_of():
+    """Reads the arrays of a run's newest checkpoint."""
+
+    def read(folder):
+        archive = Archive(list_archives(folder / "checkpoints")[-1])
+        return {name: archive.read(name) for name in archive.names}
+
+    return read

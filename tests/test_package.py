@@ -36,11 +36,12 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     "name",
     [
-        "README.md",
         "docs/own-models.md",
         "docs/models.md",
         "docs/recomputation.md",
         "docs/policies.md",
+        "docs/tiling.md",
+        "docs/memory.md",
     ],
 )
 def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
@@ -53,7 +54,7 @@ def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["flags", "pretrained", "scaling"])
+@pytest.mark.parametrize("name", ["../README", "fine-tuning", "flags", "pretrained", "scaling"])
 def test_examples_that_need_a_process_of_their_own(name, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text(), re.DOTALL)
     assert blocks

@@ -2,19 +2,24 @@
 
 import json
 import logging
+import os
+import subprocess
+import sys
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt import BertModel, BudgetError, cli, plan_memory
+from bigbird_ckpt import BertModel, BudgetError, RecomputePolicy, cli, plan_memory
 from bigbird_ckpt.classifier import run_classifier
 from bigbird_ckpt.classifier.model import Classifier
 from bigbird_ckpt.classifier.task import ClassifierTask
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.training.sizing import limit
+from bigbird_ckpt.training.sizing.peak import Specimen
 from bigbird_ckpt.training.stepping import steps
 
 pytestmark = pytest.mark.xdist_group("memory")
@@ -55,7 +60,8 @@ def test_the_report_counts_the_whole_model(plan):
 def test_the_command_prints_and_plots_and_refuses(plan, tmp_path, capsys):
     command = ["plan", *words(PARAMS), f"--plot={tmp_path}/plan.png", "--learning_rate=1"]
     assert cli.main([*command, "--recompute-memory-budget=60MiB"]) == 0
-    assert str(plan) in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.split("against")[0] == str(plan).split("against")[0]  # the free memory varies
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert cli.main([*command, "--recompute-memory-budget=1KiB"]) == 1
     assert "smallest budget that would is" in capsys.readouterr().err
@@ -135,3 +141,49 @@ def test_a_run_that_cannot_fit_writes_nothing(plan, tmp_path):
     with pytest.raises(BudgetError, match="smallest budget"):
         run_classifier.run(PARAMS | folders | {"recompute_memory_budget": "1KiB"})
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "flags", [{"num_frozen_layers": 1}, {"lora_rank": 2}, {"optimizer": "AdamW8bit"}], ids=str
+)
+def test_the_report_has_the_optimizer_state_of_the_run(plan, flags):
+    task = ClassifierTask(PARAMS | flags)
+    optimizer = steps.TrainStep(task, task.build_model()).optimizer
+    held = sum(v.numpy().nbytes for v in optimizer.variables if len(v.shape))
+    assert plan_memory(PARAMS | flags).optimizer == held < plan.optimizer
+
+
+def test_the_verdict_goes_by_the_whole_process(plan):
+    off, _, _, tiled, *_ = plan.rows
+    assert off.peak > tiled.peak > 640 * MIB
+    between = f"{int(limit.MARGIN * (off.peak + tiled.peak) / 2 / MIB)}MiB"
+    rows = plan_memory(PARAMS | {"memory_limit": between}).rows
+    assert [rows[0].fits, rows[3].fits] == [False, True]
+
+
+def test_a_limit_that_nothing_meets_names_what_would(plan):
+    task = ClassifierTask(PARAMS | {"num_hidden_layers": 400})
+    specimen = Specimen(task)
+    tiled = specimen.peak(RecomputePolicy("tiled"), specimen.size)
+    room = int(limit.MARGIN * (tiled.total - tiled.optimizer / 2))
+    refusal = limit._refusal(specimen, task, room)
+    assert "--lora_rank=8 (" in str(refusal) and refusal.smallest > room
+
+
+@pytest.mark.slow
+def test_a_run_stays_within_its_memory_limit_and_trains_the_same(tmp_path, state_of, assert_same):
+    (tmp_path / "train.jsonl").write_text(json.dumps({"text": "some words " * 999, "label": 0}))
+    params = PARAMS | {"data_dir": tmp_path, "train_batch_size": 8, "num_train_steps": 2}
+    params |= {"optimizer": "SGD", "learning_rate": 0.1, "num_warmup_steps": 0}
+
+    def run(name, *flags):
+        line = ["-m", "bigbird_ckpt", "classify", *words(params), f"--output_dir={tmp_path / name}"]
+        env = {n: x for n, x in os.environ.items() if not n.startswith("TF_")}
+        with subprocess.Popen(
+            [sys.executable, *line, *flags], env=env, stderr=-1, text=True
+        ) as child:
+            return child.stderr.read(), os.wait4(child.pid, 0)[2].ru_maxrss / 1024
+
+    printed, peak = run("limited", "--memory_limit=1400MiB")
+    assert "To stay within 1,400 MiB" in printed and peak < 1400 < run("free", "--nojit_compile")[1]
+    assert_same(state_of(tmp_path / "limited"), state_of(tmp_path / "free"))

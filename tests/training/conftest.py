@@ -3,7 +3,6 @@ import random
 
 import pytest
 
-from bigbird_ckpt.pretrained.archive import Archive, list_archives
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 
@@ -42,14 +41,3 @@ def tiny(tmp_path_factory):
         "save_checkpoints_steps": 5,
         "jit_compile": False,
     }
-
-
-@pytest.fixture(scope="session")
-def state_of():
-    """Reads the arrays of a run's newest checkpoint."""
-
-    def read(folder):
-        archive = Archive(list_archives(folder / "checkpoints")[-1])
-        return {name: archive.read(name) for name in archive.names}
-
-    return read

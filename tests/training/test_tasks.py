@@ -164,7 +164,10 @@ def test_predict_from_csv_to_csv(root, tmp_path):
         ("predict --run_dir=classify --input_file=classify.log", "Cannot tell the format"),
         ("predict --run_dir=classify --input_file=test.jsonl --beam_size=2", "no effect"),
         ("predict --run_dir=classify --input_file=test.jsonl --output_file=./test.jsonl", "input"),
-        ("predict --run_dir=classify --input_file=bad.jsonl --output_file=kept", "line 2: there"),
+        (
+            "predict --run_dir=classify --input_file=bad.jsonl --output_file=kept.jsonl",
+            "line 2: there",
+        ),
         ("summarize --data_dir=. --output_dir=classify", "task=classifier (now summarization);"),
         (
             f"summarize --data_dir=. --output_dir=summarize {SMALL} --couple_encoder_decoder",
@@ -178,7 +181,7 @@ def test_predict_from_csv_to_csv(root, tmp_path):
 def test_refusals_spoil_nothing(root, monkeypatch, line, message):
     monkeypatch.chdir(root)
     Path("bad.jsonl").write_text('{"text": "cat"}\n{"body": "dog"}')
-    Path("kept").write_text("earlier results")
+    Path("kept.jsonl").write_text("earlier results")
 
     def times():
         paths = (path for path in root.rglob("*") if path.name != ".lock")

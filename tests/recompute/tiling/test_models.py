@@ -1,0 +1,109 @@
+"""Tiles in whole models: the ways in, the report, `fit`, LoRA, replicas, files and memory."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.runtime.memory import step_memory
+
+X = np.random.default_rng(0).normal(size=(4, 11, 8)).astype("float32")
+
+
+@keras.saving.register_keras_serializable("tests")
+class Block(layers.Layer):
+    def __init__(self, returns_scores=False, **kwargs):
+        super().__init__(**kwargs)
+        self.returns_scores = returns_scores
+        self.attend = layers.MultiHeadAttention(2, 4, dropout=0.1)
+        self.dense, self.norm = layers.Dense(8, "gelu"), layers.LayerNormalization()
+
+    def build(self, shape):
+        self.attend.build(shape, shape), self.dense.build(shape), self.norm.build(shape)
+
+    def call(self, x):
+        if not self.returns_scores:
+            return self.norm(x + self.dense(self.attend(x, x)))
+        attended, scores = self.attend(x, x, return_attention_scores=True)
+        return self.norm(x + self.dense(attended)), scores
+
+
+def stack(wrap=lambda block: block, depth=2):
+    keras.utils.set_random_seed(0)
+    blocks = [wrap(Block(name=f"block_{i}")) for i in range(depth)]
+    return keras.Sequential([keras.Input([None, 8]), *blocks])
+
+
+def tiled(model):
+    bb.enable_recomputation(model, granularity="tiled", tile_size=4)
+    return model
+
+
+def fitted(model):
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.fit(X, X[::-1], batch_size=2, shuffle=False, verbose=0)
+    return model.get_weights()
+
+
+def test_both_ways_in_fit_as_the_plain_model_and_stay_tiled_in_a_file(
+    uncompiled, tmp_path, assert_same
+):
+    plain = fitted(stack())
+    wrapped = stack(lambda block: bb.Recompute(block, granularity="tiled", tile_size=4))
+    for model in (wrapped, tiled(stack())):
+        assert_same(fitted(model), plain)
+        model.save(tmp_path / "model.keras")
+        report = bb.recomputation_report(keras.saving.load_model(tmp_path / "model.keras"), X)
+        assert sum(block.attentions for block in report) == 2
+
+
+def test_keras_lora_on_replicas(uncompiled, strategy, assert_same):
+    found = []
+    for change in (tiled, lambda model: model):
+        with strategy.scope():
+            model = stack(depth=1)
+            model.layers[0].attend.query_dense.enable_lora(2)
+            found.append((fitted(change(model)), bb.recomputation_report(model)))
+    assert_same(found[0][0], found[1][0])
+    assert [block.attentions for block in found[0][1]] == [1]
+
+
+def test_what_cannot_be_tiled_is_recomputed_whole_and_reported(replays):
+    inputs = keras.Input([11, 8])
+    y, scores = Block(returns_scores=True, name="shows")(inputs)
+    model = keras.Model(inputs, [y, scores])
+    with pytest.warns(UserWarning, match="Tiled recomputation of .*shows.*recomputed whole"):
+        report = bb.check_recomputation(model, X, select=Block, granularity="tiled")
+    assert report.ok and replays and [block.granularity for block in report.blocks] == ["full"]
+    assert "scores" in str(report)
+
+
+def test_scores_that_are_mixed_over_the_queries_are_not_tiled(compare_tiled):
+    def make():
+        x = keras.Input([11, 8])
+        scores = ops.softmax(ops.einsum("bqd,bkd->bqk", layers.Dense(8)(x), x))
+        return keras.Model(x, ops.matmul(scores / ops.sum(scores, 1, keepdims=True), x))
+
+    with pytest.warns(UserWarning, match="recomputed whole"):
+        assert {block.granularity for block in compare_tiled(make, [X])} == {"full"}
+
+
+@pytest.mark.xdist_group("memory")
+def test_memory_grows_linearly():
+    def memory(model, length):
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.sin(model(x, training=True)))
+            return tape.gradient(loss, model.trainable_weights)
+
+        x = tf.ones([1, length, 8])
+        return step_memory(lambda: step(x))
+
+    model = stack(depth=1)
+    plain = memory(model, 2048)
+    bb.enable_recomputation(model, granularity="tiled", tile_size=64)
+    short, long = memory(model, 2048), memory(model, 8192)
+    assert plain > 20 * short > 0 and long < 4.5 * short
