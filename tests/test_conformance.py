@@ -108,9 +108,8 @@ def test_it_fits_saves_and_exports_in_a_functional_model(kind, tmp_path):
     model.export(tmp_path / "export", verbose=False)
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert [w.path for w in loaded.weights] == [w.path for w in model.weights]
-    np.testing.assert_allclose(
-        tf.saved_model.load(tmp_path / "export").serve(X), expected, atol=1e-4
-    )
+    exported = tf.saved_model.load(tmp_path / "export")
+    np.testing.assert_allclose(exported.serve(X), expected, atol=1e-4)
     np.testing.assert_allclose(loaded(X, training=True), model(X, training=True), atol=1e-5)
 
 

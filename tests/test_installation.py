@@ -1,6 +1,8 @@
 """What users install. These take the last commit."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -27,5 +29,9 @@ def test_git_and_the_source_archive_give_one_wheel_which_runs_the_demo(tmp_path)
     built, direct = (set(zipfile.ZipFile(wheel).namelist()) for wheel in wheels)
     assert built == direct and "bigbird_ckpt/py.typed" in built
     run(sys.executable, "-m", "venv", "venv")
-    run("venv/bin/python", "-m", "pip", "install", "--no-compile", wheels[0])
-    assert "checkpointing=" in run("venv/bin/bigbird-ckpt", "demo")
+    run("venv/bin/python", "-m", "pip", "install", wheels[0])
+    printed = run("venv/bin/bigbird-ckpt", "demo", "--output_dir=demo")
+    print(printed)
+    assert json.loads((tmp_path / "demo/eval_results.json").read_text())["accuracy"] > 0.6
+    off, on = map(int, re.findall(r"checkpointing=\w+ +(\d+) MiB", printed))
+    assert off > 2 * on > 0

@@ -14,11 +14,12 @@ import tensorflow as tf
 
 from bigbird_ckpt.optimizers.adam import AdamW, adam_rule
 from bigbird_ckpt.optimizers.in_place import update_in_place
+from bigbird_ckpt.recompute.runtime.xla_tuning import materialized
 
 BLOCK = 128
 QUANTIZED_FROM = 4096  # values. Smaller weights, such as biases and norms, keep float32 state.
 
-_BLOCKS_AT_A_TIME = 256
+_BLOCKS_AT_A_TIME = 1024
 _TINY = 1e-30
 # Multiples of 2**32 over the golden ratio, and over the plastic number, spread evenly.
 _STRIDES = 0x9E3779B9, 0xC13FA9A9
@@ -87,7 +88,8 @@ def _rule(
     gradient = in_blocks(gradient)
 
     def step(index: tf.Tensor, wholes: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        own_gradient, *own = (tf.gather(x, index) for x in (gradient, *wholes))
+        # Were the parts not stored, XLA would copy the whole state at each turn.
+        own_gradient, *own = (materialized(tf.gather(x, index)) for x in (gradient, *wholes))
         pairs = zip(wholes, _update_blocks(own, own_gradient, numbers), strict=True)
         return index + 1, [tf.tensor_scatter_nd_update(x, [[index]], y[None]) for x, y in pairs]
 

@@ -47,9 +47,9 @@ def compare(compiled, x, assert_same, replays):
         step = compiled(step)
         return [step(x), step(x + 1), [v.numpy() for v in variables]]
 
-    def check(scenario, tolerance=1e-5):
+    def check(scenario, tolerance=1e-5, is_replayed=True):
         ours = run(scenario, recompute_grad)
-        assert replays
+        assert bool(replays) == is_replayed
         assert_same(ours, run(scenario, lambda f: f), tolerance)
         return ours
 

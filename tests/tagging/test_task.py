@@ -12,9 +12,9 @@ from bigbird_ckpt import TextTagger
 
 pytestmark = pytest.mark.xdist_group("tagging")  # they share a trained run
 
-PHRASES = ["the\tO", "é😀\tO", "cat\tB-PET", "ox\tB-WILD\nmole\tI-WILD"]
-TEXT = "é😀 the\r\ncat " + "the " * 30 + "ox mole"
-SPANS = [(8, 11, "PET", "cat"), (132, 139, "WILD", "ox mole")]
+PHRASES = ["the\tO", "é\tO\n😀\tO", "cat\tB-PET", "ox\tB-WILD\nmole\tI-WILD"]
+TEXT = "é 😀 the\r\ncat " + "the " * 30 + "ox mole"
+SPANS = [(9, 12, "PET", "cat"), (133, 140, "WILD", "ox mole")]
 
 
 def shown(spans):

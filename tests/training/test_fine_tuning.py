@@ -163,7 +163,7 @@ def test_regression_on_pairs_through_an_export(tmp_path):
 
 def test_a_result_that_is_not_finite_is_an_error(run, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
-        ClassifierTask, "score", lambda *a: {"loss": tf.fill([len(a[2][0])], np.nan)}
+        ClassifierTask, "score", lambda *a: {"loss": tf.fill(a[2][0].shape[:1], np.nan)}
     )
     classify(run / "pets.csv", tmp_path, f"--init_checkpoint={run}/run --do_eval --nodo_train", 1)
     assert "loss for example 1 is not finite" in capsys.readouterr().err

@@ -165,8 +165,10 @@ class _Divider:
             self._readers[x] = self._readers[x] - {node} | {transposition}
 
     def _note(self, what: str, value: Value) -> None:
-        if (product(value.shape).known or _WORTH_A_NOTE) >= _WORTH_A_NOTE:
-            self.stages.notes.append(f"It holds {what} whole, in shape {value.static_shape}.")
+        note = f"It holds {what} whole, in shape {value.static_shape}."
+        is_large = (product(value.shape).known or _WORTH_A_NOTE) >= _WORTH_A_NOTE
+        if is_large and note not in self.stages.notes:
+            self.stages.notes.append(note)
 
     def _scores_loop(self, y: Value, axes: dict[Dimension, int]) -> Loop:
         """Gives up each dimension that an op on the scores mixes, as long as queries remain."""
@@ -239,8 +241,11 @@ class _Divider:
         return loop
 
     def _by_token(self, part: Part, reader: Node | None) -> list[Part] | None:
-        """Reaches back through all ops that treat each token by itself."""
-        if not part.has_positions or not self._is_made(part):
+        """Reaches back through all ops that treat each token by itself.
+
+        It stops at scores: a loop over examples or heads would hold those of all the queries.
+        """
+        if not part.has_positions or not self._is_made(part) or part.value.is_scores:
             return None
         try:
             inputs = inputs_of(part)

@@ -73,7 +73,7 @@ def test_forward_mode(compare):
 
         return tangent, variables
 
-    compare(scenario)
+    compare(scenario, is_replayed=False)  # forward mode keeps no activations
 
 
 @pytest.mark.parametrize("where", ["loop", "branch", "function"])

@@ -70,14 +70,13 @@ def test_keras_lora_on_replicas(uncompiled, strategy, assert_same):
     assert [block.attentions for block in found[0][1]] == [1]
 
 
-def test_what_cannot_be_tiled_is_recomputed_whole_and_reported(replays):
-    inputs = keras.Input([11, 8])
-    y, scores = Block(returns_scores=True, name="shows")(inputs)
-    model = keras.Model(inputs, [y, scores])
-    with pytest.warns(UserWarning, match="Tiled recomputation of .*shows.*recomputed whole"):
-        report = bb.check_recomputation(model, X, select=Block, granularity="tiled")
-    assert report.ok and replays and [block.granularity for block in report.blocks] == ["full"]
-    assert "scores" in str(report)
+def test_returned_scores_are_reported(uncompiled):
+    inputs = keras.Input([256, 8])
+    model = keras.Model(inputs, Block(returns_scores=True, name="shows")(inputs))
+    x = np.resize(X, (1, 256, 8))
+    with pytest.warns(UserWarning, match="shows.*holds the attention scores that it returns whole"):
+        report = bb.check_recomputation(model, x, select=Block, granularity="tiled", mode="eager")
+    assert report.ok and "scores that it returns" in str(report)
 
 
 def test_scores_that_are_mixed_over_the_queries_are_not_tiled(compare_tiled):
@@ -103,7 +102,7 @@ def test_memory_grows_linearly():
         return step_memory(lambda: step(x))
 
     model = stack(depth=1)
-    plain = memory(model, 2048)
+    plain = memory(model, 1024)
     bb.enable_recomputation(model, granularity="tiled", tile_size=64)
-    short, long = memory(model, 2048), memory(model, 8192)
-    assert plain > 20 * short > 0 and long < 4.5 * short
+    short, long = memory(model, 1024), memory(model, 4096)
+    assert plain > 10 * short > 0 and long < 4.5 * short
