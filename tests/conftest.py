@@ -55,7 +55,7 @@ def pytest_collection_modifyitems(items):
     def place(item):
         if ("memory",) not in [mark.args for mark in item.iter_markers("xdist_group")]:
             return (1,)
-        return 0, item.path.parents[1].name != "recompute"
+        return 0, "recompute" not in item.path.parts[-3:]
 
     items.sort(key=place)
 

@@ -94,6 +94,7 @@ def test_dtype_reaches_every_sublayer_and_the_config(kind):
         assert {x.compute_dtype for x in layer._flatten_layers()} == {"bfloat16"}
 
 
+@pytest.mark.slow
 @every_layer
 def test_it_fits_saves_and_exports_in_a_functional_model(kind, tmp_path):
     arguments, options, call = LAYERS[kind]

@@ -8,6 +8,7 @@ from typing import Any, Self
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.model import ModelConfig
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 Params = Mapping[str, Any]
 
@@ -143,3 +144,23 @@ class Settings:
             return self.memory.jit_compile
         policy, is_split = self.policy, self.devices.tensor_parallel_size > 1
         return not (policy.is_tiled or policy.memory_budget or policy.offload or is_split)
+
+    @property
+    def is_tiled_on_cpu(self) -> bool:
+        """Whether every layer is a compiled op of its own, whose tensors the process holds."""
+        is_tiled = self.policy.kinds == {"tiled"} and not self.compiles_whole_step
+        return is_tiled and not has_accelerator()
+
+    @property
+    def releases_gradients(self) -> bool:
+        """Whether one device may update each weight as soon as its gradient exists.
+
+        Clipping, loss scaling and further passes need all the gradients first. So does repeating a
+        step that ran out of memory, which an accelerator reports and a CPU's system does not.
+        """
+        own = self.optimizer
+        is_one_pass = (
+            own.train_batch_size * own.gradient_accumulation_steps == self.micro_batch_size
+        )
+        needs_all = own.max_grad_norm or self.memory.precision == "mixed_float16"
+        return self.is_tiled_on_cpu and is_one_pass and not needs_all

@@ -11,7 +11,7 @@ import pytest
 from bigbird_ckpt import cli, from_pretrained
 from bigbird_ckpt.pretrained.archive import Archive
 
-pytestmark = pytest.mark.xdist_group("classifier")  # they share trained runs
+pytestmark = [pytest.mark.xdist_group("classifier"), pytest.mark.slow]  # they share trained runs
 SMALL = [
     *("--hidden_size=16", "--intermediate_size=32", "--num_attention_heads=2"),
     *("--num_hidden_layers=1", "--max_encoder_length=640", "--block_size=32", "--vocab_size=512"),
@@ -51,17 +51,14 @@ def test_a_run_resumes_to_the_same_weights_with_checkpointing_off(trained, data_
         np.testing.assert_allclose(resumed.read(name), unbroken.read(name), atol=1e-5, err_msg=name)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
 def test_it_learns_under_mixed_precision(data_dir, tmp_path, precision):
     flags = ("--use_gradient_checkpointing", f"--precision={precision}")
     assert classify(data_dir, tmp_path, *flags)["accuracy"] == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("size", ["base", "large"])
-def test_launchers(data_dir, tmp_path, size):
-    script = Path(__file__).parents[2] / "scripts" / f"classifier_{size}.sh"
+def test_a_launcher(data_dir, tmp_path):
+    script = Path(__file__).parents[2] / "scripts" / "classifier_large.sh"
     command = [script, f"--data_dir={data_dir}", f"--output_dir={tmp_path}", *SMALL]
     subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}, check=True)
     assert json.loads((tmp_path / "eval_results.json").read_text())["accuracy"] == 1

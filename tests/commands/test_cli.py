@@ -9,6 +9,8 @@ import pytest
 from bigbird_ckpt import cli
 from bigbird_ckpt.config import flag_table
 
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+
 
 def python(*arguments):
     env = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
@@ -97,3 +99,12 @@ def test_the_docs_list_every_flag_with_its_default():
     assert documented == {
         flag.name: str(flag.default) for group in flag_table.GROUPS.values() for flag in group
     }
+
+
+@pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*_[bl]a*e.sh")), ids=lambda path: path.stem)
+def test_each_launcher_gives_its_task_valid_flags(script):
+    env = os.environ | {"PYTHON": "echo"}
+    _, module, *flags = subprocess.check_output([script], env=env, text=True).split()
+    name = {"classifier": "classify", "summarization": "summarize", "pretrain": "pretrain"}
+    params = cli.COMMANDS[name[module.split(".")[1]]].params(flags)
+    assert params["hidden_size"] == (1024 if "large" in script.stem else 768)

@@ -77,6 +77,7 @@ def test_any_tile_size_gives_the_plain_result(
     test_odd_tile_sizes(assert_same, attention, norm, length, batch, tile, skip)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attention", "norm", "length", "batch", "tile", "skip"),
     [
@@ -142,6 +143,7 @@ def test_tiles_apply_any_attention_mask(assert_same):
     assert_same(two_steps(lambda: make(8), [x, causal]), two_steps(lambda: make(None), [x, causal]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
 def test_mixed_precision_is_as_close_to_float32_as_the_plain_model(policy, plain):
     def error(options):
@@ -157,6 +159,7 @@ def test_mixed_precision_is_as_close_to_float32_as_the_plain_model(policy, plain
     assert error(FLAG) < allowed and error(FULL) < allowed
 
 
+@pytest.mark.slow
 def test_gradients_against_finite_differences():
     model = BertModel(PARAMS | FLAG, dtype="float64")
     seeds = [
@@ -200,9 +203,8 @@ def test_new_data_needs_no_new_compilation():
     assert "f32[1,64,8]" in signature and "pred[1,64]" in signature
 
 
-@pytest.mark.parametrize(
-    "options", [FLAG, pytest.param(FULL, marks=pytest.mark.slow)], ids=["flag", "full"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [FLAG, FULL], ids=["flag", "full"])
 def test_fit_on_two_replicas(options, strategy, assert_same):
     def fit(own):
         keras.utils.set_random_seed(0)

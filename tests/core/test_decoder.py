@@ -151,6 +151,7 @@ def test_a_search_stops_once_it_is_settled(beams):
     assert table_search(tf.constant(table), beams, 0.8, 50) == ([3, 1] + [0] * 48, 2)
 
 
+@pytest.mark.slow
 def test_look_ups_cost_no_table_of_gradients_each():
     model = TransformerModel(PARAMS | {"vocab_size": 2**19, "hidden_size": 32})
 

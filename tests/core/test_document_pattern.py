@@ -64,6 +64,7 @@ def test_a_padded_batch_gives_what_each_document_gives_alone(alone, kind, traini
     assert_same(ours, results[training], 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "jit_compile"),
     [

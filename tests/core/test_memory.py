@@ -34,6 +34,9 @@ def memory(compiled, training=True, **options):
     return step_memory(lambda: step(ids))
 
 
+@pytest.mark.parametrize(
+    "mode", ["function", *(pytest.param(x, marks=pytest.mark.slow) for x in ("eager", "jit"))]
+)
 def test_checkpointing_saves(compiled):
     plain = memory(compiled)
     assert plain > 10 * memory(compiled, use_gradient_checkpointing=True) > 0
@@ -45,6 +48,7 @@ def test_checkpointing_saves_under_auto_clustering(passes_alone):
     assert passes_alone(f"{__file__}::test_checkpointing_saves[function]", auto_clustered=True) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["jit"])
 def test_xla_needs_the_data_dependency(compiled, monkeypatch):
     options = {"recompute_granularity": "full", "num_hidden_layers": 6}

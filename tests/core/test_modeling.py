@@ -57,6 +57,7 @@ def test_too_few_blocks_fall_back_with_a_warning():
     assert model.encoder.encoder_layers[0].attn_layer.attention_type == "original_full"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", [False, True])
 @pytest.mark.parametrize("jit", [False, True])
 def test_unknown_batch_size_and_length(flag, jit, assert_same):

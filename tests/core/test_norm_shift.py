@@ -42,6 +42,7 @@ def step(params, change=lambda layers: None):
     return gradients(stack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm_before_dropout", [False, True])
 @pytest.mark.parametrize(
     "options",
@@ -112,6 +113,7 @@ def change_epsilon(layers):
     layers[1].first_layer_norm.epsilon = 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [subclass, replace_call, regularize, wrap, change_epsilon])
 def test_whatever_reads_a_layers_output_gets_it_normalized(change, assert_same):
     assert_same(step(TILED, change), step({}, change))

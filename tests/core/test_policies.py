@@ -65,6 +65,7 @@ def plain():
     return accumulate({})
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(policy=POLICIES)
 @example(policy=RecomputePolicy("full", method="uniform", num_layers=2))
@@ -81,7 +82,8 @@ def test_dropout_inside_the_feed_forward_applies():
     assert np.array_equal(losses[0], losses[1]) and not np.allclose(losses[0], losses[2], atol=1e-3)
 
 
-@pytest.mark.parametrize("mode", ["function", pytest.param("jit", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["function", "jit"])
 def test_a_mix_in_groups_in_a_graph(compiled, assert_same):
     options = {"num_hidden_layers": 3, "num_decoder_layers": 2, "norm_type": "prenorm"}
     options |= {"couple_encoder_decoder": True}

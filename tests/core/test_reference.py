@@ -147,8 +147,9 @@ def test_seq2seq_outputs_and_gradients_match(case, checkpointing):
         check_gradients_and_tables(tape.gradient(loss, weights), model.encoder, io)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", ["seq2seq_prenorm", "seq2seq_postnorm", slow("seq2seq_postnorm_coupled")]
+    "case", ["seq2seq_prenorm", "seq2seq_postnorm", "seq2seq_postnorm_coupled"]
 )
 def test_searches_match(case):
     model, io = seq2seq(case)

@@ -74,6 +74,7 @@ def test_a_tiled_layer_makes_no_gradient_of_a_frozen_kernel():
     assert step_memory(step) < 12 * 512 * 512 * 4 * 3 / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

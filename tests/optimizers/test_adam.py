@@ -67,6 +67,7 @@ def test_the_registry_knows_the_size_of_each_state(name):
     assert held == sum(OPTIMIZERS[name].state_bytes(v.shape) for v in variables)
 
 
+@pytest.mark.slow
 def test_8_bits_train_any_keras_model_on_replicas_and_are_saved(strategy, tmp_path):
     ids = np.arange(64).reshape(32, 2)
     with strategy.scope():

@@ -22,7 +22,7 @@ from bigbird_ckpt.training.sizing import limit
 from bigbird_ckpt.training.sizing.peak import Specimen
 from bigbird_ckpt.training.stepping import steps
 
-pytestmark = pytest.mark.xdist_group("memory")
+pytestmark = [pytest.mark.xdist_group("memory"), pytest.mark.slow]
 MIB = 2**20
 PARAMS = {
     "vocab_size": 512,
@@ -170,7 +170,6 @@ def test_a_limit_that_nothing_meets_names_what_would(plan):
     assert "--lora_rank=8 (" in str(refusal) and refusal.smallest > room
 
 
-@pytest.mark.slow
 def test_a_run_stays_within_its_memory_limit_and_trains_the_same(tmp_path, state_of, assert_same):
     (tmp_path / "train.jsonl").write_text(json.dumps({"text": "some words " * 999, "label": 0}))
     params = PARAMS | {"data_dir": tmp_path, "train_batch_size": 8, "num_train_steps": 2}

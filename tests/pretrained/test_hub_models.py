@@ -62,6 +62,7 @@ def test_encoder_decoders_agree_with_transformers(name, assert_same):
         assert len(np.unique(generated)) > 2 and len(np.unique(generated, axis=0)) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", SEARCHES, ids=range(len(SEARCHES)))
 def test_generation_settings_are_followed(copied, search):
     folder = copied("bart")

@@ -37,6 +37,7 @@ def test_it_fits_with_callbacks_and_saves(tmp_path):
     assert [answer["label"] for answer in loaded.answers(TEXTS[:3])] == LABELS[:3]
 
 
+@pytest.mark.slow
 def test_lora_with_checkpointing_and_an_own_optimizer_changes_no_frozen_weight(tmp_path):
     model = TextClassifier.from_pretrained(RUN, lora_rank=2, use_gradient_checkpointing=True)
     before = {weight.path: weight.numpy() for weight in model.weights}

@@ -135,6 +135,7 @@ def test_the_test_split_chooses_nothing_and_a_useless_model_is_reported(
     assert "no better than a constant answer" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_multi_label(tmp_path):
     rows = [("cat ox", "b; a"), ("cat", '["a"]'), ("ox", "['b']"), ("mole", "")] * 6
     data = write(tmp_path / "tags.csv", ["text", "label"], rows)
@@ -147,6 +148,7 @@ def test_multi_label(tmp_path):
     assert [x["labels"] for x in answers[:4]] == [["a", "b"], ["a"], ["b"], []]
 
 
+@pytest.mark.slow
 def test_regression_on_pairs_through_an_export(tmp_path):
     rows = [("cat", "cat", "1,5"), ("cat", "ox", "-.5"), ("ox", "cat", 0.25)] * 6
     data = write(tmp_path / "scores.csv", ["text", "other", "label"], rows)

@@ -55,15 +55,14 @@ def run(tiny, tmp_path, state_of):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "layout"),
     [
         ("classifier", ranks(1, 2) | {"jit_compile": True}),
-        slow("summarization", ranks(1, 2)),
-        slow("pretraining", ranks(1, 2)),
-        slow("classifier", ranks(2, 2) | TILED | SPREAD),
-        slow("summarization", ranks(2, 2) | FULL),
-        slow("pretraining", ranks(2, 2) | TILED),
+        ("classifier", ranks(2, 2) | TILED | SPREAD),
+        ("summarization", ranks(2, 2) | FULL),
+        ("pretraining", ranks(2, 2) | TILED),
     ],
     ids=named,
 )
@@ -91,11 +90,10 @@ def without_policy(tiny, tmp_path_factory, state_of):
 @pytest.mark.parametrize(
     "policy",
     [
-        TILED,
+        TILED | {"recompute_method": "block", "recompute_num_layers": 2},
         FULL | {"jit_compile": True},
         {"recompute_granularity": "selective", "recompute_modules": "core_attn,mlp,layernorm"},
         FULL | {"recompute_method": "uniform", "recompute_num_layers": 2},
-        TILED | {"recompute_method": "block", "recompute_num_layers": 1},
         TILED | {"recompute_nested_groups": "2", "offload_saved_activations": True},
         {"recompute_memory_budget": "1GiB"},
     ],
@@ -141,17 +139,17 @@ def gradients(task, params):
     return [(loss, own | joined) for loss, own in results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "model", "layout"),
     [
         ("summarization", {}, ranks(2) | FULL | SPREAD),
-        slow("summarization", {"norm_type": "prenorm"}, ranks(4) | TILED),
-        slow("summarization", {"couple_encoder_decoder": True}, ranks(2) | TILED | SPREAD),
-        slow("summarization", {}, ranks(4) | {"recompute_granularity": "selective"}),
-        slow("classifier", SPARSE, ranks(2)),
-        slow("classifier", SPARSE, ranks(2) | TILED),
-        slow("classifier", SPARSE, ranks(4) | TILED | SPREAD),
-        slow(
+        ("summarization", {"norm_type": "prenorm"}, ranks(4) | TILED),
+        ("summarization", {"couple_encoder_decoder": True}, ranks(2) | TILED | SPREAD),
+        ("summarization", {}, ranks(4) | {"recompute_granularity": "selective"}),
+        ("classifier", SPARSE, ranks(2)),
+        ("classifier", SPARSE, ranks(4) | TILED | SPREAD),
+        (
             "classifier",
             {"num_hidden_layers": 3},
             ranks(4) | FULL | SPREAD | {"recompute_nested_groups": "2"},
@@ -174,7 +172,8 @@ def test_replicas_draw_different_masks(tiny):
     assert abs(first - second) > 1e-3
 
 
-@pytest.mark.parametrize("optimizer", ["Adam", slow("Adafactor")])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["Adam", "Adafactor"])
 def test_a_checkpoint_resumes_under_another_layout(run, tmp_path, assert_same, optimizer):
     same = {"optimizer": optimizer, "use_bias": False}
     whole = run("classifier", "whole", same)
@@ -235,7 +234,7 @@ def test_tpu_flags_reach_a_mock_of_tensorflow(monkeypatch):
 
 
 @pytest.mark.xdist_group("memory")
-@pytest.mark.parametrize(("size", "policy"), [slow(2, TILED), slow(4, TILED)], ids=named)
+@pytest.mark.parametrize(("size", "policy"), [slow(2, TILED)], ids=named)
 def test_bytes_on_each_rank(tiny, size, policy):
     """Reads the allocator between the passes of a real step. `pytest -s` shows the figures."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 12}

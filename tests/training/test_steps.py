@@ -65,3 +65,14 @@ def test_clipping_gives_the_update_that_norm(flags):
     assert float(tf.linalg.global_norm(changes(1, max_grad_norm=0.01, **flags))) == pytest.approx(
         0.01, 1e-3
     )
+
+
+def test_releasing_gradients_changes_no_update(assert_same):
+    def weights(**flags):
+        task = ClassifierTask(PARAMS | {"optimizer": "AdamW", "optimizer_epsilon": 1e-2} | flags)
+        step = TrainStep(task, model := task.build_model())
+        return task.settings.releases_gradients, [step([BATCH]), step([BATCH]), model.get_weights()]
+
+    (releases, ours), (plain_releases, plain) = weights(use_gradient_checkpointing=True), weights()
+    assert releases and not plain_releases
+    assert_same(ours, plain, 1e-4)

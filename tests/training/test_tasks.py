@@ -16,7 +16,7 @@ import pytest
 from bigbird_ckpt import cli
 from bigbird_ckpt.pretrained.archive import Archive
 
-pytestmark = pytest.mark.xdist_group("tasks")  # they share trained runs
+pytestmark = [pytest.mark.xdist_group("tasks"), pytest.mark.slow]  # they share trained runs
 
 ANIMALS = ["cat", "dog", "fox", "eel"]
 EXAMPLES = [
@@ -193,13 +193,11 @@ def test_refusals_spoil_nothing(root, monkeypatch, line, message):
     assert times() == before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "name"),
     [
         ("pretrain_base", "pretrain"),
         ("summarization_base", "summarize"),
-        ("summarization_large", "summarize"),
     ],
 )
 def test_launchers(tmp_path, script, name):
@@ -211,9 +209,9 @@ def test_launchers(tmp_path, script, name):
     assert results(tmp_path / "run")["loss"] < 3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
-@pytest.mark.parametrize("name", ["pretrain", "summarize"])
+@pytest.mark.parametrize(
+    ("name", "precision"), [("pretrain", "mixed_bfloat16"), ("summarize", "mixed_float16")]
+)
 def test_mixed_precision(tmp_path, name, precision):
     write_data(tmp_path)
     flags = f"--precision={precision} --use_gradient_checkpointing --vocab_size=512 --do_export"

@@ -93,6 +93,7 @@ def files(folder):
     return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -119,6 +120,7 @@ def test_a_run_stopped_during_a_save_resumes_exactly(run, monkeypatch, changes):
     np.testing.assert_equal(last_state(resumed), last_state(run("unbroken", **changes)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_first(run, tmp_path, monkeypatch, number):
     step, handler = steps.TrainStep.__call__, signal.signal(number, signal.default_int_handler)
@@ -140,6 +142,7 @@ def test_a_signal_saves_first(run, tmp_path, monkeypatch, number):
     np.testing.assert_equal(last_state(run()), last_state(run("unbroken")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda x: x[:-9], lambda x: x[:9000] + b"??" + x[9002:]])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, caplog, damage):
     folder = run()
@@ -177,6 +180,7 @@ def test_a_second_run_in_the_folder_is_refused(run, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_accumulation_equals_a_larger_batch(run):
     same = {"hidden_dropout_prob": 0.0, "optimizer": "SGD", "learning_rate": 0.1}
     accumulated = last_state(run("a", gradient_accumulation_steps=3, **same))

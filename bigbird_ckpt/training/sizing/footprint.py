@@ -8,7 +8,6 @@ from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.runtime import heap
-from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.steps import TrainStep
 from bigbird_ckpt.training.task import Task
@@ -17,15 +16,10 @@ _LARGE = 2**22  # values in the layers' square kernels, one for each layer
 _UNPOOLED_FROM = 2**20  # bytes
 
 
-def _is_tiled_on_cpu(settings: Settings) -> bool:
-    is_tiled = settings.policy.kinds == {"tiled"} and not settings.compiles_whole_step
-    return is_tiled and not has_accelerator()
-
-
 def compiles_ahead(settings: Settings) -> bool:
     """Tells whether `compile_ahead` saves enough to be worth its second or two."""
     model = settings.model
-    return _is_tiled_on_cpu(settings) and model.num_hidden_layers * model.hidden_size**2 >= _LARGE
+    return settings.is_tiled_on_cpu and model.num_hidden_layers * model.hidden_size**2 >= _LARGE
 
 
 def compile_ahead(task: Task, examples: Examples, layout: Layout) -> None:
@@ -53,4 +47,4 @@ def allocation(settings: Settings) -> contextlib.AbstractContextManager[None]:
     A tiled layer is one op that works for long on few tensors, so fresh pages cost it little. Under
     other policies they would take up to four times the step's time.
     """
-    return heap.unpooled(_UNPOOLED_FROM) if _is_tiled_on_cpu(settings) else contextlib.nullcontext()
+    return heap.unpooled(_UNPOOLED_FROM) if settings.is_tiled_on_cpu else contextlib.nullcontext()

@@ -62,6 +62,9 @@ class TrainStep:
         self._reduce = self.layout.on_devices(self._all_reduced, False)
         self._norm = self.layout.on_devices(self._global_norm, False, any_shape=True)
         self._update = self.layout.on_devices(self._apply, False, any_shape=True)
+        self._passes_and_update = None
+        if settings.releases_gradients and not self.layout.strategy:
+            self._passes_and_update = self.layout.on_devices(self._release_gradients, False)
         self._is_first = True
         self._pressure = Pressure(task, model, self.layout)
 
@@ -70,6 +73,15 @@ class TrainStep:
 
         Each batch has the rows of all of this process's copies of the model.
         """
+        loss = self._step(batches)
+        if self._is_first:
+            heap.release()  # what tracing and compiling took
+            self._is_first = False
+        return loss
+
+    def _step(self, batches: Sequence[Batch]) -> float:
+        if self._passes_and_update and len(batches) == 1:
+            return float(self._passes_and_update(batches)[0])
         if self._pressure.before_step():
             self._trace_again()
         micro_batches = [part for batch in batches for part in self._micro_batches(batch)]
@@ -84,8 +96,7 @@ class TrainStep:
             self._trace_again()
             self._rewind(seeds)
         if self._is_first:
-            heap.release()  # what tracing and compiling took
-            self._is_first = False
+            heap.trim()  # before the update adds to it
         if self.layout.strategy:
             results = self._reduce(results)
         if most := self.task.settings.optimizer.max_grad_norm:
@@ -162,6 +173,10 @@ class TrainStep:
             gradients = tape.gradient(scaled, self._weights)
         keep = tf.convert_to_tensor if self.layout.strategy else gradient_sums.compact
         return loss, {path: keep(g) for path, g in gradients.items() if g is not None}
+
+    def _release_gradients(self, batch: Batch) -> tf.Tensor:
+        """In one graph, each update waits only for its own gradient, which is then freed."""
+        return self._apply(self._gradients(batch, tf.ones([]), tf.constant(0)))
 
     def _apply(self, result: Result) -> tf.Tensor:
         loss, total = result

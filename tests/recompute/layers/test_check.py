@@ -71,6 +71,7 @@ class Counting(layers.Layer):
         return x * self.calls.assign_add(1.0) + self.noise.normal(tf.shape(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how, is_built", [("eager", False), ("function", True)])
 def test_stateful_layers_are_judged_rightly_and_keep_their_state(how, is_built, assert_same):
     lstm, counting, x = layers.LSTM(3, stateful=True), Counting(), X[:8].reshape(2, 4, 8)

@@ -228,6 +228,7 @@ def assert_alike(ours, plain, name):
             np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_models_methods_give_the_plain_models_results(way, tmp_path):
     ours, plain = make_model(way, True), make_model(way, False)

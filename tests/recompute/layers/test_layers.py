@@ -53,13 +53,9 @@ def plain_weights(**options):
 
 
 @pytest.mark.parametrize(
-    "way, mode",
-    [
-        pytest.param(way, mode, marks=[pytest.mark.slow] * (mode != "function" and way != quick))
-        for way in WAYS
-        for mode, quick in (("eager", "wrapper"), ("function", None), ("jit", "segments"))
-    ],
+    "mode", ["function", *(pytest.param(x, marks=pytest.mark.slow) for x in ("eager", "jit"))]
 )
+@pytest.mark.parametrize("way", WAYS)
 def test_fit_ends_with_the_plain_weights(way, mode, assert_same):
     model = make_model(way)
     assert [w.path for w in model.weights] == [w.path for w in make_model().weights]
@@ -184,6 +180,7 @@ def count_regions(function, *args):
     return sum("_gradient_op_type" in op.node_def.attr for op in graph.get_operations())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_config_keeps_the_regions_and_inference_has_none(way):
     model = make_model(way)
@@ -213,6 +210,7 @@ for way in ways:
 """
 
 
+@pytest.mark.slow
 def test_saved_models_load_in_a_new_process(tmp_path):
     np.save(tmp_path / "ids.npy", IDS)
     np.save(tmp_path / "expected.npy", make_model()(IDS))

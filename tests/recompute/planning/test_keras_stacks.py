@@ -45,6 +45,7 @@ def train(policy, make, *args, compiled=lambda f: f):
     return step(tf.constant(X)), step(tf.constant(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy",
     [
@@ -120,6 +121,7 @@ def test_a_mask_reaches_the_layers_of_a_functional_model(assert_same):
     assert_same(model([X, real]), layer(X, mask=real))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("memory")
 def test_a_budget_is_met():
     widths = (512, 512, 64)

@@ -211,6 +211,7 @@ def test_threads_do_not_disturb_each_other(x, assert_same):
     assert not hooks._PATCHES
 
 
+@pytest.mark.xdist_group("memory")  # which runs first, before the process holds much else
 @pytest.mark.parametrize("steps", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_memory_is_flat(steps, request):
     request.addfinalizer(gc.enable)

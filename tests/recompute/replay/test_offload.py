@@ -52,6 +52,7 @@ def moves(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "function"])
 @pytest.mark.parametrize(
     ("policy", "saved"),

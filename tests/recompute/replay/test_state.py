@@ -51,6 +51,7 @@ def test_weight_that_changes_before_the_backward_pass(compare):
     compare(scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["loop", "branch", "function"])
 def test_state_inside_control_flow(compare, where):
     def scenario(wrap):

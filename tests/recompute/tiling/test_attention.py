@@ -52,7 +52,8 @@ def test_stock_blocks_with_their_own_dropout(mode, compare_tiled, largest_tile):
     assert largest_tile() == 4 * LENGTH
 
 
-@pytest.mark.parametrize("mode", ["function", pytest.param("jit", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["function", "jit"])
 @pytest.mark.parametrize("tile_size", [4, None])
 def test_lengths_that_are_unknown_when_tracing(mode, tile_size, compare_tiled):
     batches = [X, normal(3, 1, WIDTH), normal(1, 6, WIDTH)]
@@ -179,6 +180,7 @@ def by_hand(attend):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_known", [True, False])
 @pytest.mark.parametrize(
     "attend",

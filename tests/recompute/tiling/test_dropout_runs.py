@@ -11,6 +11,7 @@ from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 DTYPES = [tf.float16, tf.bfloat16, tf.float32, tf.float64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("like_xla, is_compiled", [(False, False), (False, True), (True, True)])
 def test_a_run_is_that_part_of_the_whole_mask(like_xla, is_compiled):
     @tf.function(jit_compile=like_xla)

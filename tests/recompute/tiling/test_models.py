@@ -47,6 +47,7 @@ def fitted(model):
     return model.get_weights()
 
 
+@pytest.mark.slow
 def test_both_ways_in_fit_as_the_plain_model_and_stay_tiled_in_a_file(
     uncompiled, tmp_path, assert_same
 ):
@@ -59,6 +60,7 @@ def test_both_ways_in_fit_as_the_plain_model_and_stay_tiled_in_a_file(
         assert sum(block.attentions for block in report) == 2
 
 
+@pytest.mark.slow
 def test_keras_lora_on_replicas(uncompiled, strategy, assert_same):
     found = []
     for change in (tiled, lambda model: model):
@@ -89,6 +91,7 @@ def test_scores_that_are_mixed_over_the_queries_are_not_tiled(compare_tiled):
         assert {block.granularity for block in compare_tiled(make, [X])} == {"full"}
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("memory")
 def test_memory_grows_linearly():
     def memory(model, length):
