@@ -5,6 +5,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 TFDS = ["tensorflow-datasets>=4.9", "importlib-resources"]  # it imports the second undeclared
+KERAS_HUB = "keras-hub-nightly>=0.33.0.dev0"  # release 0.32 does not import with Keras 3.16
 
 setup(
     name="bigbird-ckpt",
@@ -47,12 +48,12 @@ setup(
                 "mypy",
                 "import-linter>=2.18",
             ),
-            *("matplotlib", "nbclient", "ipykernel", "build", "keras-hub", *TFDS),
+            *("matplotlib", "nbclient", "ipykernel", "build", KERAS_HUB, *TFDS),
         ],
         "tfds": TFDS,
         "transformers": ["torch", "transformers>=5", "peft", "sentence-transformers"],
         "plot": ["matplotlib"],
-        "benchmark": ["torch", "transformers", "accelerate", "peft", "matplotlib", "keras-hub"],
+        "benchmark": ["torch", "transformers", "accelerate", "peft", "matplotlib", KERAS_HUB],
     },
     entry_points={"console_scripts": ["bigbird-ckpt = bigbird_ckpt_launcher:main"]},
 )

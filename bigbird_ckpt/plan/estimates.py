@@ -69,7 +69,7 @@ def plan_memory(params: Params, task: str = "classifier") -> MemoryPlan:
         specimen = sparse() if turns_sparse and config.attention_type == "block_sparse" else own
         step = predict(specimen.workload(size), policy)
         is_in_budget = budget is None or planner.needed(step) <= budget
-        return is_in_budget and own.around(step.memory, size).total * limit.MARGIN <= room
+        return is_in_budget and specimen.peak(policy, size).total * limit.MARGIN <= room
 
     def row(name: str, policy: RecomputePolicy) -> PlanRow:
         found = predict(own.workload(size), policy)
@@ -77,7 +77,7 @@ def plan_memory(params: Params, task: str = "classifier") -> MemoryPlan:
             lambda n: fits(policy, dataclasses.replace(size, length=n)), config.block_size, _LONGEST
         )
         batch = _most(lambda n: fits(policy, dataclasses.replace(size, batch=n)), 1, _LARGEST_BATCH)
-        verdict, parts = fits(policy, size), own.around(found.memory, size)
+        verdict, parts = fits(policy, size), own.peak(policy, size)
         return PlanRow(name, policy, found.memory, found.seconds, verdict, longest, batch, parts)
 
     policies = {"off": RecomputePolicy()}

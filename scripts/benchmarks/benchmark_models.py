@@ -31,17 +31,6 @@ STEPS, ROUNDS = 20, 9
 RATES = {"EfficientNetB0": 1e-5}
 
 
-def import_keras_hub() -> Any:
-    """KerasHub 0.32 imports two functions from a place where Keras 3.16 no longer has them."""
-    from bigbird_ckpt.recompute.runtime import internals
-
-    for name in ("get_keras_mask", "set_keras_mask"):
-        vars(sys.modules["keras.src.backend"]).setdefault(name, getattr(internals, name))
-    import keras_hub
-
-    return keras_hub
-
-
 def build(name: str) -> tuple[Any, tuple[int, ...]]:
     """Returns a model and the shape of a batch."""
     import keras
@@ -54,7 +43,8 @@ def build(name: str) -> tuple[Any, tuple[int, ...]]:
         shape = (32, 64, 128)
         stack = [keras.layers.LSTM(128, return_sequences=True, dropout=0.1) for _ in range(4)]
     else:
-        keras_hub = import_keras_hub()
+        import keras_hub
+
         shape = (1, 512, 128)
         rate, depth = (0.0, 6) if "no dropout" in name else (0.1, 12)
         stack = [keras_hub.layers.TransformerEncoder(512, 4, dropout=rate) for _ in range(depth)]

@@ -42,11 +42,14 @@ class Workload:
         parts: In the order of the forward pass, stacks of layers and the fixed costs around them.
         granularities: Those that the layers can run under.
         scratch: Bytes that a step takes besides its tensors, but at most a fifth of theirs.
+        releases_gradients: Whether each part's gradients go when its backward pass ends. Those of
+            one part then count as step memory.
     """
 
     parts: Sequence[Cost | Sequence[LayerCosts]]
     granularities: Sequence[str] = ("tiled", "full", "selective")
     scratch: int = 0
+    releases_gradients: bool = False
 
     @property
     def stacks(self) -> list[Sequence[LayerCosts]]:
@@ -114,6 +117,8 @@ def predict(workload: Workload, policy: RecomputePolicy) -> Prediction:
     costs = []
     for part in workload.parts:
         costs += [part] if isinstance(part, Cost) else _stack_costs(part, next(policies))
+    if workload.releases_gradients:
+        costs = [dataclasses.replace(cost, gradients=0) for cost in costs]
     whole = _in_sequence(costs)
     tensors = max(whole.peak - whole.gradients, 0)
     return Prediction(policy, round(tensors + min(workload.scratch, tensors / 5)), whole.seconds)

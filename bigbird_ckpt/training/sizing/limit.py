@@ -15,7 +15,6 @@ from typing import Any
 
 from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.recompute.planning import planner
-from bigbird_ckpt.recompute.planning.cost_model import Prediction, predict
 from bigbird_ckpt.recompute.planning.planner import MIB, BudgetError
 from bigbird_ckpt.recompute.policies import policy_options
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
@@ -130,7 +129,10 @@ def choose(specimen: Specimen, limit: int) -> tuple[Task, Peak]:
             if best and fits(peak := specimen.around(best.memory, size, task)):
                 policy = planner.with_offload(best.policy, given.offload)
                 found.append((best.seconds / size.batch, task.updated(**policy.to_params()), peak))
-    if not found:
+    if not found:  # the planner does not know that tiles may free the gradients too
+        for task in _batch_sizes(specimen.task):
+            if fits(peak := specimen.peak(_TILED, pressure.step_size(task.settings), task)):
+                return task.updated(**_TILED.to_params()), peak
         raise _refusal(specimen, task, limit)
     fastest = min(seconds for seconds, *_ in found)
     return next((task, peak) for seconds, task, peak in found if seconds <= 1.05 * fastest)
@@ -149,7 +151,6 @@ def room_for_step(specimen: Specimen, limit: int, task: Task) -> int:
 def _refusal(specimen: Specimen, task: Task, limit: int) -> BudgetError:
     """`task` has the smallest micro-batches. The remedies are predicted with tiled layers."""
     settings, size = task.settings, pressure.step_size(task.settings)
-    step: Prediction = predict(specimen.workload(size), _TILED)
 
     def needs(peak: Peak) -> int:
         return -int(-peak.total * MARGIN // MIB)
@@ -166,9 +167,9 @@ def _refusal(specimen: Specimen, task: Task, limit: int) -> BudgetError:
         remedies[f"--max_encoder_length={shorter.length}"] = specimen.peak(_TILED, shorter, task)
     if not settings.optimizer.lora_rank:
         leaner = task.updated(optimizer="AdamW8bit")
-        remedies["--optimizer=AdamW8bit"] = specimen.around(step.memory, size, leaner)
-        remedies["--lora_rank=8"] = Specimen(task.updated(lora_rank=8)).around(step.memory, size)
-    smallest = needs(specimen.around(step.memory, size, task))
+        remedies["--optimizer=AdamW8bit"] = specimen.peak(_TILED, size, leaner)
+        remedies["--lora_rank=8"] = Specimen(task.updated(lora_rank=8)).peak(_TILED, size)
+    smallest = needs(specimen.peak(_TILED, size, task))
     fitting = [
         f"{flag} ({needs(x):,} MiB)" for flag, x in remedies.items() if needs(x) * MIB <= limit
     ]

@@ -32,6 +32,7 @@ class Peak:
     Attributes:
         runtime: The libraries, the tokenizer, the compiled programs and the allocator's gaps. On
             an accelerator, where the peak is the device's, it is 0.
+        gradients: 0 if each is freed at once, and counts among the activations.
         activations: The step memory, or the update's temporaries if those take more.
     """
 
@@ -79,7 +80,13 @@ class Specimen:
 
     def peak(self, policy: RecomputePolicy, size: Size, task: Task | None = None) -> Peak:
         """Predicts a run at this size. `task` may have another optimizer or micro-batch size."""
-        return self.around(predict(self.workload(size), policy).memory, size, task)
+        own = (task or self.task).updated(**policy.to_params(), jit_compile=False)
+        releases = (
+            own.settings.releases_gradients and own.settings.devices.tensor_parallel_size == 1
+        )
+        workload = dataclasses.replace(self.workload(size), releases_gradients=releases)
+        found = self.around(predict(workload, policy).memory, size, own)
+        return dataclasses.replace(found, gradients=0) if releases else found
 
     def around(self, activations: int, size: Size, task: Task | None = None) -> Peak:
         """Adds the other parts to a step's memory. The table of positions grows to fit."""
