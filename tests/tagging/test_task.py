@@ -24,16 +24,16 @@ def shown(spans):
 @pytest.fixture(scope="module")
 def root(tmp_path_factory, command, small_flags):
     root, rng = tmp_path_factory.mktemp("tagging"), random.Random(0)
-    documents = ("\n".join(["-DOCSTART-\tO", *rng.choices(PHRASES, k=15)]) for _ in range(20))
+    documents = ("\n".join(["-DOCSTART-\tO", *rng.choices(PHRASES, k=15)]) for _ in range(40))
     (root / "all.conll").write_text("\n\n".join(documents), encoding="utf-8")
-    flags = f"--data_dir={root}/all.conll --output_dir={root}/run --num_train_epochs=6"
+    flags = f"--data_dir={root}/all.conll --output_dir={root}/run --num_train_epochs=10"
     command(f"tag {flags} {small_flags} --do_eval --do_export")
     return root
 
 
 def test_it_learns(root):
     results = json.loads((root / "run/eval_results.json").read_text())
-    assert (results["f1"], results["examples"], [*results["classes"]]) == (1, 2, ["PET", "WILD"])
+    assert (results["f1"], results["examples"], [*results["classes"]]) == (1, 4, ["PET", "WILD"])
     serve = tf.saved_model.load(str(root / "run/export")).signatures["serving_default"]
     assert serve(input_ids=tf.constant([[65, 66]]))["log_probs"].shape == (1, 24, 5)
 

@@ -12,7 +12,7 @@ from bigbird_ckpt.recompute.runtime.memory import step_memory
 X = np.random.default_rng(0).normal(size=(4, 11, 8)).astype("float32")
 
 
-@keras.saving.register_keras_serializable("tests")
+@keras.saving.register_keras_serializable("tiling_tests")
 class Block(layers.Layer):
     def __init__(self, returns_scores=False, **kwargs):
         super().__init__(**kwargs)
