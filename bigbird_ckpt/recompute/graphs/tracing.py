@@ -117,6 +117,12 @@ def trace(
         undo.pop_all()
 
 
+def _plain_silu(_: hooks.Hook, features: tf.Tensor, beta: float = 1.0) -> tf.Tensor:
+    """TensorFlow's has a custom gradient, which equals the ordinary one and only saves memory."""
+    x = tf.convert_to_tensor(features)
+    return x * tf.sigmoid(tf.cast(beta, x.dtype) * x)
+
+
 def _trace(
     call: Callable[[], Any], given: list[tf.Tensor], layers: Sequence[keras.layers.Layer]
 ) -> Trace:
@@ -144,6 +150,7 @@ def _trace(
             hooks.hooked(keras.layers.Layer, "add_loss", add_loss),
             hooks.hooked(*internals.MAYBE_BUILD, build_outside),
             hooks.hooked(*internals.NEW_TAPE, refuse_tape),
+            *(hooks.hooked(tf.nn, name, _plain_silu) for name in ("silu", "swish")),
             variables := _VariablesAsTensors(graph),
             raw := internals.VariableWatcher(),
             graph.as_default(),

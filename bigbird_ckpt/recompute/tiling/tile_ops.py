@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -124,10 +125,12 @@ class Window:
             return tf.identity(x)
         shape, numbers = self._rows(part)  # The reshape fails unless the sizes are as assumed.
         rows = tf.gather_nd(_reshaped(x, shape), numbers)
+        sizes = keras.ops.shape(rows)
         for number, cut in enumerate(reversed(cuts)):
-            if first_visit and cut.dimension in first_visit:
-                is_new = tf.reshape(first_visit[cut.dimension], [-1] + [1] * (2 * number + 1))
-                rows = tf.where(is_new, rows, tf.zeros([], x.dtype))
+            if first_visit and cut.dimension in first_visit:  # Kernels broadcast only a few axes.
+                span, *inner = sizes[-2 * number - 2 :]
+                rows = tf.reshape(rows, [-1, span, multiply(inner)])
+                rows = tf.where(first_visit[cut.dimension][:, None], rows, tf.zeros([], x.dtype))
         return _reshaped(rows, self.shape(part))
 
     def put(self, part: Part, x: tf.Tensor, tile: tf.Tensor, add: bool = False) -> tf.Tensor:
@@ -191,8 +194,12 @@ class Window:
             starts, count, is_aligned = tf.zeros([1], tf.int64), multiply(self.shape(part)), True
         else:  # Along the innermost cut the tile's rows adjoin.
             (_, row), numbers = self._rows(part)
-            starts = tf.cast(numbers[..., 0, 0], tf.int64) * tf.cast(row, tf.int64)
-            count = multiply([self._spans[cuts[-1].dimension][1], row])
+            rows = self._spans[cuts[-1].dimension][1]
+            firsts = tf.reshape(numbers, [-1, rows])[:, 0]
+            starts, count = (
+                tf.cast(firsts, tf.int64) * tf.cast(row, tf.int64),
+                multiply([rows, row]),
+            )
             is_aligned = part.stride(cuts[-1]).factor % 4 == 0
 
         def run(start: tf.Tensor) -> tf.Tensor:

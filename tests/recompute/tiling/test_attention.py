@@ -41,7 +41,7 @@ def stock_model(depth=1, **options):
     for _ in range(depth):
         attended = layers.MultiHeadAttention(HEADS, 3, dropout=0.2)(x, x, **options)
         x = layers.LayerNormalization()(x + layers.Dropout(0.2)(attended))
-        hidden = layers.Dense(WIDTH)(layers.Dense(16, "gelu")(x))
+        hidden = layers.Dense(WIDTH)(layers.Dense(16, "silu")(x))
         x = layers.LayerNormalization()(x + layers.Dropout(0.2)(hidden))
     return keras.Model(inputs, x)
 

@@ -84,6 +84,7 @@ def test_lora_and_files(compare_tiled, tmp_path, assert_same):
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert_same(loaded(TEXT), model(TEXT))
     assert sum(block.attentions for block in bb.recomputation_report(loaded, TEXT)) == 2
+    bb.disable_recomputation(model)  # a preset must name one of KerasHub's own classes
     model.save_to_preset(tmp_path / "preset")
     preset = pytest.importorskip("keras_hub").models.Backbone.from_preset(str(tmp_path / "preset"))
     assert_same(preset(TEXT), model(TEXT))
