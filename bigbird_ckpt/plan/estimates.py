@@ -18,7 +18,7 @@ from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import flag_checks, inheritance
 from bigbird_ckpt.training.sizing import limit
-from bigbird_ckpt.training.sizing.peak import Specimen
+from bigbird_ckpt.training.sizing.peak import COMPILER, Specimen
 from bigbird_ckpt.training.task import Task, task_class
 
 _LONGEST, _LARGEST_BATCH = 2**27, 2**20
@@ -92,6 +92,8 @@ def plan_memory(params: Params, task: str = "classifier") -> MemoryPlan:
     for_step = min(limit.room_for_step(own, room, own.task), budget or room)
     chosen, refusal, advice = None, None, None
     try:
+        if not fits(planner.choose(own.workload(size), for_step).policy, size):
+            for_step = max(for_step - COMPILER, 0)  # which the planner does not count
         chosen = policies["fastest that fits"] = planner.choose(own.workload(size), for_step).policy
     except planner.BudgetError as error:
         refusal = str(error)

@@ -154,20 +154,19 @@ def test_the_report_has_the_optimizer_state_of_the_run(plan, flags):
 
 
 def test_the_verdict_goes_by_the_whole_process(plan):
-    off, _, _, tiled, *_ = plan.rows
-    assert off.peak > tiled.peak > 640 * MIB
-    between = f"{int(limit.MARGIN * (off.peak + tiled.peak) / 2 / MIB)}MiB"
+    off, _, full, *_ = plan.rows
+    assert off.peak > full.peak > 640 * MIB
+    between = f"{int(limit.MARGIN * (off.peak + full.peak) / 2 / MIB)}MiB"
     rows = plan_memory(PARAMS | {"memory_limit": between}).rows
-    assert [rows[0].fits, rows[3].fits] == [False, True]
+    assert [rows[0].fits, rows[2].fits] == [False, True]
 
 
 def test_a_limit_that_nothing_meets_names_what_would(plan):
-    task = ClassifierTask(PARAMS | {"num_hidden_layers": 400})
+    task = ClassifierTask(PARAMS | {"num_hidden_layers": 40, "vocab_size": 2**20})
     specimen = Specimen(task)
-    tiled = specimen.peak(RecomputePolicy("tiled"), specimen.size)
-    room = int(limit.MARGIN * (tiled.total - tiled.optimizer / 2))
-    refusal = limit._refusal(specimen, task, room)
-    assert "--lora_rank=8 (" in str(refusal) and refusal.smallest > room
+    least = min(specimen.peak(RecomputePolicy(x), specimen.size).total for x in ("tiled", "full"))
+    refusal = limit._refusal(specimen, task, int(limit.MARGIN * least) - MIB)
+    assert "--lora_rank=8 (" in str(refusal) and refusal.smallest >= limit.MARGIN * least
 
 
 def test_a_run_stays_within_its_memory_limit_and_trains_the_same(tmp_path, state_of, assert_same):

@@ -6,6 +6,7 @@ Measuring a layer leaves compiled programs behind, so a process of its own does 
 import bisect
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import subprocess
@@ -19,7 +20,7 @@ from bigbird_ckpt.recompute.planning.planner import MIB, BudgetError
 from bigbird_ckpt.recompute.policies import policy_options
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.training.sizing.peak import Peak, Specimen
+from bigbird_ckpt.training.sizing.peak import COMPILER, Peak, Specimen
 from bigbird_ckpt.training.stepping import pressure
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.task import Task, task_class
@@ -28,6 +29,7 @@ MARGIN = 1.05  # on a predicted peak, for the prediction's error
 
 _log = logging.getLogger(__name__)
 _TILED = RecomputePolicy("tiled")
+_LEAN = (_TILED, RecomputePolicy("full"))
 
 
 def limit_bytes(settings: Settings) -> int | None:
@@ -124,15 +126,19 @@ def choose(specimen: Specimen, limit: int) -> tuple[Task, Peak]:
     for task in _batch_sizes(specimen.task):
         size = pressure.step_size(task.settings)
         room = room_for_step(specimen, limit, task)
-        with contextlib.suppress(BudgetError):
-            best = planner.choose(specimen.workload(size), room) if room else None
-            if best and fits(peak := specimen.around(best.memory, size, task)):
-                policy = planner.with_offload(best.policy, given.offload)
-                found.append((best.seconds / size.batch, task.updated(**policy.to_params()), peak))
-    if not found:  # the planner does not know that tiles may free the gradients too
-        for task in _batch_sizes(specimen.task):
-            if fits(peak := specimen.peak(_TILED, pressure.step_size(task.settings), task)):
-                return task.updated(**_TILED.to_params()), peak
+        for budget in (room, room - COMPILER):  # a compiled policy needs room for that too
+            with contextlib.suppress(BudgetError):
+                best = planner.choose(specimen.workload(size), budget) if budget > 0 else None
+                if best and fits(peak := specimen.peak(best.policy, size, task)):
+                    policy = planner.with_offload(best.policy, given.offload).to_params()
+                    found.append((best.seconds / size.batch, task.updated(**policy), peak))
+                    break
+    if (
+        not found
+    ):  # the planner knows only steps: tiles may free gradients, and `full` compiles none
+        for own, lean in itertools.product(_batch_sizes(specimen.task), _LEAN):
+            if fits(peak := specimen.peak(lean, pressure.step_size(own.settings), own)):
+                return own.updated(**lean.to_params()), peak
         raise _refusal(specimen, task, limit)
     fastest = min(seconds for seconds, *_ in found)
     return next((task, peak) for seconds, task, peak in found if seconds <= 1.05 * fastest)
@@ -169,7 +175,7 @@ def _refusal(specimen: Specimen, task: Task, limit: int) -> BudgetError:
         leaner = task.updated(optimizer="AdamW8bit")
         remedies["--optimizer=AdamW8bit"] = specimen.peak(_TILED, size, leaner)
         remedies["--lora_rank=8"] = Specimen(task.updated(lora_rank=8)).peak(_TILED, size)
-    smallest = needs(specimen.peak(_TILED, size, task))
+    smallest = min(needs(specimen.peak(policy, size, task)) for policy in _LEAN)
     fitting = [
         f"{flag} ({needs(x):,} MiB)" for flag, x in remedies.items() if needs(x) * MIB <= limit
     ]

@@ -15,12 +15,16 @@ from bigbird_ckpt.recompute.planning.planner import MIB
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.runtime.ranks import simulated_rank
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
+from bigbird_ckpt.training.sizing import footprint
 from bigbird_ckpt.training.stepping import pressure
 from bigbird_ckpt.training.task import Task
 
 # Measured as `docs/benchmarks.md` describes.
 _LIBRARIES = 640 * MIB  # TensorFlow, Keras and this package, imported
-_PROGRAMS, _PROGRAM_PER_LAYER = 200 * MIB, 8 * MIB  # traced and compiled
+_PROGRAMS, _PROGRAM_PER_LAYER = 300 * MIB, 8 * MIB  # traced and compiled
+COMPILER = (
+    280 * MIB
+)  # what XLA takes during a tiled first step, and half of it for selective layers
 _TOKENIZER_PER_PIECE = 800
 _HEAP_GAPS = 0.1  # of the activations and gradients, that the allocator holds besides
 
@@ -86,7 +90,13 @@ class Specimen:
         )
         workload = dataclasses.replace(self.workload(size), releases_gradients=releases)
         found = self.around(predict(workload, policy).memory, size, own)
-        return dataclasses.replace(found, gradients=0) if releases else found
+        share = 1.0 if policy.is_tiled else 0.5 * ("selective" in policy.kinds)
+        share *= not (has_accelerator() or footprint.compiles_ahead(own.settings))
+        return dataclasses.replace(
+            found,
+            runtime=found.runtime + int(share * COMPILER),
+            gradients=0 if releases else found.gradients,
+        )
 
     def around(self, activations: int, size: Size, task: Task | None = None) -> Peak:
         """Adds the other parts to a step's memory. The table of positions grows to fit."""
