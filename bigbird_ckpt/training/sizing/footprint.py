@@ -33,11 +33,14 @@ def compile_ahead(task: Task, examples: Examples, layout: Layout) -> None:
         return
     policy = RecomputePolicy("tiled", settings.policy.tile_size).to_params()
     one = {"num_hidden_layers": 1, "num_decoder_layers": 1, "num_frozen_layers": None}
-    small = task.updated(**one, **policy, optimizer="SGD")
+    updates = settings.optimizer.optimizer == "AdamW8bit"  # whose programs are large too
+    small = task.updated(**one, **policy, optimizer="AdamW8bit" if updates else "SGD")
     ids, *rest = map(tf.constant, examples.rows([(0, ())] * settings.micro_batch_size))
     with heap.unpooled():
         padding = tf.fill(ids.shape, settings.model.pad_id)
-        TrainStep(small, small.build_model()).gradients((padding, *rest))
+        step, batch = TrainStep(small, small.build_model()), (padding, *rest)
+        step([batch]) if updates else step.gradients(batch)
+        del step
     heap.release()
 
 
