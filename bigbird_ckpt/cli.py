@@ -12,6 +12,7 @@ from typing import Any
 
 from bigbird_ckpt.commands.table import COMMANDS, Command
 from bigbird_ckpt.config import flag_parsing
+from bigbird_ckpt.files.compilation_cache import keep_compilations
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -46,6 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(command: Command, arguments: Sequence[str]) -> None:
     params = command.params(arguments)
+    cache = None if "tensorflow" in sys.modules else keep_compilations()
     tf = import_tensorflow()
     try:
         with _messages_on_stderr():
@@ -55,6 +57,10 @@ def _run(command: Command, arguments: Sequence[str]) -> None:
             "Out of memory; give --use_gradient_checkpointing, or lower the batch sizes and raise "
             "--gradient_accumulation_steps."
         ) from error
+    except tf.errors.OpError as error:
+        if cache:  # TensorFlow does not name a damaged file
+            error.add_note(f"Compilations are kept in {cache}. If this recurs, delete it.")
+        raise
 
 
 @contextlib.contextmanager

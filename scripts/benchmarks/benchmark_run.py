@@ -60,7 +60,16 @@ def measured(*arguments: str) -> tuple[Flags, str]:
     """Runs Python, and returns its peak and its time with what it printed."""
     start = time.perf_counter()
     command, pipe = [sys.executable, *arguments], subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=subprocess.STDOUT, text=True) as child:
+    with (
+        tempfile.TemporaryDirectory() as cache,  # so that it is a first run, which compiles
+        subprocess.Popen(
+            command,
+            env=os.environ | {"BIGBIRD_CKPT_CACHE": cache},
+            stdout=pipe,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as child,
+    ):
         printed = child.stdout.read() if child.stdout else ""
         _, status, usage = os.wait4(child.pid, 0)
     if status:
