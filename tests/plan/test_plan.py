@@ -24,6 +24,13 @@ from bigbird_ckpt.training.stepping import steps
 
 pytestmark = [pytest.mark.xdist_group("memory"), pytest.mark.slow]
 MIB = 2**20
+CAPTURED = {"capture_output": True, "text": True, "check": True}
+# A child's peak starts at its parent's size, so a small process stands between pytest and the run.
+PEAK = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 PARAMS = {
     "vocab_size": 512,
     "hidden_size": 32,
@@ -177,10 +184,8 @@ def test_a_run_stays_within_its_memory_limit_and_trains_the_same(tmp_path, state
     def run(name, *flags):
         line = ["-m", "bigbird_ckpt", "classify", *words(params), f"--output_dir={tmp_path / name}"]
         env = {n: x for n, x in os.environ.items() if not n.startswith("TF_")}
-        with subprocess.Popen(
-            [sys.executable, *line, *flags], env=env, stderr=-1, text=True
-        ) as child:
-            return child.stderr.read(), os.wait4(child.pid, 0)[2].ru_maxrss / 1024
+        done = subprocess.run([sys.executable, "-c", PEAK, *line, *flags], env=env, **CAPTURED)
+        return done.stderr, int(done.stdout.split()[-1]) / 1024
 
     printed, peak = run("limited", "--memory_limit=1400MiB")
     assert "To stay within 1,400 MiB" in printed and peak < 1400 < run("free", "--nojit_compile")[1]
