@@ -52,6 +52,7 @@ setup(
         ],
         "tfds": TFDS,
         "transformers": ["torch", "transformers>=5", "peft", "sentence-transformers"],
+        "gpu": ["tensorflow[and-cuda]; sys_platform == 'linux'"],
         "plot": ["matplotlib"],
         "benchmark": ["torch", "transformers", "accelerate", "peft", "matplotlib", KERAS_HUB],
     },

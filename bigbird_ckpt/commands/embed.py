@@ -16,6 +16,7 @@ from bigbird_ckpt.files.writing import json_line, write_atomically
 from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.prediction import Predictor
+from bigbird_ckpt.training.stepping.devices import report_devices
 from bigbird_ckpt.training.task import PredictingTask
 
 FORMAT_VERSION = 1
@@ -40,6 +41,7 @@ def run(params: Params) -> None:
     names = [given["text_column"]] if "text_column" in given else PredictingTask.usual_columns
     reading = Reading({"text": names}, given.get("encoding"))
     documents = Documents(source, reading, params.get("id_column"))
+    report_devices()
     answers = Predictor(embedder, model, Vocabulary(weights.vocabulary or b"")).answers(documents)
 
     def rows() -> Iterator[Row]:

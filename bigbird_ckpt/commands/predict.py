@@ -12,6 +12,7 @@ from bigbird_ckpt.data.records import Reading
 from bigbird_ckpt.files.writing import write_atomically
 from bigbird_ckpt.tasks import load_trained
 from bigbird_ckpt.training.prediction import Predictor
+from bigbird_ckpt.training.stepping.devices import report_devices
 
 FORMAT_VERSION = 1
 
@@ -31,6 +32,7 @@ def run(params: Params) -> None:
         columns[next(iter(columns))] = [given["text_column"]]
     reading = Reading(columns, given.get("encoding"), task.counts_characters)
     documents = Documents(source, reading, params.get("id_column"))
+    report_devices()
     answers = Predictor(task, model, vocabulary).answers(documents)
 
     def rows() -> Iterator[Row]:

@@ -237,7 +237,7 @@ def _with_unlisted_blocks(
 ) -> tf.Tensor:
     """Returns attention's result from `parts`, with what `unlisted_blocks` adds to it.
 
-    Only the first query blocks do more work, and the tiles of a long document skip it.
+    Only the first query blocks do more work, and on a CPU the tiles of a long document skip it.
     """
     most = most_full_blocks(shared["table"].shape[3] - FIXED_SLOTS)
     memory = {name: tile.own(shared[f"unlisted_{name}"]) for name in ("keys", "values", "mask")}
@@ -247,7 +247,7 @@ def _with_unlisted_blocks(
         return _softmax_parts(rows["queries"], own["keys"], own["values"], bias, columns)
 
     first, tile_size, wanted = queries[:, :most], None, None
-    if not tile.is_whole:  # a block at a time: XLA would hoist the work out of a loop of one turn
+    if not (tile.is_whole or has_accelerator()):  # XLA would hoist the work out of a single turn
         tile_size, wanted = 1, tf.fill(first.shape[:2], tf.reduce_any(memory["mask"]))
     listed = {name: x[:, :most] for name, x in parts.items()}
     further = map_tiles(attend, {"queries": first}, memory, tile_size, wanted)

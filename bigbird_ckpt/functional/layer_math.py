@@ -228,7 +228,7 @@ def transformer_layer(
         rest = {name: value for name, value in w.items() if not name.startswith(("key/", "value/"))}
         rows |= prefixed(prefix, own)
         shared |= prefixed(prefix, masks | memory | rest)
-    wanted = rows["mask"] == REAL if spec.skip_padding else None
+    wanted = rows["mask"] == REAL if spec.skip_padding else rows["mask"] != ABSENT
     result = map_tiles(
         functools.partial(apply_to_tile, spec), rows, shared, size, wanted, {"x": "x"}
     )["x"]
@@ -246,9 +246,9 @@ def _tiled_keys_values(
         ends = part_input(spec, w, _opening_norm(spec, w | masks, ends))
         global_queries = split_heads(dense(w, "query", ends), attention.heads)
     # Under full attention a query that may see no key sees them all, so their values matter.
-    is_real, wanted = masks["key_mask"] == REAL, None
+    is_real, wanted = masks["key_mask"] == REAL, masks["key_mask"] != ABSENT
     if is_cross:
-        wanted = is_real | ~tf.reduce_any(is_real, 1, keepdims=True)
+        wanted &= is_real | ~tf.reduce_any(is_real, 1, keepdims=True)
     elif spec.skip_padding or global_queries is not None:
         wanted = is_real
     needed = ("key/", "value/", OPENING, *(["norm/"] if spec.prenorm and not is_cross else []))

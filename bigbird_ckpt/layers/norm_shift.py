@@ -14,8 +14,9 @@ from bigbird_ckpt.functional.layer_math import FEED_FORWARD, OPENING, LayerSpec
 from bigbird_ckpt.functional.primitives import layer_norm
 from bigbird_ckpt.layers.base import LayerNorm
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan
+from bigbird_ckpt.recompute.tiling.buckets import cropped_like
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
-from bigbird_ckpt.recompute.tiling.tiles import Tensors
+from bigbird_ckpt.recompute.tiling.tiles import Tensors, default_tile_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,9 @@ def _last_norm(spec: LayerSpec, inputs: Tensors, weights: Tensors, constants: Te
 def apply_last_norm(layer: keras.layers.Layer, x: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
     """Does what the last shifted layer left out. `real` marks the tokens that are no padding."""
     mask = {} if real is None else {"mask": tf.cast(real, tf.int32)}
-    return compiled_region(_last_norm, layer.spec)(
-        {"x": x}, layer.second_layer_norm.tensors("norm"), mask
-    )
+    tiled = dataclasses.replace(layer.spec, plan=LayerPlan("tiled", default_tile_size()))
+    padded = layer.length_buckets.pad(tiled, {"x": x}, mask)
+    inputs, constants = padded or ({"x": x}, mask)
+    weights = layer.second_layer_norm.tensors("norm")
+    result = compiled_region(_last_norm, layer.spec)(inputs, weights, constants)
+    return cropped_like(result, x, 1) if padded else result

@@ -13,6 +13,7 @@ from bigbird_ckpt.functional.layer_math import FEED_FORWARD, LayerSpec, prefixed
 from bigbird_ckpt.functional.split_layer import split_layer
 from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.layers.base import Dense, LayerNorm, ScopedLayer
+from bigbird_ckpt.layers.length_buckets import LengthBuckets
 from bigbird_ckpt.layers.norm_shift import Shifted
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan
 from bigbird_ckpt.recompute.replay.context import may_recompute
@@ -20,6 +21,7 @@ from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.replay.offload import offloading
 from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks
+from bigbird_ckpt.recompute.tiling.buckets import cropped_like
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, check_tile_size
 
@@ -55,6 +57,7 @@ class TransformerLayer(ScopedLayer):
         self.tile_size = given["tile_size"]
         self.skip_padding = given.get("skip_padding", False)
         self.activation = primitives.get_activation(given["intermediate_act_fn"])
+        self.length_buckets = LengthBuckets(given.get("seq_length"))
 
     def _dense(self, path: str, inputs: int, units: int, bias: bool = True, axis: int = 0) -> Dense:
         deviation = dict(self._arguments)["initializer_range"]
@@ -160,6 +163,14 @@ class TransformerLayer(ScopedLayer):
             plan = LayerPlan()
         attention = self.attn_layer.spec_for(constants)
         spec = dataclasses.replace(self.spec, attention=attention, plan=plan, is_shifted=is_shifted)
+        if padded := self.length_buckets.pad(spec, inputs, constants):
+            return cropped_like(self._run_as(spec, padded[0], weights, padded[1]), inputs["x"], 1)
+        return self._run_as(spec, inputs, weights, constants)
+
+    def _run_as(
+        self, spec: LayerSpec, inputs: Tensors, weights: Tensors, constants: Tensors
+    ) -> tf.Tensor:
+        plan = spec.plan
         if self.attn_layer.ranks.size > 1:
             return self._run_split(spec, (inputs, weights, constants))
         if plan.granularity != "tiled":

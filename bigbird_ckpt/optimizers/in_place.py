@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, has_accelerator
+
 # rule(values, gradient, numbers) returns the new values of a weight and of its state.
 Rule = Callable[[list[tf.Tensor], tf.Tensor, dict[str, tf.Tensor]], Sequence[tf.Tensor]]
 
@@ -27,8 +29,10 @@ def update_in_place(
     stored = [v.value if isinstance(v, keras.Variable) else v for v in variables]
     specs = tuple(tf.TensorSpec(v.shape, v.dtype) for v in stored)
     dense = tf.cast(tf.convert_to_tensor(gradient), specs[0].dtype)
-    is_large = math.prod(specs[0].shape) >= _COMPILED_FROM
-    update = _compiled(rule, specs) if is_large else functools.partial(_apply, rule, specs)
+    is_compiled = math.prod(specs[0].shape) >= _COMPILED_FROM
+    # Outside XLA, a GPU cannot gather or scatter bytes.
+    is_compiled |= has_accelerator() and any(spec.dtype.size == 1 for spec in specs)
+    update = _compiled(rule, specs) if is_compiled else functools.partial(_apply, rule, specs)
     update([v.handle for v in stored], dense, numbers)
 
 
@@ -49,6 +53,4 @@ def _apply(
 
 @functools.lru_cache(maxsize=256)
 def _compiled(rule: Rule, specs: tuple[tf.TensorSpec, ...]) -> Callable[..., None]:
-    return tf.function(
-        lambda *tensors: _apply(rule, specs, *tensors), jit_compile=True, autograph=False
-    )
+    return compiled_once(lambda *tensors: _apply(rule, specs, *tensors))

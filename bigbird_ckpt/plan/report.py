@@ -9,7 +9,7 @@ from bigbird_ckpt.files.writing import write_atomically
 from bigbird_ckpt.recompute.planning.planner import MIB
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.training.progress import aligned
-from bigbird_ckpt.training.sizing.peak import Peak
+from bigbird_ckpt.training.sizing.peak import Peak, caveat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +78,7 @@ class MemoryPlan:
             f"Predictions, in MiB, against {self.limit / MIB:,.0f} MiB for the peak and "
             f"{self.budget / MIB:,.0f} MiB for activations.",
             "Longest and Batch are the most tokens and examples that fit.",
+            *filter(None, [caveat()]),
             "",
             *(f"{row.name.ljust(width)}  {_flags(row.policy)}" for row in self.rows),
             *(["", self.advice] if self.advice else []),

@@ -20,7 +20,7 @@ from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.training import flag_checks, inference, loop, resolution
 from bigbird_ckpt.training.resolution import Job, Part
 from bigbird_ckpt.training.sizing import footprint, limit
-from bigbird_ckpt.training.stepping import steps
+from bigbird_ckpt.training.stepping import devices, steps
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.storage import checkpoints, export, run_folder
 from bigbird_ckpt.training.task import Evaluation, Results, Task
@@ -49,6 +49,7 @@ def run(kind: type[Task], params: Params) -> Results | None:
     lock = run_folder.locked(folder) if layout.is_chief else contextlib.nullcontext()
     with lock, layout.watching_workers():
         job = resolution.resolve(kind, params | {"replicas": layout.copies}, folder)
+        devices.report_devices(layout.strategy)
         return _Run(job, folder, layout).run()
 
 

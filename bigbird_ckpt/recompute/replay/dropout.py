@@ -49,13 +49,18 @@ def _mix(bits: tf.Tensor) -> tf.Tensor:
     return bits  # the usual last shift changes only low bits, which no threshold looks at
 
 
+def _unstacked(bits: tf.Tensor) -> list[tf.Tensor]:
+    """A GPU has no kernel that unstacks uint32."""
+    return [tf.cast(row, tf.uint32) for row in tf.unstack(tf.cast(bits, tf.int64))]
+
+
 def _random_bits(seed: tf.Tensor, shape: Sequence[Any], offsets: Sequence[Any]) -> tf.Tensor:
     if seed.shape == [3]:  # see `first_example`
         first, *rest = offsets or [0]
         seed, offsets = seed[:2], [first + tf.cast(seed[2], tf.int32), *rest]
     words = tf.reshape(tf.bitcast(tf.cast(seed, tf.int64), tf.uint32), [4, 1])
-    lanes = tf.unstack(_mix(_mix(words + _SALTS) + _SALTS))
-    rows, columns = tf.unstack(_mix(lanes[0] + lanes[1] + lanes[2] + lanes[3]))
+    lanes = _unstacked(_mix(_mix(words + _SALTS) + _SALTS))
+    rows, columns = _unstacked(_mix(lanes[0] + lanes[1] + lanes[2] + lanes[3]))
     for axis, size in enumerate(shape):
         places = tf.range(size) + (offsets[axis] if axis < len(offsets) else 0)
         places = tf.cast(places, tf.uint32) * _GOLDEN

@@ -22,6 +22,11 @@ def _glibc() -> ctypes.CDLL | None:
     return library if hasattr(library, "malloc_trim") else None
 
 
+def can_trim() -> bool:
+    """Tells whether this module has any effect here."""
+    return _glibc() is not None
+
+
 def trim() -> None:
     """Returns the heaps' free pages to the system."""
     if libc := _glibc():

@@ -120,7 +120,8 @@ def exchange(x: tf.Tensor, channel: dict[str, Any] | None, gather: bool = False)
 def _token(device: str) -> tf.Tensor:
     """Orders one device's exchanges. Without it `tf.function` chains all devices', which hangs."""
     with tf.init_scope(), tf.device(device):
-        return tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=[], shared_name="bigbird_ckpt_order")
+        # An int32 variable would be kept on the host, away from a GPU's collective ops.
+        return tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name="bigbird_ckpt_order")
 
 
 class _Simulation(threading.local):

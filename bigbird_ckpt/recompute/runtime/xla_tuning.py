@@ -1,8 +1,8 @@
-"""Hints that make XLA's code for a tile faster. None changes a value."""
+"""Hints that make XLA's code for a tile faster, or quicker to compile. None changes a value."""
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -17,6 +17,27 @@ _STRIP, _ALIASED = 16, 256  # values: a cache line, and a step in row length tha
 def has_accelerator() -> bool:
     """Tells whether TensorFlow sees a GPU or TPU."""
     return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
+
+
+def unclustered() -> contextlib.AbstractContextManager[None]:
+    """Keeps auto-clustering away from the ops that are traced in the block.
+
+    It would take a compiled function into the cluster around each call, and compile each again.
+    """
+    if tf.executing_eagerly() or internals.in_xla_context():
+        return contextlib.nullcontext()
+    return tf.xla.experimental.jit_scope(compile_ops=False)
+
+
+def compiled_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a function with XLA, once for each shape, under auto-clustering too."""
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+
+    def call(*arguments: Any) -> Any:
+        with unclustered():
+            return compiled(*arguments)
+
+    return call
 
 
 def materialized(x: tf.Tensor) -> tf.Tensor:

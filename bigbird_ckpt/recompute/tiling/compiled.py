@@ -10,6 +10,7 @@ from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.offload import HostCopy, offload_marked
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, attach_gradient, delayed_until
+from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, unclustered
 
 Tensors = dict[str, tf.Tensor]
 # function(settings, inputs, weights, constants)
@@ -34,12 +35,13 @@ class CompiledRegion:
                 return tape.gradient(output, tf.nest.flatten([inputs, weights]), grad)
 
         self._forward = tf.function(function, jit_compile=True, autograph=False)
-        self._backward = tf.function(gradients, jit_compile=True, autograph=False)
+        self._backward = compiled_once(gradients)
 
     def __call__(self, inputs: Tensors, weights: Tensors, constants: Tensors) -> tf.Tensor:
         with internals.stop_recording():
             forward = self._forward.get_concrete_function(inputs, weights, constants)
-            output = forward(inputs, weights, constants)
+            with unclustered():
+                output = forward(inputs, weights, constants)
         _check_pure(forward)
         sources = tf.nest.flatten([inputs, weights])
         offloaded = offload_marked(list(inputs.values()))

@@ -14,7 +14,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.computation import Size, Value
 from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Part
 from bigbird_ckpt.recompute.graphs.stages import Stages
-from bigbird_ckpt.recompute.runtime.xla_tuning import untransposed_products
+from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, untransposed_products
 from bigbird_ckpt.recompute.tiling.tile_ops import Number, Window, multiply, size_reader
 from bigbird_ckpt.recompute.tiling.tiles import (
     add_gradient,
@@ -58,9 +58,8 @@ class LoopPasses:
         lengths = [d.size for d in loop.dimensions if d.is_position]
         is_known = not any(size.symbols for size in (*lengths[-1:], *self._row_sizes))
         is_compiled = lengths and is_known and may_compile and not like_xla
-        wrap = functools.partial(tf.function, jit_compile=True, autograph=False)
-        self.forward = wrap(self._forward) if is_compiled else self._forward
-        self.backward = wrap(self._backward) if is_compiled else self._backward
+        self.forward = compiled_once(self._forward) if is_compiled else self._forward
+        self.backward = compiled_once(self._backward) if is_compiled else self._backward
 
     def _tile_sizes(self, size_of: Callable[[Size], Number]) -> _Plan:
         """Fills a tile with rows from the innermost dimension outwards."""

@@ -12,7 +12,10 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Size, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import Cut, Dimension, Loop, Part, Step
+from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
+from bigbird_ckpt.recompute.tiling.tiles import at_least_float32
 
 Number: TypeAlias = int | tf.Tensor  # a tensor if it is unknown while tracing
 
@@ -41,6 +44,13 @@ def size_reader(
 def _reshaped(x: tf.Tensor, shape: Sequence[Number]) -> tf.Tensor:
     is_known = all(isinstance(size, int) for size in shape)
     return x if is_known and x.shape == shape else tf.reshape(x, shape)
+
+
+def _scatter_dtype(dtype: tf.DType) -> tf.DType:
+    """Outside XLA, a GPU scatters neither 16-bit floats, booleans nor short integers."""
+    if not has_accelerator() or internals.in_xla_context() or dtype.is_complex:
+        return dtype
+    return at_least_float32(dtype) if dtype.is_floating else tf.int64
 
 
 class Window:
@@ -138,7 +148,9 @@ class Window:
         scatter = tf.tensor_scatter_nd_add if add else tf.tensor_scatter_nd_update
         shape, numbers = self._rows(part)
         rows = tf.reshape(tile, [-1, shape[1]])
-        changed = scatter(_reshaped(x, shape), tf.reshape(numbers, [-1, 1]), rows)
+        wide = _scatter_dtype(x.dtype)
+        whole, rows = tf.cast(_reshaped(x, shape), wide), tf.cast(rows, wide)
+        changed = tf.cast(scatter(whole, tf.reshape(numbers, [-1, 1]), rows), x.dtype)
         return _reshaped(changed, self.shape(Part(part.value)))
 
     def compute(self, loop: Loop, reads: Sequence[tf.Tensor]) -> list[tf.Tensor]:

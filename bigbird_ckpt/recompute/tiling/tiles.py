@@ -16,6 +16,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator, untransposed_products
+from bigbird_ckpt.recompute.tiling.buckets import padded_to
 
 Tensors = dict[str, tf.Tensor]
 
@@ -65,11 +66,8 @@ def fit_tile_size(tile_size: int, length: int | None, multiple: int = 1) -> int:
 
 def pad_to_multiple(x: tf.Tensor, multiple: int, value: Any = 0, axis: int = 1) -> tf.Tensor:
     """Lengthens an axis to the next multiple."""
-    extra = -keras.ops.shape(x)[axis] % multiple
-    if isinstance(extra, int) and extra == 0:
-        return x
-    paddings = [[0, extra if i == axis else 0] for i in range(x.shape.rank)]
-    return tf.pad(x, paddings, constant_values=tf.cast(value, x.dtype))
+    length = keras.ops.shape(x)[axis]
+    return padded_to(x, length + -length % multiple, axis, value)
 
 
 def map_tiles(
@@ -95,7 +93,8 @@ def map_tiles(
         handed_on: Entries of `rows` to return as they are. The tiles' gradients are added to
             that of such a result in place, which saves a buffer of its size.
 
-    The backward pass also skips each tile whose incoming gradient is all zero.
+    The backward pass also skips each tile whose incoming gradient is all zero. An accelerator gives
+    the same results, but does the work of skipped tiles too.
     """
     if tile_size is None:
         return function(Tile(), rows, shared) | {name: rows[name] for name in handed_on}
@@ -159,15 +158,29 @@ def _add_at(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
 
 
 def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
-    order = tf.argsort(tf.cast(~active, tf.int32), stable=True)
-    count = tf.reduce_sum(tf.cast(active, tf.int32))
+    """On an accelerator it visits all tiles: a loop of unknown length waits for the host.
+
+    There `maximum_iterations` would hide the length from XLA too.
+    """
+    count, order = tf.size(active), None
+    if not has_accelerator():
+        order = tf.argsort(tf.cast(~active, tf.int32), stable=True)
+        count = tf.reduce_sum(tf.cast(active, tf.int32))
     return tf.while_loop(
         lambda i, _: i < count,
-        lambda i, carried: (i + 1, step(tf.gather(order, i), carried)),
+        lambda i, carried: (i + 1, step(i if order is None else tf.gather(order, i), carried)),
         (0, state),
         parallel_iterations=1,
-        maximum_iterations=tf.size(active),
+        maximum_iterations=None if order is None else tf.size(active),
     )[1]
+
+
+def _zero_if_inactive(tensors: Tensors, active: tf.Tensor, index: tf.Tensor) -> Tensors:
+    """Makes a tile that `_each_active` visits needlessly count as one that it skips."""
+    if not has_accelerator():
+        return tensors
+    is_active = tf.gather(active, index)
+    return {name: tf.where(is_active, x, tf.zeros([], x.dtype)) for name, x in tensors.items()}
 
 
 def zeros_after(
@@ -187,7 +200,7 @@ def _forward(
     empty = {name: zeros([count, *keras.ops.shape(y)[1:]], y.dtype) for name, y in sample.items()}
 
     def step(index: tf.Tensor, buffers: Tensors) -> Tensors:
-        results = run(index, _take(tiles, index), shared)
+        results = _zero_if_inactive(run(index, _take(tiles, index), shared), active, index)
         return {name: _put(buffers[name], index, y) for name, y in results.items()}
 
     return _each_active(active, step, empty)
@@ -211,7 +224,7 @@ def _backward(
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             results = run(index, rows, whole)
-        incoming = _take(grads, index)
+        incoming = _zero_if_inactive(_take(grads, index), active, index)
         with untransposed_products():
             d_rows, d_whole = tape.gradient(
                 [results[n] for n in incoming], sources, [*incoming.values()]

@@ -1,6 +1,5 @@
 """Cross-entropy over a large vocabulary that never holds more than a tile of the logits."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,12 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
+from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once
+from bigbird_ckpt.recompute.tiling.buckets import bucket_length, cropped_like, may_vary, padded_to
 from bigbird_ckpt.recompute.tiling.compiled import first_order_only
 from bigbird_ckpt.recompute.tiling.tiles import at_least_float32, check_tile_size, default_tile_size
 
-_compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
+_FEWEST_ROWS, _BUCKETS_PER_DOUBLING = 32, 4
 
 
 @internals.unconverted
@@ -64,7 +65,7 @@ def vocabulary_loss(
     ids = tf.reshape(tf.cast(labels, tf.int32), [-1])
     settings = (float(label_smoothing), tile_size or 4 * default_tile_size())
     if may_recompute() and ids.shape[0] != 0:
-        losses = _tiled(inputs, ids, settings)
+        losses = (_in_bucket if may_vary(ids, 0) else _tiled)(inputs, ids, settings)
     else:
         logits = _logits(*inputs)
         wanted = _targets(
@@ -73,6 +74,12 @@ def vocabulary_loss(
         losses = tf.reduce_logsumexp(logits, 1) - tf.reduce_sum(wanted * logits, 1)
     losses = tf.where((ids >= 0) & (ids < table.shape[0]), losses, float("nan"))
     return tf.reshape(losses, keras.ops.shape(labels))
+
+
+def _in_bucket(inputs: list[tf.Tensor], ids: tf.Tensor, settings: tuple[float, int]) -> tf.Tensor:
+    rows = bucket_length(keras.ops.shape(ids)[0], _FEWEST_ROWS, _BUCKETS_PER_DOUBLING)
+    padded = [padded_to(inputs[0], rows, 0), *inputs[1:]]
+    return cropped_like(_tiled(padded, padded_to(ids, rows, 0), settings), ids, 0)
 
 
 def _tiled(inputs: list[tf.Tensor], ids: tf.Tensor, settings: tuple[float, int]) -> tf.Tensor:
@@ -120,12 +127,10 @@ def _each_tile(
         )
 
     count = down * across
-    return tf.while_loop(
-        lambda i, _: i < count, body, (0, state), parallel_iterations=1, maximum_iterations=count
-    )[1]
+    return tf.while_loop(lambda i, _: i < count, body, (0, state), parallel_iterations=1)[1]
 
 
-@_compiled
+@compiled_once
 def _forward(
     hidden: Any, table: Any, bias: Any, labels: Any, smoothing: float, tile_size: int
 ) -> Any:
@@ -148,7 +153,7 @@ def _forward(
     return log_total - expected, log_total
 
 
-@_compiled
+@compiled_once
 def _backward(
     hidden: Any,
     table: Any,

@@ -20,7 +20,7 @@ from bigbird_ckpt.recompute.planning.planner import MIB, BudgetError
 from bigbird_ckpt.recompute.policies import policy_options
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.training.sizing.peak import COMPILER, Peak, Specimen
+from bigbird_ckpt.training.sizing.peak import COMPILER, Peak, Specimen, caveat
 from bigbird_ckpt.training.stepping import pressure
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.task import Task, task_class
@@ -66,6 +66,8 @@ def within_limit(task: Task, layout: Layout) -> Task:
     if "refusal" in answer:
         raise BudgetError(answer["refusal"], answer["smallest"])
     _log.info("%s", answer["report"])
+    if doubt := caveat():
+        _log.warning("%s", doubt)
     return task.updated(**answer["flags"])
 
 

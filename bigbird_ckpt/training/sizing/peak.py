@@ -13,6 +13,7 @@ from bigbird_ckpt.recompute.planning.calibration import Cost
 from bigbird_ckpt.recompute.planning.cost_model import Workload, predict
 from bigbird_ckpt.recompute.planning.planner import MIB
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.recompute.runtime.ranks import simulated_rank
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.training.sizing import footprint
@@ -49,6 +50,18 @@ class Peak:
     @property
     def total(self) -> int:
         return sum(dataclasses.astuple(self))
+
+
+def caveat() -> str | None:
+    """Says what the prediction cannot know on this system, if anything."""
+    if has_accelerator():
+        return "Sizes are the device's. They come from one layer, and were not checked on a GPU."
+    if not heap.can_trim():
+        return (
+            "What the runtime takes cannot be measured here. Its figure is that of Linux with "
+            "glibc, so the peak may be further off."
+        )
+    return None
 
 
 class Specimen:
