@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-import tensorflow as tf
-
 from bigbird_ckpt.functional.primitives import Activation
+from bigbird_ckpt.recompute.runtime.tensor_types import Index, TensorLike
 
-TensorLike = tf.Tensor | np.ndarray
-Index = int | tf.Tensor  # a size or a position, which a traced function may leave open
+__all__ = ["ActivationLike", "Index", "TensorLike"]
+
 # A function, its name, what a saved config holds for it, or None for no activation.
 ActivationLike = Activation | str | Mapping[str, object] | None

@@ -3,9 +3,10 @@
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.functional.arguments import Index
 from bigbird_ckpt.functional.attention_math import ABSENT
 from bigbird_ckpt.functional.layer_math import CROSS, LayerSpec
-from bigbird_ckpt.recompute.tiling.buckets import Length, bucket_length, may_vary, padded_to
+from bigbird_ckpt.recompute.tiling.buckets import bucket_length, may_vary, padded_to
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, default_tile_size
 
 _EXACT_LENGTHS = 4  # that a layer takes as they are in eager mode
@@ -46,7 +47,7 @@ class LengthBuckets:
             padded["table"] = padded_to(padded["table"], blocks, 1)
         return {name: padded_to(x, lengths[name], 1) for name, x in inputs.items()}, padded
 
-    def _length(self, spec: LayerSpec, name: str, x: tf.Tensor) -> Length:
+    def _length(self, spec: LayerSpec, name: str, x: tf.Tensor) -> Index:
         """Tiles of filler are skipped. Other policies pay for it, so they have more buckets."""
         length, tile_size = keras.ops.shape(x)[1], spec.plan.tile_size
         if not may_vary(x, 1):

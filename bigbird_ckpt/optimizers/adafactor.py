@@ -60,7 +60,9 @@ class Adafactor(keras.optimizers.Optimizer):
             ),
         ]
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    def update_step(
+        self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor
+    ) -> None:
         index = self._get_variable_index(variable)
         slots, sharding = self._squares[index], self._shardings[index]
         gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)
@@ -102,7 +104,7 @@ class Adafactor(keras.optimizers.Optimizer):
         }
 
 
-def _mean_square(x: Any) -> tf.Tensor:
+def _mean_square(x: tf.Tensor) -> tf.Tensor:
     """`l2_loss`, half the sum of squares, needs no temporary of the size of `x`."""
     x = tf.convert_to_tensor(x)
     return tf.nn.l2_loss(x) * (2 / max(x.shape.num_elements(), 1))

@@ -11,12 +11,13 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.layers.wrapper import Recompute
 from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 @internals.unconverted
-def recompute_grad(f: _F, seed: Any = None) -> _F:
+def recompute_grad(f: _F, seed: Index | None = None) -> _F:
     """Returns a function like `f` that keeps only its inputs for the backward pass.
 
     The backward pass runs `f` again. It sees the same random numbers and variable values, and

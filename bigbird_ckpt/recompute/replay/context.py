@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import hooks, internals
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
 
 
 @dataclasses.dataclass
@@ -55,7 +56,7 @@ class RecomputeContext:
     def __init__(
         self,
         is_recomputing: bool = False,
-        seed: Any = None,
+        seed: Index | None = None,
         children: Iterable["RecomputeContext"] = (),
     ) -> None:
         self.is_recomputing = is_recomputing
@@ -68,7 +69,7 @@ class RecomputeContext:
         """The seed given to `recompute_grad`, or a random int32 scalar; one for both passes."""
         return self._seed.get()
 
-    def child(self, seed: Any = None) -> "RecomputeContext":
+    def child(self, seed: Index | None = None) -> "RecomputeContext":
         """Adds the context of a nested region. In a replay it gets its first pass's seed."""
         child = RecomputeContext(self.is_recomputing, seed)
         index = len(self.children)
@@ -101,7 +102,7 @@ def get_recompute_context() -> RecomputeContext | None:
     return _STACK.contexts[-1] if _STACK.contexts else None
 
 
-def new_context(seed: Any = None) -> RecomputeContext:
+def new_context(seed: Index | None = None) -> RecomputeContext:
     """Returns the context for a region that starts here."""
     parent = get_recompute_context()
     return RecomputeContext(seed=seed) if parent is None else parent.child(seed)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.replay.context import get_recompute_context
 from bigbird_ckpt.recompute.runtime.internals import unconverted
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks
+from bigbird_ckpt.recompute.runtime.tensor_types import Index, TensorLike
 from bigbird_ckpt.recompute.runtime.xla_tuning import materialized
 
 _GOLDEN = 0x9E3779B9
@@ -54,7 +55,7 @@ def _unstacked(bits: tf.Tensor) -> list[tf.Tensor]:
     return [tf.cast(row, tf.uint32) for row in tf.unstack(tf.cast(bits, tf.int64))]
 
 
-def _random_bits(seed: tf.Tensor, shape: Sequence[Any], offsets: Sequence[Any]) -> tf.Tensor:
+def _random_bits(seed: tf.Tensor, shape: Sequence[Index], offsets: Sequence[Index]) -> tf.Tensor:
     if seed.shape == [3]:  # see `first_example`
         first, *rest = offsets or [0]
         seed, offsets = seed[:2], [first + tf.cast(seed[2], tf.int32), *rest]
@@ -71,17 +72,17 @@ def _random_bits(seed: tf.Tensor, shape: Sequence[Any], offsets: Sequence[Any]) 
     return rows
 
 
-def _check_rate(rate: Any) -> None:
+def _check_rate(rate: float | tf.Tensor) -> None:
     if not 0 <= rate < 1:
         raise ValueError(f"A dropout rate must be at least 0 and below 1, not {rate!r}.")
 
 
 def dropout_at(
     x: tf.Tensor,
-    rate: Any,
+    rate: float | tf.Tensor,
     seed: tf.Tensor | None,
-    offsets: Sequence[Any] = (),
-    noise_shape: Sequence[Any] | None = None,
+    offsets: Sequence[Index] = (),
+    noise_shape: Sequence[Index | None] | None = None,
 ) -> tf.Tensor:
     """Drops elements of `x`, a piece of a larger tensor that starts at `offsets`.
 
@@ -110,7 +111,11 @@ def dropout_at(
 
 @unconverted
 def stateless_dropout(
-    x: Any, rate: Any, seed: Any, noise_shape: Sequence[Any] | None = None, name: str | None = None
+    x: TensorLike,
+    rate: float | tf.Tensor,
+    seed: TensorLike | Sequence[int],
+    noise_shape: Sequence[Index | None] | None = None,
+    name: str | None = None,
 ) -> tf.Tensor:
     """Zeroes each element of `x` with probability `rate` and scales the rest to keep the mean.
 

@@ -14,6 +14,7 @@ from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import delayed_until
 from bigbird_ckpt.recompute.runtime.ranks import Ranks, current_ranks
 from bigbird_ckpt.recompute.runtime.structures import by_id, tensors_in
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 
@@ -50,7 +51,7 @@ class HostCopy:
         with tf.device(host), internals.stop_recording(), hooks.suspended():
             self.tensor = delayed_until([x], [x])[0]
 
-    def fetch(self, grads: Sequence[Any]) -> tf.Tensor:
+    def fetch(self, grads: Sequence[Gradient]) -> tf.Tensor:
         """Returns the tensor on its own device, where it arrives only once `grads` exist."""
         with internals.stop_recording(), hooks.suspended():
             with tf.device(self._home):
@@ -74,7 +75,7 @@ class RankShare(HostCopy):
             # A slice would keep the whole tensor's buffer alive.
             self.tensor = tf.gather(tf.reshape(flat, [ranks.size, -1]), [ranks.rank])
 
-    def fetch(self, grads: Sequence[Any]) -> tf.Tensor:
+    def fetch(self, grads: Sequence[Gradient]) -> tf.Tensor:
         with internals.stop_recording(), hooks.suspended():
             flat = tf.reshape(self._ranks.all_gather(delayed_until(grads, [self.tensor])[0]), [-1])
             return tf.reshape(flat[: math.prod(self._shape)], self._shape)

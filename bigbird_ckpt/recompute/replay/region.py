@@ -23,6 +23,7 @@ from bigbird_ckpt.recompute.runtime.gradients import (
 )
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_mask, tensor_id
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
 
 _SHAPE_SIZE = 16
 _DIFFERENT = (
@@ -151,7 +152,7 @@ class Region:
                 set_keras_mask(replaced[key], mask)
         return map_tensors(lambda y: replaced.get(tensor_id(y), y), result)
 
-    def _copies(self, grads: list[Any]) -> dict[int, tf.Tensor]:
+    def _copies(self, grads: list[Gradient]) -> dict[int, tf.Tensor]:
         """Copies the inputs for the replay. In a graph the copies wait for the gradients."""
         back = {key: copy.fetch(grads) for key, copy in self._offloaded.items()}
         late, inputs = {}, self._inputs | self._local | back
@@ -174,7 +175,7 @@ class Region:
                 internals.set_keras_logits(copy, logits)
         return late
 
-    def _backward(self, grads: list[Any]) -> list[Any]:
+    def _backward(self, grads: list[Gradient]) -> list[Gradient]:
         if self._journal.obstacle:
             _refuse(self._name, self._journal.obstacle)
         # `tape.jacobian` traces the gradient of an eager pass, which must be replayed eagerly.
@@ -186,7 +187,9 @@ class Region:
         found = tape.gradient([y for y, _ in used], twins, [g for _, g in used])
         return [_total(parts, last_writes) for parts in found]
 
-    def _replay(self, grads: list[Any]) -> tuple[tf.GradientTape, list[Any], list[Any], list[Any]]:
+    def _replay(
+        self, grads: list[Gradient]
+    ) -> tuple[tf.GradientTape, list[Any], list[Any], list[Any]]:
         """Returns a tape, each source with its copy, the outputs, and the ops that must run."""
         copies = self._copies(grads)
         args, kwargs = map_tensors(lambda x: copies.get(tensor_id(x), x), self._arguments)
@@ -223,7 +226,7 @@ def _may_wait(x: tf.Tensor) -> bool:
     return tf.get_static_value(x) is None
 
 
-def _total(parts: list[Any], first: list[Any]) -> Any:
+def _total(parts: list[Gradient], first: list[tf.Operation]) -> Gradient:
     present = [part for part in parts if part is not None]
     if not present:
         return None
@@ -240,7 +243,7 @@ def run_region(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     name: str,
-    seed: Any = None,
+    seed: Index | None = None,
     source: Any = None,
     training: bool = True,
 ) -> Any:

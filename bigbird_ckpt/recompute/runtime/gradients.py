@@ -6,8 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 
-Backward = Callable[[list[Any]], Sequence[Any]]
+Backward = Callable[[list[Gradient]], Sequence[Gradient]]
 
 
 class RecomputeError(RuntimeError):
@@ -38,7 +39,7 @@ def attach_gradient(
     tracked = track_unused and len(outputs) > 1
     reached: set[int] = set()
 
-    def gradient(*grads: Any) -> list[Any]:
+    def gradient(*grads: Gradient) -> list[Gradient]:
         # TensorFlow sends zeros for an unused output, and zero times infinity is not zero.
         used = [g if not tracked or i in reached else None for i, g in enumerate(grads)]
         reached.clear()
@@ -50,8 +51,8 @@ def attach_gradient(
     return [_with_gradient([y], [y], _noting(reached, i))[0] for i, y in enumerate(results)]
 
 
-def _noting(reached: set[int], index: int) -> Callable[[Any], Any]:
-    def gradient(grad: Any) -> Any:
+def _noting(reached: set[int], index: int) -> Callable[[Gradient], Gradient]:
+    def gradient(grad: Gradient) -> Gradient:
         reached.add(index)
         return grad
 
@@ -69,7 +70,7 @@ def _with_gradient(
     return list(results)
 
 
-def delayed_until(grads: Sequence[Any], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+def delayed_until(grads: Sequence[Gradient], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Returns `tensors` unchanged, but computable only once `grads` exist.
 
     XLA drops control dependencies. It would then merge the recomputation with the forward pass

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 
 _FIRST_KEY = 2**30  # tf.distribute counts its own keys from 1
 _SERIALS = itertools.count()
@@ -94,7 +95,7 @@ class Ranks:
         """Returns a tensor that all ranks have, for use in a split part: gradients are added up."""
         channel = self.channel()
 
-        def backward(grads: Sequence[Any]) -> list[tf.Tensor]:
+        def backward(grads: Sequence[Gradient]) -> list[tf.Tensor]:
             return [exchange(tf.convert_to_tensor(grads[0]), channel)]
 
         return attach_gradient([x], [x], backward)[0]

@@ -1,14 +1,14 @@
 """Rounding lengths up to a few buckets, since XLA compiles a function again for each shape."""
 
 import bisect
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
 
-Length: TypeAlias = int | tf.Tensor
 _DOUBLINGS = 30
 
 
@@ -21,8 +21,8 @@ def may_vary(x: tf.Tensor, axis: int) -> bool:
 
 
 def bucket_length(
-    length: Length, shortest: int, per_doubling: int = 1, longest: int | None = None
-) -> Length:
+    length: Index, shortest: int, per_doubling: int = 1, longest: int | None = None
+) -> Index:
     """Returns the least bucket that holds `length`.
 
     The buckets double from `shortest`, in `per_doubling` equal steps, and `longest` is one too.
@@ -38,7 +38,7 @@ def bucket_length(
     return tf.reduce_min(tf.where(buckets >= length, buckets, tf.int32.max))
 
 
-def padded_to(x: tf.Tensor, length: Length, axis: int, value: Any = 0) -> tf.Tensor:
+def padded_to(x: tf.Tensor, length: Index, axis: int, value: Any = 0) -> tf.Tensor:
     """Lengthens one axis. The others keep what is known of their sizes."""
     extra = length - keras.ops.shape(x)[axis]
     if isinstance(extra, int) and extra == 0:

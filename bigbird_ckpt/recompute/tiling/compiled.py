@@ -10,6 +10,7 @@ from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.offload import HostCopy, offload_marked
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, attach_gradient, delayed_until
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, unclustered
 
 Tensors = dict[str, tf.Tensor]
@@ -25,7 +26,9 @@ class CompiledRegion:
     """
 
     def __init__(self, function: Callable[[Tensors, Tensors, Tensors], tf.Tensor]) -> None:
-        def gradients(inputs: Tensors, weights: Tensors, constants: Tensors, grad: Any) -> Any:
+        def gradients(
+            inputs: Tensors, weights: Tensors, constants: Tensors, grad: tf.Tensor
+        ) -> list[Gradient]:
             with internals.recording():
                 with tf.GradientTape(watch_accessed_variables=False) as tape:
                     tape.watch(
@@ -49,7 +52,7 @@ class CompiledRegion:
 
         anchors = [x.anchor for x in offloaded.values()]
 
-        def backward(grads: list[Any]) -> list[Any]:
+        def backward(grads: list[Gradient]) -> list[Gradient]:
             grad = tf.convert_to_tensor(grads[0])
             back = {n: x.fetch([grad]) if isinstance(x, HostCopy) else x for n, x in saved.items()}
             late = [back, constants]
@@ -76,7 +79,7 @@ def _check_pure(function: Any) -> None:
         )
 
 
-def first_order_only(results: list[Any], sources: list[tf.Tensor]) -> list[Any]:
+def first_order_only(results: list[Gradient], sources: list[tf.Tensor]) -> list[Gradient]:
     """Returns the gradients of a compiled backward pass, such that differentiating them raises."""
 
     def refuse(_: list[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator, untransposed_products
 from bigbird_ckpt.recompute.tiling.buckets import padded_to
 
@@ -25,8 +26,8 @@ Tensors = dict[str, tf.Tensor]
 class Tile:
     """Where a tile lies: its example and first position. The default is the whole batch."""
 
-    example: Any = 0
-    start: Any = 0
+    example: Index = 0
+    start: Index = 0
     is_whole: bool = True
 
     def own(self, per_example: tf.Tensor) -> tf.Tensor:
@@ -124,7 +125,7 @@ def map_tiles(
         names = list(results)
         sources = [*_floats(tiles).values(), *_floats(shared).values()]
 
-        def backward(grads: list[Any]) -> list[tf.Tensor]:
+        def backward(grads: list[Gradient]) -> list[tf.Tensor]:
             given = {
                 n: tf.convert_to_tensor(g)
                 for n, g in zip(names, grads, strict=True)
@@ -192,7 +193,7 @@ def zeros_after(
 
 
 def _forward(
-    run: Callable[..., Tensors], tiles: Tensors, shared: Tensors, active: Any, like: Tensors
+    run: Callable[..., Tensors], tiles: Tensors, shared: Tensors, active: tf.Tensor, like: Tensors
 ) -> Tensors:
     count = keras.ops.shape(active)[0]
     sample = like or run(tf.constant(0), _take(tiles, 0), shared)  # XLA never computes it
@@ -210,7 +211,7 @@ def _backward(
     run: Callable[..., Tensors],
     tiles: Tensors,
     shared: Tensors,
-    active: Any,
+    active: tf.Tensor,
     grads: Tensors,
     so_far: Tensors,
 ) -> list[tf.Tensor]:
@@ -250,7 +251,7 @@ def _backward(
     return d_tiles + [tf.cast(total, x.dtype) for total, x in zip(totals, floats, strict=True)]
 
 
-def add_gradient(total: tf.Tensor, grad: tf.Tensor | tf.IndexedSlices | None) -> tf.Tensor:
+def add_gradient(total: tf.Tensor, grad: Gradient) -> tf.Tensor:
     """Adds a gradient to a running total, without making a sparse one dense."""
     if grad is None:
         return total

@@ -9,6 +9,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, TensorLike
 from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once
 from bigbird_ckpt.recompute.tiling.buckets import bucket_length, cropped_like, may_vary, padded_to
 from bigbird_ckpt.recompute.tiling.compiled import first_order_only
@@ -19,10 +20,10 @@ _FEWEST_ROWS, _BUCKETS_PER_DOUBLING = 32, 4
 
 @internals.unconverted
 def vocabulary_loss(
-    hidden: Any,
-    table: Any,
-    labels: Any,
-    bias: Any = None,
+    hidden: TensorLike,
+    table: TensorLike,
+    labels: TensorLike,
+    bias: TensorLike | None = None,
     label_smoothing: float = 0.0,
     tile_size: int | None = None,
 ) -> tf.Tensor:
@@ -86,7 +87,7 @@ def _tiled(inputs: list[tf.Tensor], ids: tf.Tensor, settings: tuple[float, int])
     with internals.stop_recording():
         losses, log_total = _forward(*inputs, ids, *settings)
 
-    def backward(grads: list[Any]) -> list[Any]:
+    def backward(grads: list[Gradient]) -> list[Gradient]:
         grad = tf.convert_to_tensor(grads[0])
         hidden = delayed_until([grad], inputs[:1])[0] if internals.in_xla_context() else inputs[0]
         with internals.stop_recording():
@@ -104,7 +105,7 @@ def _logits(hidden: tf.Tensor, table: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
 
 
 def _targets(
-    labels: tf.Tensor, ids: tf.Tensor, size: int, smoothing: float, dtype: Any
+    labels: tf.Tensor, ids: tf.Tensor, size: int, smoothing: float, dtype: tf.DType
 ) -> tf.Tensor:
     right, other = (tf.constant(w, dtype) for w in (1 - smoothing, smoothing / max(size - 1, 1)))
     return tf.where(labels[:, None] == ids, right, other)
@@ -132,8 +133,13 @@ def _each_tile(
 
 @compiled_once
 def _forward(
-    hidden: Any, table: Any, bias: Any, labels: Any, smoothing: float, tile_size: int
-) -> Any:
+    hidden: tf.Tensor,
+    table: tf.Tensor,
+    bias: tf.Tensor,
+    labels: tf.Tensor,
+    smoothing: float,
+    tile_size: int,
+) -> tuple[tf.Tensor, tf.Tensor]:
     dtype = at_least_float32(hidden.dtype)
 
     def step(rows: tf.Tensor, ids: tf.Tensor, exists: tf.Tensor, state: Any) -> Any:
@@ -155,12 +161,12 @@ def _forward(
 
 @compiled_once
 def _backward(
-    hidden: Any,
-    table: Any,
-    bias: Any,
-    labels: Any,
-    log_total: Any,
-    grad: Any,
+    hidden: tf.Tensor,
+    table: tf.Tensor,
+    bias: tf.Tensor,
+    labels: tf.Tensor,
+    log_total: tf.Tensor,
+    grad: tf.Tensor,
     smoothing: float,
     tile_size: int,
 ) -> list[tf.Tensor]:
