@@ -61,7 +61,7 @@ class BertModel(BigBirdModel):
         """Returns the output at each position and the pooled output. `pad_id` is padding."""
         ids = self._filled(input_ids, self.config.pad_id)
         if token_type_ids is not None:
-            if not token_type_ids.shape.is_compatible_with(input_ids.shape):
+            if not input_ids.shape.is_compatible_with(token_type_ids.shape):
                 raise ValueError(
                     f"token_type_ids has shape {token_type_ids.shape}, but input_ids "
                     f"{input_ids.shape}."

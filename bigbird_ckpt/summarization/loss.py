@@ -30,10 +30,11 @@ def padded_cross_entropy_loss(
     if labels is None:
         return tf.zeros(())
     logits, labels = widened(tf.convert_to_tensor(logits)), tf.cast(labels, tf.int32)
-    if not logits.shape.is_compatible_with(labels.shape + [vocab_size]):
+    needed = tf.TensorShape(labels.shape).concatenate([vocab_size])
+    if not needed.is_compatible_with(logits.shape):
         raise ValueError(
             f"logits has shape {logits.shape}, but labels {labels.shape} and a vocab_size of "
-            f"{vocab_size} need {labels.shape + [vocab_size]}."
+            f"{vocab_size} need {needed}."
         )
     entropy = smoothing_entropy(smoothing, vocab_size)
     other = smoothing / max(vocab_size - 1, 1)
