@@ -23,7 +23,8 @@ WORKLOADS: dict[str, tuple[Case, tuple[str, ...]]] = {
     "stock, no dropout": ({"rate": 0.0}, ("tiled", "plain", "full", "keras.remat", "PyTorch")),
     "stock, dropout, unknown length": ({"rate": 0.1, "unknown": True}, ("tiled",)),
     "by hand, dropout": ({"rate": 0.1, "by_hand": True}, ("tiled", "plain", "full")),
-    "stock, 40,960 tokens": ({"rate": 0.0, "length": 10 * LENGTH}, ("tiled",)),
+    "one block, 4096 tokens": ({"rate": 0.0, "blocks": 1}, ("tiled",)),
+    "one block, 40,960 tokens": ({"rate": 0.0, "blocks": 1, "length": 10 * LENGTH}, ("tiled",)),
 }
 
 
@@ -71,7 +72,8 @@ def keras_model(case: Case) -> Any:
             return keras.remat(super().call)(x) if self.built else super().call(x)
 
     kind = Remat if case["way"] == "keras.remat" else Block
-    return keras.Sequential([keras.Input([None, WIDTH]), *(kind() for _ in range(BLOCKS))])
+    blocks = [kind() for _ in range(case.get("blocks", BLOCKS))]
+    return keras.Sequential([keras.Input([None, WIDTH]), *blocks])
 
 
 def make_step(case: Case) -> benchmark_case.Step:
