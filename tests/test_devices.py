@@ -193,7 +193,7 @@ def test_exchanges_and_their_ordering_token_can_be_on_a_gpu(dtype):
 @pytest.mark.slow
 @pytest.mark.xdist_group("memory")
 def test_plans_limits_and_pressure_go_by_the_devices_memory(gpu, caplog):
-    params = PARAMS | {"num_hidden_layers": 8, "jit_compile": False}
+    params = PARAMS | {"num_hidden_layers": 8, "jit_compile": False, "max_encoder_length": 256}
     roomy = bb.plan_memory(params)
     off = roomy.rows[0]
     assert off.fits and off.parts.runtime == 0 and "the device's" in str(roomy)

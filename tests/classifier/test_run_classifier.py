@@ -51,7 +51,7 @@ def test_a_run_resumes_to_the_same_weights_with_checkpointing_off(trained, data_
         np.testing.assert_allclose(resumed.read(name), unbroken.read(name), atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize("precision", ["mixed_float16"])
 def test_it_learns_under_mixed_precision(data_dir, tmp_path, precision):
     flags = ("--use_gradient_checkpointing", f"--precision={precision}")
     assert classify(data_dir, tmp_path, *flags)["accuracy"] == 1

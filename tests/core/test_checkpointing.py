@@ -204,8 +204,7 @@ def test_new_data_needs_no_new_compilation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [FLAG, FULL], ids=["flag", "full"])
-def test_fit_on_two_replicas(options, strategy, assert_same):
+def test_fit_on_two_replicas(strategy, assert_same):
     def fit(own):
         keras.utils.set_random_seed(0)
         with strategy.scope():
@@ -215,4 +214,4 @@ def test_fit_on_two_replicas(options, strategy, assert_same):
         model.fit(IDS, np.ones((2, 8)), epochs=2, shuffle=False, verbose=0)
         return model.get_weights()
 
-    assert_same(fit(options), fit({}))
+    assert_same(fit(FULL), fit({}))

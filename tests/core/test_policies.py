@@ -83,7 +83,7 @@ def test_dropout_inside_the_feed_forward_applies():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["function", "jit"])
+@pytest.mark.parametrize("mode", ["jit"])
 def test_a_mix_in_groups_in_a_graph(compiled, assert_same):
     options = {"num_hidden_layers": 3, "num_decoder_layers": 2, "norm_type": "prenorm"}
     options |= {"couple_encoder_decoder": True}

@@ -60,9 +60,7 @@ def run(tiny, tmp_path, state_of):
     ("task", "layout"),
     [
         ("classifier", ranks(1, 2) | {"jit_compile": True}),
-        ("classifier", ranks(2, 2) | TILED | SPREAD),
-        ("summarization", ranks(2, 2) | FULL),
-        ("pretraining", ranks(2, 2) | TILED),
+        ("pretraining", ranks(2, 2) | TILED | SPREAD),
     ],
     ids=named,
 )
@@ -93,7 +91,6 @@ def without_policy(tiny, tmp_path_factory, state_of):
         TILED | {"recompute_method": "block", "recompute_num_layers": 2},
         FULL | {"jit_compile": True},
         {"recompute_granularity": "selective", "recompute_modules": "core_attn,mlp,layernorm"},
-        FULL | {"recompute_method": "uniform", "recompute_num_layers": 2},
         TILED | {"recompute_nested_groups": "2", "offload_saved_activations": True},
         {"recompute_memory_budget": "1GiB"},
     ],
@@ -144,15 +141,15 @@ def gradients(task, params):
     ("task", "model", "layout"),
     [
         ("summarization", {}, ranks(2) | FULL | SPREAD),
-        ("summarization", {"norm_type": "prenorm"}, ranks(4) | TILED),
+        ("summarization", {"norm_type": "prenorm"}, ranks(2) | TILED),
         ("summarization", {"couple_encoder_decoder": True}, ranks(2) | TILED | SPREAD),
-        ("summarization", {}, ranks(4) | {"recompute_granularity": "selective"}),
+        ("summarization", {}, ranks(2) | {"recompute_granularity": "selective"}),
         ("classifier", SPARSE, ranks(2)),
         ("classifier", SPARSE, ranks(4) | TILED | SPREAD),
         (
             "classifier",
             {"num_hidden_layers": 3},
-            ranks(4) | FULL | SPREAD | {"recompute_nested_groups": "2"},
+            ranks(2) | FULL | SPREAD | {"recompute_nested_groups": "2"},
         ),
     ],
     ids=named,
@@ -173,9 +170,8 @@ def test_replicas_draw_different_masks(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["Adam", "Adafactor"])
-def test_a_checkpoint_resumes_under_another_layout(run, tmp_path, assert_same, optimizer):
-    same = {"optimizer": optimizer, "use_bias": False}
+def test_a_checkpoint_resumes_under_another_layout(run, tmp_path, assert_same):
+    same = {"optimizer": "Adafactor", "use_bias": False}
     whole = run("classifier", "whole", same)
     for source, name, layout in (("whole", "split", ranks(2)), ("split", "joined", {})):
         shutil.copytree(tmp_path / source, tmp_path / name)

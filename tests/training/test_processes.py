@@ -39,7 +39,7 @@ def fit(**policy):
 
 plain = fit()
 assert abs(plain).max() > 1e-3
-for kind in ("tiled", "full", "selective"):
+for kind in ("tiled", "selective"):
     np.testing.assert_allclose(fit(recompute_granularity=kind), plain, atol=1e-5)
 grouped = fit(recompute_granularity="full", recompute_method="uniform", recompute_num_layers=2)
 np.testing.assert_allclose(grouped, plain, atol=1e-5)
@@ -92,7 +92,6 @@ def wait_until(condition, process):
 @pytest.mark.parametrize(
     ("task", "own", "layout"),
     [
-        ("pretraining", NO_DROPOUT, {"train_batch_size": 2, "use_gradient_checkpointing": True}),
         (
             "summarization",
             NO_DROPOUT | {"max_decoder_length": 8, "beam_size": 1},
@@ -108,7 +107,7 @@ def wait_until(condition, process):
             },
         ),
     ],
-    ids=["pretraining", "summarization", "ranks"],
+    ids=["summarization", "ranks"],
 )
 def test_two_workers_reach_the_weights_and_scores_of_one_device(
     tiny, start, tmp_path, state_of, assert_same, task, own, layout

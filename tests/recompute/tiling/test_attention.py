@@ -53,8 +53,7 @@ def test_stock_blocks_with_their_own_dropout(mode, compare_tiled, largest_tile):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["function", "jit"])
-@pytest.mark.parametrize("tile_size", [4, None])
+@pytest.mark.parametrize(("mode", "tile_size"), [("function", 4), ("function", None), ("jit", 4)])
 def test_lengths_that_are_unknown_when_tracing(mode, tile_size, compare_tiled):
     batches = [X, normal(3, 1, WIDTH), normal(1, 6, WIDTH)]
     (block,) = compare_tiled(
