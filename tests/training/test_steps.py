@@ -47,6 +47,8 @@ def whole():
 def test_micro_batches_draw_the_whole_batchs_dropout(whole, recomputations, assert_same, flags):
     assert_same(changes(**flags), whole)
     assert bool(recomputations) == (len(flags) > 1)
+    if "use_gradient_checkpointing" in flags:  # the last norm is one even if no layer is
+        assert recomputations.count("compiled") == PARAMS["num_hidden_layers"] + 1
 
 
 @pytest.mark.parametrize(
