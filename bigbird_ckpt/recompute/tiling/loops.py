@@ -14,8 +14,9 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.computation import Size, Value
 from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Part
 from bigbird_ckpt.recompute.graphs.stages import Stages
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, untransposed_products
-from bigbird_ckpt.recompute.tiling.tile_ops import Number, Window, multiply, size_reader
+from bigbird_ckpt.recompute.tiling.tile_ops import Window, multiply, size_reader
 from bigbird_ckpt.recompute.tiling.tiles import (
     add_gradient,
     at_least_float32,
@@ -27,11 +28,11 @@ Gradients = list[tf.Tensor | None]
 Whole = dict[Value, tf.Tensor]
 _Body = Callable[[Window, dict[Dimension, tf.Tensor], list[tf.Tensor]], list[tf.Tensor]]
 # For each dimension that needs several tiles: its length, the size of a tile, and their number.
-_Plan = dict[Dimension, tuple[Number, Number, Number]]
+_Plan = dict[Dimension, tuple[Index, Index, Index]]
 _ROW = 1024  # entries; by default a tile of shorter rows takes more of them
 
 
-def _most(a: Number, b: Number) -> Number:
+def _most(a: Index, b: Index) -> Index:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
 
 
@@ -61,7 +62,7 @@ class LoopPasses:
         self.forward = compiled_once(self._forward) if is_compiled else self._forward
         self.backward = compiled_once(self._backward) if is_compiled else self._backward
 
-    def _tile_sizes(self, size_of: Callable[[Size], Number]) -> _Plan:
+    def _tile_sizes(self, size_of: Callable[[Size], Index]) -> _Plan:
         """Fills a tile with rows from the innermost dimension outwards."""
         if self._tile_size is None:
             longest = functools.reduce(_most, map(size_of, self._row_sizes), 1)

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -13,14 +12,13 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Size, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import Cut, Dimension, Loop, Part, Step
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 from bigbird_ckpt.recompute.tiling.tiles import at_least_float32
 
-Number: TypeAlias = int | tf.Tensor  # a tensor if it is unknown while tracing
 
-
-def multiply(numbers: Iterable[Number]) -> Number:
+def multiply(numbers: Iterable[Index]) -> Index:
     """Returns the product, with no more ops than it needs."""
     numbers = list(numbers)
     known = math.prod(n for n in numbers if isinstance(n, int))
@@ -30,7 +28,7 @@ def multiply(numbers: Iterable[Number]) -> Number:
 
 def size_reader(
     computation: Computation, whole: Mapping[Value, tf.Tensor]
-) -> Callable[[Size], Number]:
+) -> Callable[[Size], Index]:
     """Returns a function that reads sizes off the tensors that their symbols stand for."""
 
     @functools.cache
@@ -41,7 +39,7 @@ def size_reader(
     return functools.cache(lambda size: multiply([size.factor, *map(symbol, size.symbols)]))
 
 
-def _reshaped(x: tf.Tensor, shape: Sequence[Number]) -> tf.Tensor:
+def _reshaped(x: tf.Tensor, shape: Sequence[Index]) -> tf.Tensor:
     is_known = all(isinstance(size, int) for size in shape)
     return x if is_known and x.shape == shape else tf.reshape(x, shape)
 
@@ -64,8 +62,8 @@ class Window:
 
     def __init__(
         self,
-        size: Callable[[Size], Number],
-        spans: Mapping[Dimension, tuple[Number, Number]],
+        size: Callable[[Size], Index],
+        spans: Mapping[Dimension, tuple[Index, Index]],
         like_xla: bool,
     ) -> None:
         self._size, self._spans, self._like_xla = size, spans, like_xla
@@ -77,11 +75,11 @@ class Window:
         cuts = (cut for cut in part.cuts if cut.dimension in self._spans)
         return sorted(cuts, key=lambda c: (c.axis, -len(c.step.symbols), -c.step.factor))
 
-    def _axis_length(self, size: Size, dimensions: tuple[Dimension, ...]) -> Number:
+    def _axis_length(self, size: Size, dimensions: tuple[Dimension, ...]) -> Index:
         rest = size.divided_by(product(d.size for d in dimensions)) or ONE
         return multiply([self._size(rest), *(self._spans[d][1] for d in dimensions)])
 
-    def shape(self, part: Part) -> list[Number]:
+    def shape(self, part: Part) -> list[Index]:
         """Returns the shape that a part has in this tile."""
         cuts = self.cuts(part)
         return [
@@ -94,14 +92,14 @@ class Window:
 
         The result has two axes for each cut, the second for its dimension, and one more at the end.
         """
-        axes: list[tuple[Number, Size]] = []  # the count and the stride of each
+        axes: list[tuple[Index, Size]] = []  # the count and the stride of each
         for dimension, stride in cuts:
             block = dimension.size * stride
             axes.append((self._size(total.divided_by(block) or ONE), block))
             axes.append((self._spans[dimension][1], total := stride))
         axes.append((self._size(total), ONE))
         known = np.zeros([1] * len(axes), np.int32)
-        terms: list[Number] = []
+        terms: list[Index] = []
         for place, (count, stride) in enumerate(axes):
             shape, step = [-1 if a == place else 1 for a in range(len(axes))], self._size(stride)
             if isinstance(count, int) and (count == 1 or isinstance(step, int)):
@@ -120,7 +118,7 @@ class Window:
         places = self._places(part.value.shape[axis], cuts)
         return tf.reshape(places, [-1] + [1] * (len(part.value.shape) - axis - 1))
 
-    def _rows(self, part: Part) -> tuple[list[Number], tf.Tensor]:
+    def _rows(self, part: Part) -> tuple[list[Index], tf.Tensor]:
         """Views a tensor as rows that no cut divides. Returns that shape, and the tile's rows."""
         row = part.stride(self.cuts(part)[-1])
         count = product(part.value.shape).divided_by(row) or ONE
@@ -224,7 +222,7 @@ class Window:
 
     def _contract(self, step: Step, x: list[tf.Tensor]) -> tf.Tensor:
         """Computes an einsum as one matrix product, in the order that needs no transposition."""
-        sizes: dict[str, Number] = {}
+        sizes: dict[str, Index] = {}
         operands = []
         for labels, part, tensor in zip(step.node.labels, step.inputs, x, strict=False):
             own = dict(zip(labels, self.shape(part), strict=True))
