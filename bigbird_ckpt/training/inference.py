@@ -13,14 +13,13 @@ import tensorflow as tf
 from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
+from bigbird_ckpt.training.batch_lengths import BatchLengths
 from bigbird_ckpt.training.progress import progress_bar
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.task import Batch, Rows, Task
 
 _log = logging.getLogger(__name__)
-_SHORTEST = 32  # tokens that a batch is padded to
 _SORTED_TOGETHER, _MOST_TOKENS = 1024, 2**21  # examples, whose results wait for their turn
-_WORTH_COMPILING = 2**14  # tokens of padding that a further length must save
 
 
 class Runner:
@@ -35,42 +34,30 @@ class Runner:
     ) -> None:
         """`token_fields` are the places of the fields whose padding may be cut."""
         self._settings, self._layout, self._token_fields = settings, layout, token_fields
-        self._lengths: set[int] = set()
+        self._lengths = BatchLengths(settings)
         self._run = layout.on_devices(function, settings.compiles_whole_step)
 
     def rows(self, examples: Examples, title: str, limit: int | None = None) -> Iterator[Rows]:
         """Yields a row of the function's results for each example in order, up to `limit`."""
         total = min(len(examples), limit or len(examples))
-        together = min(_SORTED_TOGETHER, -(-_MOST_TOKENS // math.prod(examples.shapes[0])))
+        longest = math.prod(examples.shapes[0])
+        together = min(_SORTED_TOGETHER, -(-_MOST_TOKENS // longest))
         with progress_bar(title, total, "doc") as bar:
             for first in range(0, total, together):
                 indices, done = range(first, min(first + together, total)), {}
-                for length, group in self._by_length(examples, indices).items():
+                tokens = {index: len(examples.example(index)[0]) for index in indices}
+                self._lengths.extend(list(tokens.values()), longest, total - first)
+                waiting = sorted(indices, key=tokens.__getitem__, reverse=True)
+                while waiting:
+                    length = self._lengths.holding(tokens[waiting[0]])
                     size = self._batch_size(length, total)
-                    for start in range(0, len(group), size * self._layout.copies):
-                        chosen = group[start : start + size * self._layout.copies]
-                        results = self._batch(examples, chosen, size, length)
-                        for row, index in enumerate(chosen):
-                            done[index] = {name: values[row] for name, values in results.items()}
-                        bar.update(len(chosen))
+                    count = size * self._layout.copies
+                    chosen, waiting = waiting[:count], waiting[count:]
+                    results = self._batch(examples, chosen, size, length)
+                    for row, index in enumerate(chosen):
+                        done[index] = {name: values[row] for name, values in results.items()}
+                    bar.update(len(chosen))
                 yield from map(done.pop, indices)
-
-    def _by_length(self, examples: Examples, indices: range) -> dict[int, list[int]]:
-        """Groups examples under the powers of two that hold them, where that saves enough."""
-        model, longest = self._settings.model, math.prod(examples.shapes[0])
-        if model.attention_rules == "huggingface" and model.pattern_length == "input":
-            return {longest: list(indices)}  # the answers would change with the padding
-        lengths = [2**n for n in range(longest.bit_length()) if _SHORTEST <= 2**n < longest]
-        waiting = {index: len(examples.example(index)[0]) for index in indices}
-        groups = {}
-        for length in [*lengths, longest]:
-            fitting = [index for index, own in waiting.items() if own <= length]
-            is_cheap = length in self._lengths or len(fitting) * length >= _WORTH_COMPILING
-            if fitting and (is_cheap or len(fitting) == len(waiting)):
-                groups[length] = fitting
-                waiting = {index: own for index, own in waiting.items() if own > length}
-        self._lengths.update(groups)
-        return groups
 
     def _batch_size(self, length: int, total: int) -> int:
         """Tiles are computed one by one, so a batch larger than training's would gain nothing."""

@@ -32,3 +32,11 @@ def test_short_documents_get_little_padding_unless_it_changes_the_answer():
     assert (widths[1], np.median(widths)) == (3000, 64) and len(set(widths)) == 2
     legacy = TASK.updated(attention_rules="huggingface", pattern_length="input")
     assert list(lengths_and_widths([20], legacy))[1] == [3000]
+
+
+def test_many_documents_of_varied_length_get_little_padding_and_few_compilations():
+    lengths = np.random.default_rng(0).integers(130, 400, 600).tolist()
+    _, widths = lengths_and_widths(lengths)
+    assert sum(widths) < 1.12 * sum(lengths) and len(set(widths)) <= 8
+    _, widths = lengths_and_widths(lengths[:8])
+    assert set(widths) == {512}
