@@ -54,7 +54,10 @@ setup(
         "transformers": ["torch", "transformers>=5", "peft", "sentence-transformers"],
         "gpu": ["tensorflow[and-cuda]; sys_platform == 'linux'"],
         "plot": ["matplotlib"],
-        "benchmark": ["torch", "transformers", "accelerate", "peft", "matplotlib", KERAS_HUB],
+        "benchmark": [
+            *("torch", "transformers", "accelerate", "peft", "bitsandbytes"),
+            *("matplotlib", KERAS_HUB),
+        ],
     },
     entry_points={"console_scripts": ["bigbird-ckpt = bigbird_ckpt_launcher:main"]},
 )

@@ -35,13 +35,18 @@ KINDS: dict[str, dict[str, Any]] = {
     "tiled-uniform-7": {"recompute_method": "uniform", "recompute_num_layers": 7},
 }
 MODES = ("function", "jit_compile", "eager", "auto_cluster")
+VARIANTS: dict[str, dict[str, Any]] = {
+    "/pool": {"env": {"TF_ENABLE_ONEDNN_OPTS": "1"}},
+    "/no-pool": {"env": {"TF_ENABLE_ONEDNN_OPTS": "0"}},
+    "/bfloat16": {"precision": "mixed_bfloat16"},
+}
 
 
 def cases(steps: int, longest: list[int]) -> dict[str, dict[str, Any]]:
     """Returns every case by its name, workload/length/kind/mode."""
     found = {}
 
-    def add(workload: str, kind: str, mode: str = "", suffix: str = "", **more: int) -> None:
+    def add(workload: str, kind: str, mode: str = "", suffix: str = "", **more: Any) -> None:
         mode = mode or ("eager" if kind.startswith("hf") else "function")
         case = {"workload": workload, "kind": kind, "mode": mode, "options": KINDS.get(kind, {})}
         case |= {"steps": steps} | WORKLOADS[workload] | more
@@ -52,6 +57,8 @@ def cases(steps: int, longest: list[int]) -> dict[str, dict[str, Any]]:
             add(workload, kind)
         for mode, kind in itertools.product(MODES, ("plain", "selective", "full", "tiled")):
             add(workload, kind, mode)
+        for suffix, kind in itertools.product(VARIANTS, ("plain", "tiled")):
+            add(workload, kind, suffix=suffix, **VARIANTS[suffix])
     for kind in ("selective-all", "full-uniform-3", "full-block-6", "mix", "tiled-uniform-4"):
         add("small", kind)
     add("small", "tiled", suffix="/512-real", tokens=512)
@@ -75,7 +82,8 @@ def measurements(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each case's result. Cases that do the same work are timed in turns, the flag first."""
     if what == "memory":
-        yield from ((name, run(what, case)) for name, case in chosen.items() if case["steps"])
+        measurable = {n: c for n, c in chosen.items() if c["steps"] and "env" not in c}
+        yield from ((name, run(what, case)) for name, case in measurable.items())
         return
     alike: dict[Any, dict[str, Any]] = {}
     for name, case in sorted(chosen.items(), key=lambda c: not c[0].endswith("/tiled/function")):

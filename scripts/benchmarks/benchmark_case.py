@@ -65,7 +65,8 @@ def tensorflow_step(case: Case) -> Step:
     from bigbird_ckpt.core.modeling import BertModel, TransformerModel
     from bigbird_ckpt.recompute.runtime.memory import tensor_bytes
 
-    model = (TransformerModel if "target" in case else BertModel)(our_params(case))
+    model_class = TransformerModel if "target" in case else BertModel
+    model = model_class(our_params(case), dtype=case.get("precision"))
     ids = tf.constant(token_ids(case), tf.int32)
     if "beams" in case:
         generate = tf.function(model.generate)
@@ -82,7 +83,7 @@ def tensorflow_step(case: Case) -> Step:
     def loss(ids: tf.Tensor) -> tf.Tensor:
         if "target" in case:
             return tf.reduce_mean(model.token_losses(ids, ids[:, : case["target"]], training=True))
-        sequence, pooled = model(ids, training=True)
+        sequence, pooled = (tf.cast(x, tf.float32) for x in model(ids, training=True))
         return tf.reduce_mean(tf.linalg.matvec(sequence, probe)) + tf.reduce_mean(pooled)
 
     def gradients(ids: tf.Tensor) -> Any:

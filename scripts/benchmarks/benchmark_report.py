@@ -45,7 +45,7 @@ def _step_flops(case: dict[str, Any]) -> int:
 
 
 def _is_special(case: dict[str, Any]) -> bool:
-    return "tokens" in case or "beams" in case
+    return not case.keys().isdisjoint(["tokens", "beams", "env", "precision"])
 
 
 def table(results: dict[str, Any]) -> str:

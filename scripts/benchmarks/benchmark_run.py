@@ -41,7 +41,11 @@ OURS: dict[str, Flags] = {
     "small-tiled": SMALL | TILED | {"num_hidden_layers": 12},
     "small-pretraining": SMALL | TILED | {"task": "pretraining"},
 }
-PEERS: dict[str, Flags] = {"hf-roberta": {}, "hf-roberta-lora": {"lora_rank": 8}}
+PEERS: dict[str, Flags] = {
+    "hf-roberta": {},
+    "hf-roberta-8bit": {"in_8_bits": True},
+    "hf-roberta-lora": {"lora_rank": 8},
+}
 COMMANDS = {"classifier": "classify", "summarization": "summarize", "pretraining": "pretrain"}
 
 
@@ -99,7 +103,7 @@ def planned(flags: Flags) -> float:
     return float(row.split()[5].replace(",", ""))
 
 
-def peer_run(folder: pathlib.Path, lora_rank: int | None = None) -> None:
+def peer_run(folder: pathlib.Path, lora_rank: int | None = None, in_8_bits: bool = False) -> None:
     """RoBERTa with its positions repeated, checkpointing, and fused attention and AdamW.
 
     Fused attention on a CPU has no dropout, and neither has our sparse attention.
@@ -121,7 +125,12 @@ def peer_run(folder: pathlib.Path, lora_rank: int | None = None) -> None:
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=lora_rank))
     trained = [weight for weight in model.train().parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
+    if in_8_bits:
+        import bitsandbytes
+
+        optimizer = bitsandbytes.optim.AdamW8bit(trained, 1e-5)
+    else:
+        optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
     tokenizer, times = transformers.AutoTokenizer.from_pretrained(name), []
     for row in map(json.loads, (folder / "data.jsonl").read_text().splitlines()[:STEPS]):
         start = time.perf_counter()
