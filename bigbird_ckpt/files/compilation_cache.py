@@ -9,16 +9,12 @@ from pathlib import Path
 
 import numpy
 
+from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
+
 _VERSION = 1
 _TENSORFLOW = ("tensorflow", "tf_nightly", "tf-nightly")
 _MOST_BYTES = 2**29
 _CACHE_FLAG = "--tf_xla_persistent_cache_directory"
-
-
-def _cache_folder() -> Path:
-    """Returns the folder that also holds the planner's measurements."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("BIGBIRD_CKPT_CACHE") or Path(caches, "bigbird_ckpt"))
 
 
 def keep_compilations() -> Path | None:
@@ -29,7 +25,7 @@ def keep_compilations() -> Path | None:
     """
     flags = os.environ.get("TF_XLA_FLAGS", "")
     key = repr([_VERSION, _machine(), flags, os.environ.get("XLA_FLAGS")])
-    folder = _cache_folder().absolute() / "xla" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    folder = cache_folder().absolute() / "xla" / hashlib.sha256(key.encode()).hexdigest()[:16]
     names_a_file = flags.strip() and not flags.lstrip().startswith("-")
     if _CACHE_FLAG in flags or names_a_file or "'" in str(folder):
         return None

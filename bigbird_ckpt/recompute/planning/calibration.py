@@ -20,6 +20,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan, Step
 from bigbird_ckpt.recompute.policies.stacks import run_stack
+from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
 from bigbird_ckpt.recompute.runtime.memory import Meter, tensor_bytes
 
 FORMAT_VERSION = 2  # raise it whenever a layer's program changes what it costs
@@ -120,10 +121,7 @@ def _cache_file(key: str) -> pathlib.Path:
         [os.environ.get(name) for name in _SETTINGS],
     ]
     digest = hashlib.sha256(repr([FORMAT_VERSION, machine, key]).encode()).hexdigest()[:32]
-    caches = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return pathlib.Path(
-        os.environ.get("BIGBIRD_CKPT_CACHE") or caches / "bigbird_ckpt", f"{digest}.json"
-    )
+    return cache_folder() / f"{digest}.json"
 
 
 def cached_cost(key: str, compute: Callable[[], Cost]) -> Cost:
