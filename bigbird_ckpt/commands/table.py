@@ -25,14 +25,15 @@ class Command:
     def params(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Parses a command line. Where there is a `--task`, flags left out have its defaults."""
         values = flag_parsing.parse(self.groups, arguments)
+        given = {flag_table.GIVEN: sorted(name for name in values if values[name].present)}
         if self.task:
-            return flags.as_dictionary(self.task, values) | {"task": self.task}
+            return flags.as_dictionary(self.task, values) | given | {"task": self.task}
         params = values.flag_values_dict()
         if "task" in params:
             for name, default in TASKS[params["task"]].defaults.items():
                 if name in params and not values[name].present:
                     params[name] = default
-            params[flag_table.GIVEN] = [name for name in params if values[name].present]
+            params |= given
         return params
 
 

@@ -12,8 +12,11 @@ import tensorflow as tf
 
 from bigbird_ckpt import cli
 from bigbird_ckpt.classifier.task import ClassifierTask
+from bigbird_ckpt.commands.table import COMMANDS
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.training import loop
+from bigbird_ckpt.training.resolution import resolve
+from bigbird_ckpt.training.task import task_class
 
 pytestmark = pytest.mark.xdist_group("fine_tuning")  # they share a trained run
 
@@ -66,6 +69,17 @@ def test_one_file_and_a_number_of_epochs_are_enough(run):
     assert results["confusion_matrix"]["OX"] == {"CAT": 0, "MOLE": 0, "OX": 1}
     chosen = [config[name] for name in ("optimizer", "num_train_steps", "num_warmup_steps")]
     assert chosen == ["AdamW", 30, 3] and config["max_grad_norm"] == 1
+
+
+@pytest.mark.parametrize("command", ["summarize --max_decoder_length=4", "pretrain"])
+def test_epochs_replace_the_defaults_that_a_task_has_of_its_own(tmp_path, command):
+    data = write(tmp_path / "all.csv", ["text", "document", "summary"], [["the cat"] * 3] * 8)
+    flags = SMALL.replace("--learning_rate=0.02", "--num_train_epochs=10")
+    name, *words = f"{command} --data_dir={data} {flags}".split()
+    params = COMMANDS[name].params(words)
+    job = resolve(task_class(params.pop("task")), params | {"replicas": 1}, tmp_path)
+    names = ("optimizer", "learning_rate", "lr_schedule", "num_train_steps", "num_warmup_steps")
+    assert [job.task.settings.params[name] for name in names] == ["AdamW", 1e-3, "linear", 10, 1]
 
 
 @pytest.mark.parametrize("flags", ["--do_eval", "--do_eval --nodo_train"])
