@@ -25,6 +25,7 @@ class Command:
     def params(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Parses a command line. Where there is a `--task`, flags left out have its defaults."""
         values = flag_parsing.parse(self.groups, arguments)
+        # `as_dictionary` would take a task's own defaults for a script's choices.
         given = {flag_table.GIVEN: sorted(name for name in values if values[name].present)}
         if self.task:
             return flags.as_dictionary(self.task, values) | given | {"task": self.task}
