@@ -13,6 +13,7 @@ from typing import Any
 from bigbird_ckpt.commands.table import COMMANDS, Command
 from bigbird_ckpt.config import flag_parsing
 from bigbird_ckpt.files.compilation_cache import keep_compilations
+from bigbird_ckpt.recompute.runtime import onednn_pool
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,7 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(command: Command, arguments: Sequence[str]) -> None:
     params = command.params(arguments)
-    cache = None if "tensorflow" in sys.modules else keep_compilations()
+    cache = None
+    if "tensorflow" not in sys.modules:
+        cache = keep_compilations()
+        onednn_pool.allow_bypass()
     tf = import_tensorflow()
     try:
         with _messages_on_stderr():

@@ -61,6 +61,7 @@ class _Run:
         self.layout = layout if job.train else layout.unsplit()
         self.task = limit.within_limit(job.task, self.layout)
         self.position = checkpoints.Position()
+        footprint.choose_allocator(self.task.settings)
 
     def run(self) -> Results | None:
         job, task, layout = self.job, self.task, self.layout

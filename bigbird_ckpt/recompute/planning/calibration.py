@@ -20,13 +20,15 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.policies.schedule import LayerPlan, Step
 from bigbird_ckpt.recompute.policies.stacks import run_stack
+from bigbird_ckpt.recompute.runtime import onednn_pool
 from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
 from bigbird_ckpt.recompute.runtime.memory import Meter, tensor_bytes
 
 FORMAT_VERSION = 2  # raise it whenever a layer's program changes what it costs
 _SETTLE, _ENOUGH, _MOST_RUNS = 0.02, 0.5, 5  # seconds, seconds, runs
 _PEAK_RUNS = 3
-_SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", "TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC")
+_ALLOCATOR = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC", onednn_pool.SETTING)
+_SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", *_ALLOCATOR)
 _T = TypeVar("_T")
 
 

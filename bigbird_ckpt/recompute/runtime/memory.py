@@ -54,7 +54,9 @@ class Meter:
 
     def __init__(self) -> None:
         self._device = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
-        self.is_counted = _reset_count(self._device)
+        has_count = _reset_count(self._device)
+        self._is_hidden = has_count and not has_accelerator() and not self._sees_tensors()
+        self.is_counted = has_count and not self._is_hidden
         self._marks: list[int] = []
 
     def mark(self) -> None:
@@ -74,6 +76,12 @@ class Meter:
     def _count(self, which: str) -> int:
         return int(tf.config.experimental.get_memory_info(self._device)[which])
 
+    def _sees_tensors(self) -> bool:
+        """With its pool bypassed, oneDNN's allocator counts 0 and tells the profiler nothing."""
+        with tf.init_scope():
+            probe = tf.ones([2**17])
+        return self._count("current") >= tensor_bytes(probe)
+
     def _since(self, before: int, peak: int) -> Usage:
         return Usage(peak - before, [held - before for held in self._marks])
 
@@ -88,7 +96,9 @@ class Meter:
     def _uncounted(self, step: Callable[[], Any]) -> tuple[Usage, Any]:
         with (
             internals.cpu_allocations_reported() as is_reported,
-            allocations.recording() if is_reported else contextlib.nullcontext() as exact,
+            allocations.recording()
+            if is_reported and not self._is_hidden
+            else contextlib.nullcontext() as exact,
         ):
             if exact:  # which is filled in as the block ends, so the peak is read after that
                 return exact, step()

@@ -7,13 +7,19 @@ import tensorflow as tf
 from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
-from bigbird_ckpt.recompute.runtime import heap
+from bigbird_ckpt.recompute.runtime import heap, onednn_pool
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.steps import TrainStep
 from bigbird_ckpt.training.task import Task
 
 _LARGE = 2**22  # values in the layers' square kernels, one for each layer
 _UNPOOLED_FROM = 2**20  # bytes
+
+
+def choose_allocator(settings: Settings) -> None:
+    """Keeps a tiled run's tensors out of oneDNN's pool, from which `allocation` could free none."""
+    if settings.is_tiled_on_cpu:
+        onednn_pool.bypass()
 
 
 def compiles_ahead(settings: Settings) -> bool:

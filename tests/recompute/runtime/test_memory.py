@@ -45,6 +45,18 @@ print(meter.is_counted, meter.measure(lambda: tf.reduce_sum(tf.ones([2**22]))).p
     assert done.stdout.split() == ["False", str(16 * MIB // 4096)], done.stderr
 
 
+def test_tensors_that_bypass_onednns_pool_are_measured_too():
+    program = """
+import tensorflow as tf
+from bigbird_ckpt.recompute.runtime.memory import step_memory
+print(step_memory(lambda: tf.reduce_sum(tf.ones([2**24]))))
+"""
+    env = os.environ | {"TF_ONEDNN_USE_SYSTEM_ALLOCATOR": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}
+    del env["TF_CPU_ALLOCATOR_USE_BFC"]
+    printed = subprocess.check_output([sys.executable, "-c", program], env=env)
+    assert int(printed) == pytest.approx(64 * MIB, rel=0.1)
+
+
 def test_the_users_own_profile_goes_on(tmp_path):
     with tf.profiler.experimental.Profile(str(tmp_path)):
         found = memory.step_memory(lambda: tf.reduce_sum(tf.ones([16 * MIB // 4])))
