@@ -98,7 +98,8 @@ def our_run(flags: Flags, folder: pathlib.Path) -> Flags:
 
 def planned(flags: Flags) -> float:
     """Returns the peak in the row of `bigbird-ckpt plan` that stands for these flags."""
-    _, printed = measured("-m", "bigbird_ckpt", "plan", *words_of(flags))
+    command = [sys.executable, "-m", "bigbird_ckpt", "plan", *words_of(flags)]
+    printed = subprocess.check_output(command, text=True)
     row = re.findall(r"^(?:off|as given) +(\d.*)", printed, re.MULTILINE)[-1]
     return float(row.split()[5].replace(",", ""))
 
