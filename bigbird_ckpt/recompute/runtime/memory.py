@@ -70,7 +70,12 @@ class Meter:
             step()
         gc.collect()
         self._marks = []
-        usage, result = (self._counted if self.is_counted else self._uncounted)(step)
+        if self.is_counted:
+            usage, result = self._counted(step)
+        elif self._is_hidden:
+            usage, result = self._by_resident_memory(step)
+        else:
+            usage, result = self._uncounted(step)
         return Usage(max(usage.peak - tensor_bytes(result), 0), usage.marks)
 
     def _count(self, which: str) -> int:
@@ -96,12 +101,13 @@ class Meter:
     def _uncounted(self, step: Callable[[], Any]) -> tuple[Usage, Any]:
         with (
             internals.cpu_allocations_reported() as is_reported,
-            allocations.recording()
-            if is_reported and not self._is_hidden
-            else contextlib.nullcontext() as exact,
+            allocations.recording() if is_reported else contextlib.nullcontext() as exact,
         ):
             if exact:  # which is filled in as the block ends, so the peak is read after that
                 return exact, step()
+        return self._by_resident_memory(step)
+
+    def _by_resident_memory(self, step: Callable[[], Any]) -> tuple[Usage, Any]:
         with heap.unpooled():
             heap.trim()
             before = _resident()
