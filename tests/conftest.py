@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -186,3 +187,24 @@ def state_of():
         return {name: archive.read(name) for name in archive.names}
 
     return read
+
+
+@pytest.fixture
+def python_peak():
+    """Gives a function that runs some work, and returns the most bytes that Python held for it."""
+
+    def measure(work):
+        tracemalloc.start()
+        try:
+            # The table of interned strings takes megabytes when it grows. Have it grow beforehand.
+            for number in range(10**6):
+                sys.intern(f"filler {number}")
+                if tracemalloc.get_traced_memory()[0] > 2**19:
+                    break
+            tracemalloc.clear_traces()
+            work()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    return measure

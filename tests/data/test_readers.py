@@ -5,7 +5,6 @@ import io
 import json
 import sys
 import tempfile
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -165,17 +164,15 @@ def test_a_document_of_several_megabytes(tmp_path, ending):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_memory_is_flat_at_ten_times_the_size(tmp_path, ending):
+def test_memory_is_flat_at_ten_times_the_size(tmp_path, ending, python_peak):
+    def load(count):
+        split = Split(tmp_path, "train", COLUMNS)
+        store = TokenStore(([[len(r.text("text"))] * 999] for r in split), [(999,)])
+        assert len(store) == count
+
     def peak(count):
         (tmp_path / f"train.{ending}").write_text(saved([("word " * 4000, 1)] * count, ending))
-        tracemalloc.start()
-        try:
-            split = Split(tmp_path, "train", COLUMNS)
-            store = TokenStore(([[len(r.text("text"))] * 999] for r in split), [(999,)])
-            assert len(store) == count
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        return python_peak(lambda: load(count))
 
     assert peak(1500) < 1.2 * peak(150)
 

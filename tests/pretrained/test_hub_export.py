@@ -1,7 +1,6 @@
 """What an export in Hugging Face's format holds, and what is refused."""
 
 import json
-import tracemalloc
 from pathlib import Path
 
 import keras
@@ -102,19 +101,13 @@ def test_a_second_export_keeps_only_the_users_own_files(copied, tmp_path):
         save_pretrained(bert, copied("bert"))
 
 
-def test_exporting_and_loading_hold_one_tensor_at_a_time(tmp_path):
+def test_exporting_and_loading_hold_one_tensor_at_a_time(tmp_path, python_peak):
     sizes = {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": 6, "vocab_size": 99}
     model = BertModel(sizes | {"max_encoder_length": 64, "max_position_embeddings": 64})
 
-    def peak(folder):
-        tracemalloc.start()
-        try:
-            save_pretrained(model, folder)
-            from_pretrained(folder)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+    def export_and_load():
+        save_pretrained(model, tmp_path)
+        assert from_pretrained(tmp_path).count_params() == model.count_params()
 
-    # Python's table of interned strings takes megabytes when it grows, which may hit one round.
-    assert min(peak(tmp_path / "first"), peak(tmp_path / "second")) < 4 * model.count_params() / 3
+    assert python_peak(export_and_load) < 4 * model.count_params() / 3
     assert not any(str(tmp_path) in mapped.path for mapped in psutil.Process().memory_maps())
