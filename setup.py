@@ -1,15 +1,18 @@
 """Package metadata and dependencies. Tool settings are in pyproject.toml."""
 
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+SOURCE = Path(__file__).with_name("bigbird_ckpt") / "__init__.py"
+(VERSION,) = re.findall(r'__version__ = "(.+)"', SOURCE.read_text(encoding="utf-8"))
 TFDS = ["tensorflow-datasets>=4.9", "importlib-resources"]  # it imports the second undeclared
 KERAS_HUB = "keras-hub-nightly>=0.33.0.dev0"  # release 0.32 does not import with Keras 3.16
 
 setup(
     name="bigbird-ckpt",
-    version="0.1.0",
+    version=VERSION,
     description="Gradient checkpointing for TensorFlow and Keras 3, and BigBird models",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -23,7 +26,7 @@ setup(
         "filelock>=3.12",
         "huggingface-hub>=0.34",
         "ijson>=3.2",
-        "keras>=3.11,<4",
+        "keras>=3.13,<3.17",
         "numpy>=1.26",
         "openpyxl>=3.1",
         "psutil>=5.9",
@@ -31,23 +34,16 @@ setup(
         "rouge-score>=0.1.2",
         "safetensors>=0.4.3",
         "scikit-learn>=1.4",
-        "sentencepiece>=0.2",
-        "seqeval>=1.2",
+        "sentencepiece>=0.2.2",
         "tensorboard>=2.20",
-        "tensorflow>=2.20,<2.23",
+        "tensorflow>=2.21,<2.23",
         "tokenizers>=0.20,<1",  # 1.0 has another interface, which transformers does not take
         "tqdm>=4.66",
     ],
     extras_require={
         "test": [
-            *(
-                "pytest>=8",
-                "pytest-xdist",
-                "hypothesis>=6.100",
-                "ruff",
-                "mypy",
-                "import-linter>=2.18",
-            ),
+            *("pytest>=8", "pytest-xdist", "hypothesis>=6.100", "ruff", "mypy"),
+            *("import-linter>=2.18", "griffe>=1.5", "seqeval>=1.2"),
             *("matplotlib", "nbclient", "ipykernel", "build", KERAS_HUB, *TFDS),
         ],
         "tfds": TFDS,

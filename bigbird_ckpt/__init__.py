@@ -3,6 +3,8 @@
 import sys
 from typing import TYPE_CHECKING
 
+__version__ = "0.2.0"
+
 _RUN_AS_COMMANDS = (
     "bigbird_ckpt",
     "bigbird_ckpt.classifier.run_classifier",

@@ -4,15 +4,17 @@ import contextlib
 import importlib
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TextIO
 
+from bigbird_ckpt import __version__
 from bigbird_ckpt.commands.table import COMMANDS, Command
 from bigbird_ckpt.config import flag_parsing
-from bigbird_ckpt.files.compilation_cache import keep_compilations
+from bigbird_ckpt.files.compilation_cache import keep_compilations, run_again_without
 from bigbird_ckpt.recompute.runtime import onednn_pool
 
 
@@ -25,9 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         if name in ("-h", "--help", "help"):
-            print("Usage: bigbird-ckpt COMMAND [--help] [flags]\n\nCommands:")
+            print("Usage: bigbird-ckpt COMMAND [--help] [flags]\n       bigbird-ckpt --version")
+            print("\nCommands:")
             for name, command in COMMANDS.items():
                 print(f"  {name:<11}{command.summary}")
+        elif name == "--version":
+            print(f"bigbird-ckpt {__version__}")
         elif name not in COMMANDS:
             raise ValueError(f"There is no command {name!r}; use one of {', '.join(COMMANDS)}.")
         elif {"-h", "--help"} & set(rest):
@@ -52,19 +57,41 @@ def _run(command: Command, arguments: Sequence[str]) -> None:
     if "tensorflow" not in sys.modules:
         cache = keep_compilations()
         onednn_pool.allow_bypass()
-    tf = import_tensorflow()
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it reserves the whole GPU
+    tf, output = import_tensorflow(), _NotingOutput(sys.stdout)
     try:
-        with _messages_on_stderr():
+        with _messages_on_stderr(), contextlib.redirect_stdout(output):
             importlib.import_module(command.module).run(params)
-    except tf.errors.ResourceExhaustedError as error:
-        raise MemoryError(
-            "Out of memory; give --use_gradient_checkpointing, or lower the batch sizes and raise "
-            "--gradient_accumulation_steps."
-        ) from error
     except tf.errors.OpError as error:
-        if cache:  # TensorFlow does not name a damaged file
-            error.add_note(f"Compilations are kept in {cache}. If this recurs, delete it.")
+        # TensorFlow names a file that it cannot open or write, but not one that is damaged.
+        is_damage = isinstance(error, tf.errors.DataLossError | tf.errors.InternalError)
+        is_damage |= bool(re.search("Serialized (cache key|HLO)|serialized entry", error.message))
+        if cache and (is_damage or str(cache) in error.message):
+            problem = f"The compiled programs in {cache} may be damaged, or their disk is full"
+            if output.is_used:
+                raise OSError(f"{problem}; delete them, and run the command again.") from error
+            print(f"{problem}. Starting again without them.", file=sys.stderr)
+            run_again_without(cache)
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            raise MemoryError(
+                "Out of memory; give --use_gradient_checkpointing, or lower the batch sizes and "
+                "raise --gradient_accumulation_steps."
+            ) from error
         raise
+
+
+class _NotingOutput:
+    """A stream that notes whether it was written to. A second start would repeat those lines."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self.is_used = stream, False
+
+    def write(self, text: str) -> int:
+        self.is_used = True
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ exec "${PYTHON:-python3}" -m bigbird_ckpt.classifier.run_classifier \
   --num_attention_heads=12 \
   --intermediate_size=3072 \
   --max_encoder_length=4096 \
+  --cut_documents \
   --block_size=64 \
   --use_gradient_checkpointing \
   --train_batch_size=2 \

@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import contextlib
 import gc
 import io
@@ -5,16 +6,19 @@ import os
 import re
 import subprocess
 import sys
+import time
 import tracemalloc
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # an allocator that counts its bytes
-os.environ.setdefault(  # Models here are tiny, so compiling takes longer than running.
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 "
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
-)
+AS_USERS = "TESTS_AS_USERS" in os.environ
+if not AS_USERS:
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # an allocator that counts its bytes
+    os.environ.setdefault(  # Models here are tiny, so compiling takes longer than running.
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+    )
 
 import keras
 import numpy as np
@@ -27,12 +31,13 @@ from bigbird_ckpt.pretrained.archive import Archive, list_archives
 from bigbird_ckpt.recompute.replay.region import Region
 from bigbird_ckpt.recompute.tiling import compiled as compiled_regions
 
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
-)
-# Some tests read the allocator's own count, which takes a free block whole if it is under twice the
-# request. One large pool, never touched, and running the tests of memory first keep those rare.
-tf.raw_ops.Empty(shape=[2**29], dtype=tf.float32)
+if not AS_USERS:
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+    )
+    # Some tests read the allocator's own count, which takes a free block whole if it is under twice
+    # the request. One large pool, never touched, and running those tests first keep that rare.
+    tf.raw_ops.Empty(shape=[2**29], dtype=tf.float32)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -48,6 +53,24 @@ COMPILERS = {
     "function": tf.function,
     "jit": lambda f, **options: tf.function(f, jit_compile=True, **options),
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as failed")
+    parser.addoption("--deadline", type=float, help="the Unix time after which no test starts")
+
+
+def pytest_runtest_setup(item):
+    if (deadline := item.config.getoption("--deadline")) and time.time() > deadline:
+        pytest.skip("The time for tests has run out.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--fail-on-skip"):
+        report.outcome, report.longrepr = "failed", f"It was skipped: {report.longrepr}"
+    return report
 
 
 def pytest_collection_modifyitems(items):
@@ -117,12 +140,18 @@ def _dense(value):
 
 
 def _assert_same(ours, plain, tolerance=1e-5):
-    ours, plain = (tf.nest.flatten(x, expand_composites=False) for x in (ours, plain))
+    """The absolute tolerance shrinks with a tensor, or a small gradient could be all wrong.
+
+    It stops at a tenth of the largest entry compared, since a true zero has that one's rounding.
+    """
+    ours, plain = ([*map(_dense, tf.nest.flatten(x))] for x in (ours, plain))
     assert len(ours) == len(plain) > 0
-    for a, b in zip(map(_dense, ours), map(_dense, plain), strict=True):
+    sizes = [0 if x is None else np.abs(x[np.isfinite(x)]).max(initial=0) for x in plain]
+    for a, b, size in zip(ours, plain, sizes, strict=True):
         assert (a is None) == (b is None)
         if a is not None:
-            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+            scale = min(max(100 * size, max(sizes) / 10), 1)
+            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale)
 
 
 @pytest.fixture(scope="session")

@@ -10,13 +10,14 @@ import tensorflow as tf
 from keras import layers, ops
 
 import bigbird_ckpt as bb
-from bigbird_ckpt.answering.model import AnsweringModel
-from bigbird_ckpt.classifier.model import Classifier, ClassifierLossLayer
 from bigbird_ckpt.core import decoder, encoder
-from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
-from bigbird_ckpt.pretrain.model import PretrainingModel
-from bigbird_ckpt.tagging.model import TaggingModel
-from bigbird_ckpt.text_models.base import TextModel
+from bigbird_ckpt.models.bigbird.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.models.modernbert.backbone import ModernBert
+from bigbird_ckpt.tasks.answering.model import AnsweringModel
+from bigbird_ckpt.tasks.classification.model import Classifier, ClassifierLossLayer
+from bigbird_ckpt.tasks.pretraining.model import PretrainingModel
+from bigbird_ckpt.tasks.tagging.model import TaggingModel
+from bigbird_ckpt.tasks.text_model import TextModel
 
 PARAMS = {"vocab_size": 50, "hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
 PARAMS |= {"num_hidden_layers": 1, "max_encoder_length": 600, "max_position_embeddings": 600}
@@ -41,6 +42,11 @@ def with_source(f, x):
 # For each layer: its arguments by position and by name, and how to call it on a float input.
 LAYERS = {
     bb.BertModel: ([PARAMS], {}, lambda f, x: f(ids(x))[0]),
+    ModernBert: (
+        [PARAMS | {"num_hidden_layers": 2, "local_attention": 8}],
+        {},
+        lambda f, x: f(ids(x))[0],
+    ),
     encoder.EncoderStack: ([PARAMS | {"recompute_granularity": "full"}], {}, plain),
     encoder.PrenormEncoderLayer: (["block_sparse", 8, 16], SPARSE, plain),
     encoder.PostnormEncoderLayer: (
@@ -81,7 +87,7 @@ def test_no_layer_is_left_out():
     ours = {
         x for x in classes if issubclass(x, keras.Layer) and x.__module__.startswith(bb.__name__)
     }
-    on_strings = {*TextModel.__subclasses__(), bb.TextEmbedder}
+    on_strings = {x for x in ours if issubclass(x, TextModel)}
     made = {x for x in ours if x.__module__.endswith("layer_classes")}  # from users' own classes
     assert ours - WRAPPERS - on_strings - made == set(LAYERS)
 

@@ -1,6 +1,5 @@
 """What can be checked of a GPU, and of a system other than Linux, on a machine that is neither."""
 
-import contextlib
 import functools
 import logging
 import re
@@ -13,11 +12,10 @@ from tensorflow.python.framework import kernels
 
 import bigbird_ckpt as bb
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.pretrain.features import feature_shapes
-from bigbird_ckpt.recompute.planning import planner
-from bigbird_ckpt.recompute.runtime import heap, internals, memory, ranks
-from bigbird_ckpt.recompute.tiling import blocks
+from bigbird_ckpt.recompute.runtime import capacity, heap, internals, memory, ranks
+from bigbird_ckpt.recompute.tiling import program_cache
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
+from bigbird_ckpt.tasks.pretraining.features import feature_shapes
 from bigbird_ckpt.training.sizing import limit
 from bigbird_ckpt.training.stepping import devices, steps
 from bigbird_ckpt.training.stepping.layout import Layout
@@ -40,7 +38,7 @@ def gpu(monkeypatch):
 
     def forget():
         compiled_region.cache_clear()
-        blocks._PROGRAMS.clear()
+        program_cache._PROGRAMS.clear()
 
     for name in ("get_visible_devices", "list_physical_devices"):
 
@@ -52,7 +50,7 @@ def gpu(monkeypatch):
         real = getattr(config.experimental, name)
         monkeypatch.setattr(config.experimental, name, lambda _, real=real: real("CPU:0"))
     monkeypatch.setattr(config.experimental, "get_device_details", lambda _: {"device_name": "X1"})
-    monkeypatch.setattr(planner, "_gpu_limit", lambda: planner.held_memory() + card["size"])
+    monkeypatch.setattr(capacity, "_gpu_limit", lambda: capacity.held_memory() + card["size"])
     forget()
     yield card
     forget()
@@ -81,7 +79,9 @@ def test_tiles_give_the_plain_result_in_loops_of_known_length(gpu, assert_same):
 
 
 @pytest.mark.slow
-def test_keras_compiles_the_whole_step_on_a_gpu_with_the_same_result(gpu, assert_same):
+def test_keras_compiles_the_whole_step_on_a_gpu_with_the_same_result(
+    gpu, recomputations, assert_same
+):
     def fit(own, jit_compile):
         keras.utils.set_random_seed(0)
         ids = keras.Input([576], dtype="int32")
@@ -91,7 +91,10 @@ def test_keras_compiles_the_whole_step_on_a_gpu_with_the_same_result(gpu, assert
         model.fit(IDS, np.ones((2, 8)), epochs=2, shuffle=False, verbose=0)
         return model.get_weights()
 
-    assert_same(fit(TILED, "auto"), fit({}, False))
+    plain = fit({}, False)
+    assert not recomputations
+    assert_same(fit(TILED, "auto"), plain)
+    assert "compiled" in recomputations
 
 
 kernels_of = functools.cache(kernels.get_registered_kernels_for_op)
@@ -165,7 +168,7 @@ def test_every_op_of_a_training_step_has_a_gpu_kernel(gpu, name, own):
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16", "mixed_float16"])
 @pytest.mark.parametrize("granularity", ["full", "tiled"])
-def test_every_op_that_recomputation_adds_has_a_gpu_kernel(gpu, granularity, policy):
+def test_every_op_that_recomputation_adds_has_a_gpu_kernel(gpu, replays, granularity, policy):
     keras.mixed_precision.set_global_policy(policy)
     x = keras.Input([None, 8])
     model = keras.Model(
@@ -180,6 +183,7 @@ def test_every_op_that_recomputation_adds_has_a_gpu_kernel(gpu, granularity, pol
         return tape.gradient(y, model.trainable_weights)
 
     assert ops_without_a_gpu_kernel(step.get_concrete_function(SEQUENCES)) == set()
+    assert replays if granularity == "full" else bb.recomputation_report(model)[0].attentions == 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -201,7 +205,7 @@ def test_plans_limits_and_pressure_go_by_the_devices_memory(gpu, caplog):
     assert not bb.plan_memory(params).rows[0].fits
     kind, size = task_class("classifier"), f"{off.peak // 2 // 1024}KiB"
     limited = kind(flag_table.completed("classifier", params | {"memory_limit": size}))
-    assert limit.within_limit(limited, Layout()).settings.policy.is_on
+    assert limit.within_limit(limited, Layout())[0].settings.policy.is_on
 
     gpu["size"] = 2**40
     task = kind(flag_table.completed("classifier", params | {"recompute_memory_budget": "auto"}))
@@ -243,12 +247,10 @@ def test_a_card_that_tensorflow_cannot_see(
 @pytest.mark.slow
 @pytest.mark.xdist_group("memory")
 def test_training_and_planning_without_proc_or_glibc(monkeypatch, tmp_path, command, small_flags):
-    for owner, name in ((memory, "_STATUS"), (memory, "_CLEAR_REFS"), (devices, "_PCI_DEVICES")):
+    for owner, name in ((memory, "_STATUS"), (capacity, "_OWN_CGROUPS"), (devices, "_PCI_DEVICES")):
         monkeypatch.setattr(owner, name, tmp_path / "missing" / name)
-    monkeypatch.setattr(planner, "_CGROUPS", [(tmp_path / "missing",) * 2 + ("",)])
     monkeypatch.setattr(heap, "_glibc", lambda: None)
-    monkeypatch.setattr(memory, "_reset_count", lambda device: False)
-    monkeypatch.setattr(internals, "cpu_allocations_reported", contextlib.nullcontext)
+    monkeypatch.setattr(memory, "_is_counted", lambda device: False)
     monkeypatch.setenv("BIGBIRD_CKPT_CACHE", str(tmp_path))
     (tmp_path / "train.csv").write_text("text,label\na cat,0\na dog,1\n")
     where = f"--data_dir={tmp_path} --output_dir={tmp_path / 'run'}"

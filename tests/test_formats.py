@@ -33,7 +33,8 @@ def test_a_run_hands_on_its_head_only_for_the_same_classes(names):
     options = {"label_names": names, "num_labels": len(names)}
     model = bigbird_ckpt.from_pretrained(run, "classifier", **options)
     stored = Archive(run / "checkpoints/ckpt-4.npz").read("weights/bert/classifier/kernel")
-    assert np.array_equal(model.head.kernel, stored) == (names == ["cat", "mole", "ox"])
+    order = [["cat", "mole", "ox"].index(name) for name in names] if "ox" in names else [0, 1]
+    assert np.array_equal(model.head.kernel, stored[:, order]) == ("ox" in names)
 
 
 @every_version

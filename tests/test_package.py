@@ -4,18 +4,20 @@ import doctest
 import importlib
 import pathlib
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 
 import pytest
 
+import bigbird_ckpt
 from bigbird_ckpt.commands.table import COMMANDS
 from bigbird_ckpt.config import flag_parsing
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "bigbird_ckpt").rglob("*.py"))
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -29,21 +31,18 @@ def test_docstring_examples(path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], file
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    [
-        "docs/own-models.md",
-        "docs/models.md",
-        "docs/recomputation.md",
-        "docs/policies.md",
-        "docs/tiling.md",
-        "docs/memory.md",
-    ],
+    ["docs/own-models.md", "docs/recomputation.md", "docs/memory.md", "docs/models.md"],
 )
 def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -55,16 +54,28 @@ def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["../README", "fine-tuning", "flags", "pretrained", "scaling"])
+@pytest.mark.parametrize("name", ["../README", "training", "flags", "migrating", "devices"])
 def test_examples_that_need_a_process_of_their_own(name, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text(), re.DOTALL)
     assert blocks
     subprocess.run([sys.executable, "-c", "".join(blocks)], cwd=tmp_path, check=True)
 
 
-def test_the_manual_lists_every_public_name():
-    listed = re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text())
-    assert set(importlib.import_module("bigbird_ckpt").__all__) - set(listed) == set()
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(str(ROOT / "scripts/write_reference.py"))["pages"]()
+    outdated = [path.name for path, content in pages.items() if path.read_text("utf-8") != content]
+    assert not outdated, "Run python scripts/write_reference.py."
+
+
+@pytest.mark.parametrize("name", bigbird_ckpt.__all__)
+def test_every_public_name_has_an_example(name):
+    assert "Example:" in getattr(bigbird_ckpt, name).__doc__
+
+
+def test_a_small_tensor_does_not_pass_for_any_other(assert_same):
+    assert_same([2e-6, 1e-13], [2.00001e-6, 0.0])
+    with pytest.raises(AssertionError):
+        assert_same([0.0, 0.0], [2e-6, 0.0])
 
 
 def test_every_command_in_the_manual_has_valid_flags():
@@ -72,4 +83,5 @@ def test_every_command_in_the_manual_has_valid_flags():
     lines = re.findall(r"^(?:\$ )?bigbird-ckpt (\w+)(.*)", text, re.MULTILINE)
     assert len(lines) > 8
     for name, rest in lines:
-        flag_parsing.parse(COMMANDS[name].groups, shlex.split(rest, comments=True))
+        words = [word for word in shlex.split(rest, comments=True) if word != "--help"]
+        flag_parsing.parse(COMMANDS[name].groups, words)

@@ -1,1 +1,1 @@
-"""Document classification."""
+"""Google's module name for `tasks.classification`."""

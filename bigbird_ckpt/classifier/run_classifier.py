@@ -10,11 +10,11 @@ if __name__ == "__main__":
 
     sys.exit(cli.main(["classify", *sys.argv[1:]]))
 
-from bigbird_ckpt.classifier.inputs import input_fn_builder
-from bigbird_ckpt.classifier.model import ClassifierLossLayer
-from bigbird_ckpt.classifier.task import ClassifierTask
-from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.core import flags
+from bigbird_ckpt.tasks.classification.inputs import input_fn_builder
+from bigbird_ckpt.tasks.classification.model import ClassifierLossLayer
+from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training import trainer
 from bigbird_ckpt.training.task import Results
 

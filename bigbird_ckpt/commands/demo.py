@@ -8,7 +8,9 @@ from pathlib import Path
 from bigbird_ckpt.classifier import run_classifier
 from bigbird_ckpt.commands import demo_corpus, demo_memory
 from bigbird_ckpt.commands.train import table
-from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.config.commands import DemoSettings
+from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.core import flags
 from bigbird_ckpt.files.paths import local_path
 
@@ -25,6 +27,7 @@ SETTINGS = {
     "vocab_size": 4000,
     "num_labels": len(demo_corpus.PACKAGES),
     "use_gradient_checkpointing": True,
+    "cut_documents": True,
     "train_batch_size": 4,
     "eval_batch_size": 4,
     "optimizer": "Adam",
@@ -36,11 +39,11 @@ SETTINGS = {
 
 
 def run(params: Params) -> None:
-    """Runs the demo in `params["output_dir"]`, or in a temporary folder if that is unset."""
+    """Runs the demo in `output_dir`, or in a temporary folder if that is unset."""
     # Left to itself TensorFlow reserves a whole GPU, and the measuring processes would get none.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    if params["output_dir"]:
-        _run_in(local_path(params["output_dir"], "output_dir"))
+    if output_dir := DemoSettings.from_params(params).output_dir:
+        _run_in(local_path(output_dir, "output_dir"))
     else:
         with tempfile.TemporaryDirectory(prefix="bigbird-demo-") as folder:
             _run_in(Path(folder))
@@ -49,10 +52,12 @@ def run(params: Params) -> None:
 def _run_in(folder: Path) -> None:
     data_dir = folder / "demo_data"
     params = flags.defaults() | SETTINGS | {"data_dir": str(data_dir), "output_dir": str(folder)}
+    settings = Settings.from_params(params, "classifier")
+    model = settings.model
     print(
         f"Which package is this source file from: {', '.join(demo_corpus.PACKAGES)}?\n"
-        f"BigBird with {params['num_hidden_layers']} layers of width {params['hidden_size']} "
-        f"learns it from scratch, at {params['max_encoder_length']} tokens.\n",
+        f"BigBird with {model.num_hidden_layers} layers of width {model.hidden_size} "
+        f"learns it from scratch, at {model.max_encoder_length} tokens.\n",
         flush=True,
     )
     demo_corpus.write_corpus(data_dir)
@@ -63,8 +68,8 @@ def _run_in(folder: Path) -> None:
         f"\nAccuracy on {results['examples']} documents from unseen files: "
         f"{results['accuracy']:.1%} "
         f"(the commonest class alone: {results['baseline_accuracy']:.1%})\n\n"
-        f"Memory of a forward and backward pass over {params['train_batch_size']} x "
-        f"{params['max_encoder_length']} tokens, beyond weights and gradients:",
+        f"Memory of a forward and backward pass over {settings.optimizer.train_batch_size} x "
+        f"{model.max_encoder_length} tokens, beyond weights and gradients:",
         flush=True,
     )
     cases = [params | {"use_gradient_checkpointing": flag} for flag in (False, True)]

@@ -7,9 +7,9 @@ import sys
 
 import tensorflow as tf
 
-from bigbird_ckpt.classifier.task import ClassifierTask
-from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training.stepping import steps
 
 
@@ -31,8 +31,8 @@ def measure(params: Params) -> int:
 
 
 def _serve() -> None:
-    task = ClassifierTask(params := json.load(sys.stdin))
-    step = steps.TrainStep(task, task.build_model())
-    shape = (params["train_batch_size"], params["max_encoder_length"])
-    ids = tf.random.uniform(shape, 1, params["vocab_size"], tf.int32)
+    task = ClassifierTask(json.load(sys.stdin))
+    step, settings = steps.TrainStep(task, task.build_model()), task.settings
+    shape = (settings.optimizer.train_batch_size, settings.data.max_encoder_length)
+    ids = tf.random.uniform(shape, 1, settings.data.vocab_size, tf.int32)
     print(step_memory(lambda: step.gradients((ids, tf.zeros(shape[0], tf.int32)))))

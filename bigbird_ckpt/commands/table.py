@@ -4,8 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from bigbird_ckpt.config import flag_parsing, flag_table, model_flags, task_table
-from bigbird_ckpt.config.flag_table import GROUPS, TASKS, Flag
+from bigbird_ckpt.config import flag_parsing, flag_table
+from bigbird_ckpt.config.commands import DemoSettings, DocumentSettings, EmbedSettings, PlanSettings
+from bigbird_ckpt.config.fields import Setting
+from bigbird_ckpt.config.flag_table import GROUPS
+from bigbird_ckpt.config.task_table import TRAINED_TASKS
+from bigbird_ckpt.config.tasks import AnswerSearchSettings, PoolingSettings, SearchSettings
 from bigbird_ckpt.core import flags
 
 
@@ -31,7 +35,7 @@ class Command:
             return flags.as_dictionary(self.task, values) | given | {"task": self.task}
         params = values.flag_values_dict()
         if "task" in params:
-            for name, default in TASKS[params["task"]].defaults.items():
+            for name, default in TRAINED_TASKS[params["task"]].defaults.items():
                 if name in params and not values[name].present:
                     params[name] = default
             params |= given
@@ -45,48 +49,26 @@ EMBEDDING_OVERRIDES = (
 )
 PREDICTION_OVERRIDES = (
     *(*EMBEDDING_OVERRIDES, "text_pair_column", "max_decoder_length"),
-    *(flag.name for flag in (*model_flags.SEARCH, *task_table.ANSWER_SEARCH)),
+    *PoolingSettings.declared(),
+    *SearchSettings.declared(),
+    *AnswerSearchSettings.declared(),
 )
 
 
-def _unset(names: Sequence[str]) -> list[Flag]:
+def _unset(names: Sequence[str]) -> list[Setting]:
     chosen = {flag.name: flag for flag in flag_table.flags_of(None) if flag.name in names}
-    return [dataclasses.replace(x, default=None, kind=x.value_type) for x in chosen.values()]
+    return [dataclasses.replace(x, default=None) for x in chosen.values()]
 
 
-# fmt: off
-_PLAN = {
-    "Plan": (
-        Flag("task", "classifier", "The model to plan for. Flags left out have its defaults.",
-             choices=tuple(TASKS)),
-        Flag("plot", None, "PNG file to draw the plan in."),
-    ),
-    **GROUPS,
-}
-_DOCUMENTS = (
-    Flag("run_dir", None, "A run's output_dir, whose best model answers, or a checkpoint in it."),
-    Flag("init_checkpoint", None, "In place of a run: a Hugging Face model's name or folder."),
-    Flag("input_file", None, "A file in any format of training, or .txt with a document a line."),
-    Flag("id_column", None, "The column or field to repeat in the output. Unset, id if it exists."),
-)
-_PREDICT = (
-    *_DOCUMENTS,
-    Flag("output_file", None,
-         "A .jsonl, .json, .csv, .tsv, .xlsx or .parquet to write. Unset, standard output."),
-    *_unset(PREDICTION_OVERRIDES),
-)
-_EMBED = (
-    *_DOCUMENTS,
-    Flag("output_file", None, "A .npy, .parquet or .jsonl to write. Unset, standard output."),
-    *_unset(EMBEDDING_OVERRIDES),
-)
-_DEMO = (Flag("output_dir", None, "Folder to keep the run in. Unset, none is kept."),)
-# fmt: on
+_PLAN = {"Plan": (*PlanSettings.declared().values(),), **GROUPS}
+_PREDICT = (*DocumentSettings.declared().values(), *_unset(PREDICTION_OVERRIDES))
+_EMBED = (*EmbedSettings.declared().values(), *_unset(EMBEDDING_OVERRIDES))
+_DEMO = (*DemoSettings.declared().values(),)
 
 COMMANDS = {
     **{
-        task.command: Command("bigbird_ckpt.commands.train", task.summary, name)
-        for name, task in TASKS.items()
+        str(task.command): Command("bigbird_ckpt.commands.train", task.summary, name)
+        for name, task in TRAINED_TASKS.items()
     },
     "predict": Command(
         "bigbird_ckpt.commands.predict",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.training import trainer
 from bigbird_ckpt.training.progress import aligned
 from bigbird_ckpt.training.task import task_class

@@ -1,1 +1,1 @@
-"""The flag table, and the typed settings that flags resolve to."""
+"""Every setting, declared once as a typed field, and the flags that are generated from them."""

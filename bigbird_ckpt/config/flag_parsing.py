@@ -7,12 +7,12 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from bigbird_ckpt.config.flag_table import Flag
+from bigbird_ckpt.config.fields import Setting
 
-Groups = Mapping[str, Sequence[Flag]]
+Groups = Mapping[str, Sequence[Setting]]
 
 
-def define(table: Iterable[Flag], values: absl_flags.FlagValues) -> None:
+def define(table: Iterable[Setting], values: absl_flags.FlagValues) -> None:
     """Defines on `values` each flag of `table` that it does not have yet."""
     for flag in table:
         if flag.name in values:

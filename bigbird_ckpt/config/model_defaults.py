@@ -1,49 +1,23 @@
-"""The `params` of a model whose user gives none."""
+"""Google's dictionary of a model's settings, made of the declared defaults."""
 
 from typing import Any
 
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.run import TpuSettings
+
+_KEYS = (
+    *("attention_probs_dropout_prob", "attention_type", "block_size", "hidden_act"),
+    *("hidden_dropout_prob", "hidden_size", "initializer_range", "intermediate_size"),
+    *("max_encoder_length", "max_position_embeddings", "norm_type", "num_attention_heads"),
+    *("num_hidden_layers", "num_rand_blocks", "rescale_embedding", "scope", "type_vocab_size"),
+    *("use_bias", "use_gradient_checkpointing", "vocab_size"),
+    *("alpha", "beam_size", "couple_encoder_decoder", "label_smoothing", "max_decoder_length"),
+    *("optimizer_beta1", "optimizer_beta2", "optimizer_epsilon", "weight_decay_rate"),
+    *TpuSettings.declared(),
+)
+
 
 def get_default_config() -> dict[str, Any]:
-    """Returns the `params` of a base-size model, ready for `BertModel`."""
-    return {
-        "attention_probs_dropout_prob": 0.1,
-        "attention_type": "block_sparse",
-        "block_size": 16,
-        "hidden_act": "gelu",
-        "hidden_dropout_prob": 0.1,
-        "hidden_size": 768,
-        "initializer_range": 0.02,
-        "intermediate_size": 3072,
-        "max_encoder_length": 1024,
-        "max_position_embeddings": 4096,
-        "norm_type": "postnorm",
-        "num_attention_heads": 12,
-        "num_hidden_layers": 12,
-        "num_rand_blocks": 3,
-        "rescale_embedding": False,
-        "scope": "bert",
-        "type_vocab_size": 2,
-        "use_bias": True,
-        "use_gradient_checkpointing": False,
-        "vocab_size": 50358,
-        # Sequence to sequence
-        "alpha": 0.7,
-        "beam_size": 5,
-        "couple_encoder_decoder": False,
-        "label_smoothing": 0.1,
-        "max_decoder_length": 64,
-        # Optimizer
-        "optimizer_beta1": 0.9,
-        "optimizer_beta2": 0.999,
-        "optimizer_epsilon": 1e-6,
-        "weight_decay_rate": 0.01,
-        # TPU
-        "gcp_project": None,
-        "iterations_per_loop": "1000",
-        "master": None,
-        "num_tpu_cores": 8,
-        "tpu_job_name": None,
-        "tpu_name": None,
-        "tpu_zone": None,
-        "use_tpu": False,
-    }
+    """Returns the `params` of a base-size model, ready for `BertModel` or `TransformerModel`."""
+    flags = {flag.name: flag for flag in flag_table.flags_of(None)}
+    return {name: flags[name].model_default or flags[name].default for name in _KEYS}

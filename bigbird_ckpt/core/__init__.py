@@ -1,1 +1,1 @@
-"""The models, and the other modules that have upstream's names."""
+"""Google's module names for the models, the optimizers and the flags."""

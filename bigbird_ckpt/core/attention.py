@@ -1,5 +1,5 @@
-"""Upstream's module name for the attention layer."""
+"""Google's module name for the attention layer."""
 
-from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.models.bigbird.attention import MultiHeadedAttentionLayer
 
 __all__ = ["MultiHeadedAttentionLayer"]

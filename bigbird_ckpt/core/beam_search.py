@@ -1,4 +1,4 @@
-"""Upstream's module name for the searches."""
+"""Google's module name for the searches."""
 
 from bigbird_ckpt.functional.beam_search import Step, beam_search, greedy_search
 

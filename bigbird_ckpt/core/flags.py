@@ -21,7 +21,7 @@ from bigbird_ckpt.config.flag_parsing import define
 from bigbird_ckpt.config.flag_table import CONFIG_VERSION, GIVEN, defaults
 from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.files.writing import write_json
-from bigbird_ckpt.text.vocabulary import Vocabulary
+from bigbird_ckpt.text.vocabulary import SHORTCUTS, Vocabulary, vocabulary_path
 
 __all__ = [
     "FLAGS",
@@ -43,7 +43,8 @@ def as_dictionary(task: str | None = None, values: absl_flags.FlagValues = FLAGS
 
     A flag that was never set has that task's default. Without a task, the flags of all tasks are
     returned, and shared ones have the classifier's defaults. With a `vocab_model_file` and no
-    `init_checkpoint`, `vocab_size` is read from the file.
+    `init_checkpoint`, `vocab_size` is read from the file, and `gpt2` or `pegasus` becomes the
+    file's path, in the flag too.
     """
     params = defaults(task)
     shared = {flag.name: flag.default for flag in flag_table.flags_of(None)}
@@ -55,7 +56,10 @@ def as_dictionary(task: str | None = None, values: absl_flags.FlagValues = FLAGS
             params[GIVEN].append(name)
     params[GIVEN].sort()
     if params["vocab_model_file"] and not params["init_checkpoint"]:
-        size = len(Vocabulary.from_file(params["vocab_model_file"]))
+        file = vocabulary_path(params["vocab_model_file"])
+        if params["vocab_model_file"] in SHORTCUTS:  # Google's notebooks then open that file
+            params["vocab_model_file"] = values["vocab_model_file"].value = str(file)
+        size = len(Vocabulary.from_file(file))
         if values["vocab_size"].present and params["vocab_size"] != size:
             raise ValueError(
                 f"--vocab_size is {params['vocab_size']}, but {params['vocab_model_file']} has "
@@ -75,7 +79,7 @@ def save(path: PathLike, task: str | None = None) -> dict[str, Any]:
 def load(path: PathLike) -> dict[str, Any]:
     """Sets every flag that a saved config names, and returns all of the file's entries.
 
-    Upstream's configs load too. If any value is invalid, no flag changes.
+    Google's configs load too. If any value is invalid, no flag changes.
     """
     try:
         config = json.loads(local_path(path, "The config's path").read_bytes())

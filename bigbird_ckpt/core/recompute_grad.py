@@ -1,4 +1,4 @@
-"""Upstream's module name for the recomputation API."""
+"""Google's module name for the recomputation API."""
 
 from bigbird_ckpt.recompute.layers.functions import recompute_grad
 from bigbird_ckpt.recompute.layers.layer_classes import add_gradient_recomputation

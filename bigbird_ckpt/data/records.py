@@ -6,16 +6,32 @@ import logging
 import math
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 # For each field that a task reads, the names that it may have in a file, the preferred one first.
 Columns = Mapping[str, Sequence[str]]
 
+_Row = TypeVar("_Row")
+
 _log = logging.getLogger(__name__)
 _MOST_NOTES = 20
 _NESTED = re.compile(r"""\s*(\[\s*([]\[{"']|\d+\s*,)|\{\s*["'])""")
+_TARGETS = ("label", "summary", "tags", "answers")
+_SPREADSHEET_ERROR = re.compile(r"\s*#(N/A|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC)!|NAME\?)\s*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Unreadable:
+    """Stands for a cell that has no value. It stops a run only if its column is used."""
+
+    cause: str
+
+    @classmethod
+    def spreadsheet_error(cls, code: str) -> "Unreadable":
+        """Stands for a formula that failed with a code such as `#N/A`."""
+        return cls(f"is the spreadsheet error {code}; correct the cell, or remove the example")
 
 
 def folded(name: str) -> str:
@@ -30,12 +46,14 @@ class Reading:
     Attributes:
         encoding: That of all text files, if the user named one.
         counts_characters: Whether offsets refer to the texts, so that a cell keeps its CRLF.
+        answers_each_row: Whether results are matched to rows by position, so none may be skipped.
         detected: The encoding of each file that has been read, if the user named none.
     """
 
     columns: Columns = dataclasses.field(default_factory=dict)
     encoding: str | None = None
     counts_characters: bool = False
+    answers_each_row: bool = False
     detected: dict[Path, str] = dataclasses.field(default_factory=dict)
     _notes: set[str] = dataclasses.field(default_factory=set)
 
@@ -47,6 +65,24 @@ class Reading:
         names = (spellings[0] for spellings in self.columns.values())
         return self.record(list(zip(names, values, strict=False)), place)
 
+    def without_empty(self, rows: Iterable[tuple[str, _Row | None]]) -> Iterator[tuple[str, _Row]]:
+        """Takes each row after its place, with None for an empty one, and yields the others.
+
+        Raises:
+            ValueError: If each row is to be answered, and an empty one comes before others.
+        """
+        empty = None
+        for place, row in rows:
+            if row is None:
+                empty = empty or place
+            elif empty and self.answers_each_row:
+                raise ValueError(
+                    f"{empty}: the row is empty, so later results would not line up with their "
+                    "rows; fill it in or remove it."
+                )
+            else:
+                yield place, row
+
     def warn(self, message: str) -> None:
         if message not in self._notes and len(self._notes) < _MOST_NOTES:
             self._notes.add(message)
@@ -56,42 +92,64 @@ class Reading:
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """Named values, in the file's order, and where they stand: `train.jsonl, line 3`."""
+    """Named values, in the file's order, and where they stand: `train.jsonl, line 3`.
+
+    Attributes:
+        class_names: For each column of numbered classes, their names, if the file has them.
+    """
 
     fields: Sequence[tuple[str, Any]]
     place: str
     columns: Columns = dataclasses.field(default_factory=dict)
+    class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.place}: {problem}")
 
-    def _found(self, name: str) -> list[Any]:
+    def _found(self, name: str) -> list[tuple[str, Any]]:
         for spelling in self.columns.get(name, [name]):
-            exact = [value for key, value in self.fields if key == spelling]
-            if found := exact or [x for key, x in self.fields if folded(key) == folded(spelling)]:
-                return found
+            exact = [field for field in self.fields if field[0] == spelling]
+            if matches := exact or [x for x in self.fields if folded(x[0]) == folded(spelling)]:
+                return matches
         return []
+
+    def names_of_numbers(self, name: str) -> Sequence[str]:
+        """Returns what the file calls the classes 0, 1, 2 and so on of a field, or no names."""
+        fields = self._found(name) if self.class_names else ()
+        names = self.class_names.get(fields[0][0], ()) if fields else ()
+        return () if all(x == str(number) for number, x in enumerate(names)) else names
 
     def column(self, name: str) -> str:
         """Returns what the user calls a field."""
         return self.columns.get(name, [name])[0]
+
+    def with_only(self, name: str, value: Any) -> "Record":
+        """Returns a record of the same place whose one field, `name`, holds `value`."""
+        column = self.column(name)
+        classes = {column: self.names_of_numbers(name)}
+        return Record([(column, value)], self.place, self.columns, classes)
 
     def has(self, name: str) -> bool:
         return bool(self._found(name))
 
     def value(self, name: str) -> Any:
         """Returns a field; failing that, one whose name differs only in case or spaces."""
-        found = self._found(name)
-        if not found:
+        matches = self._found(name)
+        if not matches:
             keys = reprlib.repr([key for key, _ in self.fields])
             raise self.error(
                 f"there is no {self.column(name)!r} among the fields {keys}; {remedy(name)}."
             )
-        if len(found) > 1:
+        if len(matches) > 1:
             raise self.error(
-                f"the field {self.column(name)!r} appears {len(found)} times; keep one."
+                f"the field {self.column(name)!r} appears {len(matches)} times; keep one."
             )
-        return found[0]
+        value = matches[0][1]
+        if name in _TARGETS and isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value):
+            value = Unreadable.spreadsheet_error(value.strip())  # as a CSV file has it
+        if isinstance(value, Unreadable):
+            raise self.error(f"{self.column(name)!r} {value.cause}.")
+        return value
 
     def shown(self, name: str) -> str:
         """Returns a field for a message."""

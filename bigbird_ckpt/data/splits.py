@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bigbird_ckpt.data.formats import readers, tfds_source
+from bigbird_ckpt.data.formats.folders import is_document, read_document, visible_paths
 from bigbird_ckpt.data.records import Columns, Reading, Record
 from bigbird_ckpt.files.paths import PathLike, local_path
 
-_DOCUMENT = re.compile(r"[^.]*|.*\.(txt|text|md|\d+)(\.gz)?", re.IGNORECASE)
 _SPLITS = ("train", "test", "validation")
 
 
@@ -57,18 +57,18 @@ class Split:
                 f"data_dir {str(data_dir)!r} is not a folder or a file; give one file, or the "
                 f"folder with {name}.jsonl or {name}.csv in it."
             )
-        entries = _entries(folder)
-        own = [p for p in entries if re.match(rf"{name}($|\.|[-_]\d)", p.name, re.IGNORECASE)]
-        inner = [path for path in own if path.is_dir()]
+        entries = visible_paths(folder)
+        named = [p for p in entries if re.match(rf"{name}($|\.|[-_]\d)", p.name, re.IGNORECASE)]
+        inner = [path for path in named if path.is_dir()]
         has_splits = any(path.name.lower().startswith(_SPLITS) for path in entries)
         if name == "train" and not has_splits and self._label_folders(entries):
             inner = [folder]
-        if inner and any(map(self._reader, own)):
+        if inner and any(map(self._reader, named)):
             raise ValueError(
                 f"{folder} has both the folder {name} and files of that name; keep one."
             )
         for path in inner:
-            content = _entries(path)
+            content = visible_paths(path)
             if labels := self._label_folders(content):
                 self._parts[str(path)] = functools.partial(self._read_labelled, labels)
                 self._skip(
@@ -76,10 +76,10 @@ class Split:
                 )
             else:
                 self._add_files(content)
-        self._add_files([path for path in own if path not in inner])
-        similar = [p for p in entries if p.name.lower().startswith(name) and p not in own]
+        self._add_files([path for path in named if path not in inner])
+        similar = [p for p in entries if p.name.lower().startswith(name) and p not in named]
         if not self._parts:
-            unread = ", ".join(path.name for path in own + similar)
+            unread = ", ".join(path.name for path in named + similar)
             raise (ValueError if unread else NoSplit)(
                 f"{folder} has no {f'{name}.txt, ' * plain_text}{name}.jsonl, .json, .csv, .tsv, "
                 f".parquet, .xlsx or .tfrecord, and no folder {name} with examples; "
@@ -97,16 +97,18 @@ class Split:
         return [] if is_refused else [path for path in entries if path.is_dir()]
 
     def _add_files(self, paths: Sequence[Path]) -> None:
-        found = {path: reader for path in paths if (reader := self._reader(path))}
-        listed = ", ".join(map(str, found))
-        if len(set(found.values())) > 1:
+        reader_of = {path: reader for path in paths if (reader := self._reader(path))}
+        listed = ", ".join(map(str, reader_of))
+        if len(set(reader_of.values())) > 1:
             raise ValueError(f"{listed} are in different formats; keep the files of one.")
-        if len({re.sub(r"(\.[a-z]+)?(\.gz)?$", "", p.name.lower()) for p in found}) < len(found):
+        if len({re.sub(r"(\.[a-z]+)?(\.gz)?$", "", p.name.lower()) for p in reader_of}) < len(
+            reader_of
+        ):
             raise ValueError(f"{listed} seem to hold the same examples; keep one.")
-        for path, reader in found.items():
+        for path, reader in reader_of.items():
             self._parts[str(path)] = functools.partial(reader, path, self._reading)
-        if found:
-            self._skip([path for path in paths if path not in found], "in no known format")
+        if reader_of:
+            self._skip([path for path in paths if path not in reader_of], "in no known format")
 
     def _skip(self, paths: Sequence[Path], cause: str) -> None:
         if paths:
@@ -117,9 +119,9 @@ class Split:
     def _read_labelled(self, folders: Sequence[Path]) -> Iterator[Record]:
         for folder in folders:
             others, count = [], 0
-            for path in _entries(folder):
-                if path.is_file() and _DOCUMENT.fullmatch(path.name):
-                    text, count = readers.read_document(path, self._reading), count + 1
+            for path in visible_paths(folder):
+                if is_document(path):
+                    text, count = read_document(path, self._reading), count + 1
                     yield self._reading.positional([text, folder.name], str(path))
                 else:
                     others.append(path)
@@ -138,9 +140,3 @@ class Split:
                 yield record
         if empty:
             raise ValueError(f"There are no examples in {self}; add some.")
-
-
-def _entries(folder: Path) -> list[Path]:
-    """Lists a folder without what systems and editors hide in it."""
-    hidden = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(hidden))

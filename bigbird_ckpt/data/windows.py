@@ -2,6 +2,13 @@
 
 import dataclasses
 import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from bigbird_ckpt.data.examples import Draw, Examples, Ids
 
 _USUAL_OVERLAP = 128  # tokens
 
@@ -12,12 +19,12 @@ class Window:
 
     Attributes:
         tokens: Those that the model reads.
-        own: Those that lie further from an edge here than in any other window. Each token is the
-            own one of exactly one window.
+        central: Those that lie further from an edge here than in any other window. Each token is
+            central in exactly one window.
     """
 
     tokens: range
-    own: range
+    central: range
 
 
 def windows_over(count: int, size: int, overlap: int | None) -> list[Window]:
@@ -31,6 +38,52 @@ def windows_over(count: int, size: int, overlap: int | None) -> list[Window]:
     starts = range(0, max(count - overlap, 1), size - overlap)
     borders = [0, *(start + overlap // 2 for start in starts[1:]), count]
     return [
-        Window(range(start, min(start + size, count)), range(*own))
-        for start, own in zip(starts, itertools.pairwise(borders), strict=True)
+        Window(range(start, min(start + size, count)), range(*bounds))
+        for start, bounds in zip(starts, itertools.pairwise(borders), strict=True)
     ]
+
+
+def in_one_example(windows: Sequence[Sequence[Ids]], length: int, pad_id: int) -> list[Ids]:
+    """Joins the fields of a document's windows, as `Examples.windowed_fields` holds them."""
+    joined: list[Ids] = []
+    for place, (*earlier, last) in enumerate(zip(*windows, strict=True)):
+        pad = 0 if place else pad_id
+        padded = [np.pad(ids, (0, length - len(ids)), constant_values=pad) for ids in earlier]
+        joined.append(np.concatenate([*padded, last]))
+    return joined
+
+
+def real_windows(fields: Sequence[tf.Tensor], pad_id: int) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """Drops the windows of padding from fields that are (documents, windows, length).
+
+    Returns:
+        The fields as (windows, length), and for each of those rows the number of its document.
+    """
+    places = tf.where(tf.reduce_any(fields[0] != pad_id, -1))
+    return [tf.gather_nd(field, places) for field in fields], tf.cast(places[:, 0], tf.int32)
+
+
+class EachWindow(Examples):
+    """The windows of the first `count` examples, each as an example. It repeats the other fields.
+
+    Attributes:
+        counts: The number of windows of each document.
+    """
+
+    def __init__(self, documents: Examples, count: int) -> None:
+        self.shapes, self.pads = documents.shapes, documents.pads
+        self.fingerprint, self._documents = documents.fingerprint, documents
+        self.counts = [documents.window_count(documents.example(index)) for index in range(count)]
+        self._firsts = np.cumsum([0, *self.counts])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def example(self, index: int, draw: Draw = ()) -> list[Ids]:
+        document = int(np.searchsorted(self._firsts, index, "right")) - 1
+        length = math.prod(self.shapes[0])
+        start = (index - self._firsts[document]) * length
+        return [
+            ids[start : start + length] if place in self._documents.windowed_fields else ids
+            for place, ids in enumerate(self._documents.example(document, draw))
+        ]

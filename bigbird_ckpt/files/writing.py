@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -13,21 +14,38 @@ from typing import Any, BinaryIO
 def write_atomically(path: Path) -> Iterator[BinaryIO]:
     """Yields a file that takes the place of `path` once it is complete and on disk.
 
-    A killed process leaves `<name>.partial` behind, which the next write of `path` replaces.
+    The new file has the permissions of the old one, and a link is written through. Each writer
+    has a file of its own, so the last to finish wins whole. A killed process leaves that file
+    behind, with a name that ends in `.partial`.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
+    target = Path(os.path.realpath(path))
+    partial = _beside(target, "partial")
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
+            _copy_permissions(target, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
-        _sync_folder(path.parent)
+        partial.replace(target)
+        _sync_folder(target.parent)
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _beside(path: Path, ending: str) -> Path:
+    """Returns a name that no other file has, such as `labels.3fa85f64.csv.partial`."""
+    return path.with_name(f"{path.stem[:50]}.{secrets.token_hex(4)}{path.suffix}.{ending}")
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Copies the group and the mode, if `old` exists and the file system has such things."""
+    with contextlib.suppress(OSError, AttributeError):
+        os.chown(new, -1, old.stat().st_gid)
+    with contextlib.suppress(OSError):
+        shutil.copymode(old, new)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -44,21 +62,23 @@ def _sync_folder(folder: Path) -> None:
 def write_folder(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `folder` once it is complete.
 
-    Files that only the old folder has are kept, except for those at the paths `outdated`.
+    Files that only the old folder has are kept, except for the files at the paths `outdated`.
+    Permissions stay as they were. If the process is killed before the old folder's files have
+    been moved over, they are in a folder beside it whose name ends in `.replaced`.
     """
-    partial, old = (folder.with_name(f"{folder.name}.{end}") for end in ("partial", "replaced"))
-    shutil.rmtree(partial, ignore_errors=True)
+    partial, old = _beside(folder, "partial"), _beside(folder, "replaced")
     try:
         partial.mkdir(parents=True)
+        _copy_permissions(folder, partial)
         yield partial
         if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     for name in outdated:
-        (old / name).unlink(missing_ok=True)
+        if not (old / name).is_dir():
+            (old / name).unlink(missing_ok=True)
     _keep_others(old, folder)
     shutil.rmtree(old, ignore_errors=True)
 
@@ -66,10 +86,14 @@ def write_folder(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]
 def _keep_others(old: Path, new: Path) -> None:
     """Moves over what the user added to a folder that has been replaced."""
     for path in list(old.iterdir()) if old.is_dir() and not old.is_symlink() else ():
-        if (new / path.name).exists():
-            _keep_others(path, new / path.name)
+        successor = new / path.name
+        if not successor.exists():
+            path.rename(successor)
+        elif path.is_dir() != successor.is_dir():
+            path.rename(_beside(successor, "replaced"))
         else:
-            path.rename(new / path.name)
+            _copy_permissions(path, successor)
+            _keep_others(path, successor)
 
 
 def check_replaceable(folder: Path, mark: str) -> None:

@@ -102,7 +102,7 @@ def full_attention(
     block-sparse attention skips.
     `pair_mask` is (batch or 1, queries, heads or 1, keys), with 1 for "attend".
     """
-    key_mask = tile.own(shared["key_mask"])[:, None, None, :]
+    key_mask = tile.rows_of(shared["key_mask"])[:, None, None, :]
     allowed = tf.cast((query_mask == REAL)[:, None, :, None] & (key_mask == REAL), tf.float32)
     if pair_mask is not None:
         allowed *= tf.cast(heads_first(pair_mask), tf.float32)
@@ -114,20 +114,20 @@ def full_attention(
         if "last_block" in shared:  # in `transformers`, a block that is listed twice counts twice
             repeats = tf.math.log(tf.maximum(counts, 1))
     bias = tf.where(key_mask == ABSENT, _EXCLUDED, (1 - allowed) * _MASKED + repeats)
-    probabilities = tf.nn.softmax(_scores(heads_first(queries), tile.own(shared["keys"]), bias))
+    probabilities = tf.nn.softmax(_scores(heads_first(queries), tile.rows_of(shared["keys"]), bias))
     probabilities = dropout_at(
         probabilities,
         spec.dropout_rate,
         shared.get("attention_seed"),
         (tile.example, shared.get("first_head", 0), tile.start),
     )
-    return heads_first(_average(probabilities, tile.own(shared["values"])))
+    return heads_first(_average(probabilities, tile.rows_of(shared["values"])))
 
 
 def _pattern(tile: Tile, shared: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the table and the last block of the tile's examples, or the one that all share."""
     if "last_block" in shared:
-        return tile.own(shared["table"]), tile.own(shared["last_block"])
+        return tile.rows_of(shared["table"]), tile.rows_of(shared["last_block"])
     return shared["table"], tf.constant([shared["table"].shape[1] - 1])
 
 
@@ -226,10 +226,10 @@ def unlisted_blocks(
 
     is_seen = (taken(blocked_mask) == REAL) & _is_short(table, pattern["last_block"])[:, None, None]
     batch, _, size = keras.ops.shape(is_seen)
-    found = {"unlisted_mask": tf.reshape(is_seen, [batch, 1, 1, 1, count * size])}
+    unlisted = {"unlisted_mask": tf.reshape(is_seen, [batch, 1, 1, 1, count * size])}
     for name, x in blocked.items():
-        found[f"unlisted_{name}"] = _joined_blocks(taken(x), columns)[:, None]
-    return found
+        unlisted[f"unlisted_{name}"] = _joined_blocks(taken(x), columns)[:, None]
+    return unlisted
 
 
 def _with_unlisted_blocks(
@@ -240,11 +240,11 @@ def _with_unlisted_blocks(
     Only the first query blocks do more work, and on a CPU the tiles of a long document skip it.
     """
     most = most_full_blocks(shared["table"].shape[3] - FIXED_SLOTS)
-    memory = {name: tile.own(shared[f"unlisted_{name}"]) for name in ("keys", "values", "mask")}
+    memory = {name: tile.rows_of(shared[f"unlisted_{name}"]) for name in ("keys", "values", "mask")}
 
-    def attend(_: Tile, rows: Tensors, own: Tensors) -> Tensors:
-        bias, columns = tf.where(own["mask"], 0.0, _EXCLUDED), keeps_columns(not tile.is_whole)
-        return _softmax_parts(rows["queries"], own["keys"], own["values"], bias, columns)
+    def attend(_: Tile, rows: Tensors, document: Tensors) -> Tensors:
+        bias, columns = tf.where(document["mask"], 0.0, _EXCLUDED), keeps_columns(not tile.is_whole)
+        return _softmax_parts(rows["queries"], document["keys"], document["values"], bias, columns)
 
     first, tile_size, wanted = queries[:, :most], None, None
     if not (tile.is_whole or has_accelerator()):  # XLA would hoist the work out of a single turn
@@ -301,7 +301,9 @@ def sparse_attention(
     else:
         result = tf.cast(parts["share"] / parts["total"], queries.dtype)
 
-    first, final = tf.split(tf.cast(tile.own(shared["global"]), result.dtype)[:, None], 2, axis=3)
+    first, final = tf.split(
+        tf.cast(tile.rows_of(shared["global"]), result.dtype)[:, None], 2, axis=3
+    )
     place = query_blocks[:, None, None, None]
     result = tf.where(
         place == 0, first, tf.where(place == last[:, None, None, None, None], final, result)

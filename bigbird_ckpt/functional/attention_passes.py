@@ -76,7 +76,7 @@ def prepare_keys_values(
 
     def share(tile: Tile, rows: Tensors, shared: Tensors) -> Tensors:
         return math.global_share(
-            tile.own(shared["queries"]), rows["keys"], rows["values"], rows["mask"], columns
+            tile.rows_of(shared["queries"]), rows["keys"], rows["values"], rows["mask"], columns
         )
 
     blocked_mask = tf.reshape(key_mask, keras.ops.shape(memory["keys"])[:2] + (spec.block_size,))
@@ -123,11 +123,11 @@ def _in_pieces(spec: AttentionSpec, rows: Tensors, shared: Tensors) -> tf.Tensor
         return attend(spec, Tile(), rows["queries"], rows, shared)
     queries, masks = (tf.split(rows[name], lengths, 1) for name in ("queries", "mask"))
     results = []
-    for i, (own, mask) in enumerate(zip(queries, masks, strict=True)):
+    for i, (piece, mask) in enumerate(zip(queries, masks, strict=True)):
         # A reshape sums each piece's sparse gradient. Else they would be joined, into a large one.
         memory = {n: tf.reshape(shared[n], keras.ops.shape(shared[n])) for n in ("keys", "values")}
         tile = Tile(start=sum(lengths[:i]))
-        results.append(attend(spec, tile, own, {"mask": mask}, shared | memory))
+        results.append(attend(spec, tile, piece, {"mask": mask}, shared | memory))
     return tf.concat(results, 1)
 
 
@@ -152,8 +152,8 @@ def core_attention(
         spec, lambda _, pair: pair, {}, source, shared, ends, tile_size and key_unit
     )
 
-    def one_tile(tile: Tile, own: Tensors, whole: Tensors) -> Tensors:
-        return {"context": attend(spec, tile, own["queries"], own, whole)}
+    def one_tile(tile: Tile, tile_rows: Tensors, whole: Tensors) -> Tensors:
+        return {"context": attend(spec, tile, tile_rows["queries"], tile_rows, whole)}
 
     if tile_size or spec.attention_type != "block_sparse":
         like = {"context": "queries"}

@@ -157,11 +157,16 @@ def beam_search(
 
     def body(position: tf.Tensor, live: Tensors, best: Tensors, state: State) -> State:
         logits, state = step(live["last"], live["parents"], position, state)
-        found = _candidates(live, logits, start_ids, position, restrict)
-        ended = found["last"] == end_id
-        counts = ended & (found["scores"] > _IMPOSSIBLE / 2)
-        final_scores = tf.where(counts, found["scores"] / penalty(position + 1), -math.inf)
-        return position + 1, _survivors(found, ended), _improved(best, found, final_scores), state
+        candidates = _candidates(live, logits, start_ids, position, restrict)
+        ended = candidates["last"] == end_id
+        counts = ended & (candidates["scores"] > _IMPOSSIBLE / 2)
+        final_scores = tf.where(counts, candidates["scores"] / penalty(position + 1), -math.inf)
+        return (
+            position + 1,
+            _survivors(candidates, ended),
+            _improved(best, candidates, final_scores),
+            state,
+        )
 
     def going_on(position: tf.Tensor, live: Tensors, best: Tensors, _: State) -> tf.Tensor:
         mildest = tf.maximum(penalty(position + 1), penalty(length))
@@ -194,20 +199,20 @@ def huggingface_beam_search(
 
     def body(position: tf.Tensor, live: Tensors, done: Tensors, state: State) -> State:
         logits, state = step(live["last"], live["parents"], position, state)
-        found = _candidates(live, logits, start_ids, position, restrict)
+        candidates = _candidates(live, logits, start_ids, position, restrict)
         size = tf.cast(position + 1, tf.float32)
-        ended = (found["last"] == end_id) | (position + 1 == length)
+        ended = (candidates["last"] == end_id) | (position + 1 == length)
         counts = ended & (tf.range(2 * beam_size) < beam_size) & done["is_open"]
-        counts &= found["scores"] > _IMPOSSIBLE / 2
-        final_scores = tf.where(counts, found["scores"] / size**alpha, -math.inf)
+        counts &= candidates["scores"] > _IMPOSSIBLE / 2
+        final_scores = tf.where(counts, candidates["scores"] / size**alpha, -math.inf)
         scores, _ = _best(tf.concat([done["scores"], final_scores], 1), beam_size)
-        live, worst = _survivors(found, ended), scores[:, -1:]
+        live, worst = _survivors(candidates, ended), scores[:, -1:]
         if early_stopping == "never":
             size = tf.where(alpha > 0, float(length), size)
         is_open = done["is_open"] & (live["scores"][:, :1] / size**alpha > worst)
         if early_stopping == "true":
             is_open &= worst == -math.inf
-        done = _improved(done, found, final_scores) | {"scores": scores, "is_open": is_open}
+        done = _improved(done, candidates, final_scores) | {"scores": scores, "is_open": is_open}
         return position + 1, live, done, state
 
     def going_on(_: tf.Tensor, __: Tensors, done: Tensors, ___: State) -> tf.Tensor:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.functional import beam_search, layer_math, primitives
 from bigbird_ckpt.functional.attention_math import REAL, heads_first, write_cache
-from bigbird_ckpt.functional.layer_math import CROSS, LayerSpec, part_of
+from bigbird_ckpt.functional.layer_math import CROSS, LayerSpec, without_prefix
 from bigbird_ckpt.functional.search_rules import SearchRules
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile
 
@@ -19,7 +19,7 @@ _State = tuple[tf.Tensor, list[Tensors]]
 
 def cross_cache(spec: LayerSpec, weights: Tensors, source: tf.Tensor) -> Tensors:
     """Projects the encoder's output for one layer."""
-    pair = layer_math.keys_values(spec, part_of(weights, CROSS), source)
+    pair = layer_math.keys_values(spec, without_prefix(weights, CROSS), source)
     return {"cross_k": heads_first(pair["keys"]), "cross_v": heads_first(pair["values"])}
 
 
@@ -30,7 +30,7 @@ def cached_layer(
 
     `tensors` holds the weights and constants that `layer_math.transformer_layer` takes.
     """
-    pair = layer_math.self_keys_values(spec, part_of(tensors, ""), x)
+    pair = layer_math.self_keys_values(spec, without_prefix(tensors, ""), x)
     new = {name[0]: write_cache(cache[name[0]], pair[name], start) for name in pair}
     memory = {"keys": new["k"], "values": new["v"]}
     memory |= {CROSS + "keys": cache["cross_k"], CROSS + "values": cache["cross_v"]}

@@ -20,7 +20,7 @@ from bigbird_ckpt.functional.primitives import (
     layer_norm,
     split_heads,
 )
-from bigbird_ckpt.recompute.policies.schedule import LayerPlan
+from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.replay.dropout import dropout_at
 from bigbird_ckpt.recompute.replay.offload import offloading
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
@@ -55,7 +55,7 @@ class LayerSpec:
     is_shifted: bool = False  # as `norm_shift` describes
 
 
-def part_of(tensors: Tensors, prefix: str) -> Tensors:
+def without_prefix(tensors: Tensors, prefix: str) -> Tensors:
     """Returns the tensors of one part of the layer, without their prefix."""
     if not prefix:
         return {name: x for name, x in tensors.items() if ":" not in name}
@@ -63,7 +63,7 @@ def part_of(tensors: Tensors, prefix: str) -> Tensors:
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    """Puts a part's prefix before each name, which undoes `part_of`."""
+    """Puts a part's prefix before each name, which undoes `without_prefix`."""
     return {prefix + name: x for name, x in tensors.items()}
 
 
@@ -164,14 +164,14 @@ def apply_to_tile(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -
     """
     x = _opening_norm(spec, shared, rows["x"])
     for prefix, attention in _attentions(spec).items():
-        w, own = part_of(shared, prefix), part_of(rows, prefix)
+        w, part_rows = without_prefix(shared, prefix), without_prefix(rows, prefix)
         inner = part_input(spec, w, x)
         queries = split_heads(dense(w, "query", inner), attention.heads)
         if "keys" in w:
-            context = attention_passes.attend(attention, tile, queries, own, w)
+            context = attention_passes.attend(attention, tile, queries, part_rows, w)
         else:
             inputs = {"queries": queries} | keys_values(spec, w, w.get("source", inner))
-            masks = _starting_with(own | w, *attention_passes.CONSTANTS)
+            masks = _starting_with(part_rows | w, *attention_passes.CONSTANTS)
             tile_size = default_tile_size() if "core_attn" in spec.plan.modules else None
             core = attention_passes.core_attention
             context = _run_module(
@@ -182,7 +182,7 @@ def apply_to_tile(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -
         if spec.part == prefix:
             return {"x": update}
         x = add_residual(spec, prefix, tile, w, x, update)
-    w = part_of(shared, FEED_FORWARD)
+    w = without_prefix(shared, FEED_FORWARD)
     inputs, weights = {"x": part_input(spec, w, x)}, _starting_with(w, "expand/", "contract/")
     settings, dropout = (_activation(spec), spec.activation_dropout_rate), {}
     if "activation_seed" in w:
@@ -196,7 +196,7 @@ def apply_to_tile(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -
 
 def _attentions(spec: LayerSpec) -> dict[str, AttentionSpec]:
     both = {"": spec.attention} | ({CROSS: spec.cross} if spec.cross else {})
-    return {prefix: own for prefix, own in both.items() if spec.part in (None, prefix)}
+    return {prefix: attention for prefix, attention in both.items() if spec.part in (None, prefix)}
 
 
 def transformer_layer(
@@ -216,17 +216,19 @@ def transformer_layer(
     size = fit_tile_size(tile_size, x.shape[1], spec.attention.block_size)
     rows = {"x": pad_to_multiple(x, size), "mask": pad_to_multiple(constants["mask"], size, ABSENT)}
     was_padded = rows["x"] is not x
-    shared = prefixed(FEED_FORWARD, part_of(weights | constants, FEED_FORWARD))
+    shared = prefixed(FEED_FORWARD, without_prefix(weights | constants, FEED_FORWARD))
     for prefix in _attentions(spec):
-        w = part_of(weights, prefix)
+        w = without_prefix(weights, prefix)
         source = inputs["source"] if prefix else x
         key_size = fit_tile_size(tile_size, source.shape[1]) if prefix else size
-        own, masks = attention_passes.padded_masks(part_of(constants, prefix), size, key_size)
+        row_masks, masks = attention_passes.padded_masks(
+            without_prefix(constants, prefix), size, key_size
+        )
         source = pad_to_multiple(source, key_size) if prefix else rows["x"]
         memory = _tiled_keys_values(spec, bool(prefix), w, source, masks, key_size)
         rows["x"] = memory.pop("x", rows["x"])
         rest = {name: value for name, value in w.items() if not name.startswith(("key/", "value/"))}
-        rows |= prefixed(prefix, own)
+        rows |= prefixed(prefix, row_masks)
         shared |= prefixed(prefix, masks | memory | rest)
     wanted = rows["mask"] == REAL if spec.skip_padding else rows["mask"] != ABSENT
     result = map_tiles(

@@ -62,6 +62,11 @@ def gelu_erf(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(0.5 * wide * (1 + tf.math.erf(wide * math.sqrt(0.5))), x.dtype)
 
 
+def silu(x: tf.Tensor) -> tf.Tensor:
+    """The input times its sigmoid."""
+    return x * tf.sigmoid(x)
+
+
 def linear(x: tf.Tensor) -> tf.Tensor:
     """No activation."""
     return x
@@ -71,6 +76,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu": gelu,
     "gelu_erf": gelu_erf,
     "relu": tf.nn.relu,
+    "silu": silu,
     "tanh": tf.tanh,
     "linear": linear,
 }

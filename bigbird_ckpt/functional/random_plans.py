@@ -1,4 +1,4 @@
-"""The tables of random key blocks. They equal upstream's, on which its checkpoints depend."""
+"""The tables of random key blocks. They equal Google's, on which its checkpoints depend."""
 
 import contextlib
 import functools

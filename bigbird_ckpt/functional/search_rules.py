@@ -1,65 +1,38 @@
 """The settings of a search, and the limits that they put on the next id."""
 
-import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-_CHOICES = {
-    "search_rules": ("upstream", "huggingface"),
-    "early_stopping": ("false", "true", "never"),
-}
-_LEAST = {"beam_size": 1, "min_decoder_length": 0, "no_repeat_ngram_size": 0}
-_IDS = ("forced_first_id", "forced_last_id")
+from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.model import InputSizes
+from bigbird_ckpt.config.tasks import SearchSettings
 
 
-@dataclasses.dataclass(frozen=True)
-class SearchRules:
-    """The keys of `params` that steer a search. The flags of the same names explain them."""
-
-    beam_size: int
-    alpha: float
-    search_rules: str = "upstream"
-    early_stopping: str = "false"
-    min_decoder_length: int = 0
-    no_repeat_ngram_size: int = 0
-    repetition_penalty: float = 1.0
-    forced_first_id: int | None = None
-    forced_last_id: int | None = None
+class SearchRules(SearchSettings):
+    """The checked settings of a search, which restrict its next id."""
 
     @classmethod
-    def from_params(cls, params: Mapping[str, Any]) -> "SearchRules":
-        """Picks and checks the keys. `params` also has `vocab_size`."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        given = {name: params[name] for name in names if name in params}
-        if "early_stopping" in given:
-            given["early_stopping"] = str(given["early_stopping"]).lower()
-        rules = cls(**given)
-        for name in _IDS:
+    def from_params(cls, params: Params) -> "SearchRules":
+        """Picks and checks the settings. `params` also has `vocab_size`."""
+        stopping = str(params.get("early_stopping", cls.early_stopping)).lower()
+        rules = super().from_params({**params, "early_stopping": stopping})
+        vocab_size = InputSizes.from_params(params).vocab_size
+        for name in ("forced_first_id", "forced_last_id"):
             index = getattr(rules, name)
-            if index is not None and index not in range(params["vocab_size"]):
-                raise ValueError(
-                    f"{name} must be below vocab_size ({params['vocab_size']}), not {index!r}."
-                )
+            if index is not None and index not in range(vocab_size):
+                raise ValueError(f"{name} must be below vocab_size ({vocab_size}), not {index!r}.")
         return rules
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if not isinstance(value, numbers.Integral) or int(value) < least:
-                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.")
+        self.check_values()
         if not isinstance(self.alpha, numbers.Real) or not math.isfinite(self.alpha):
             raise ValueError(f"alpha must be a finite number, not {self.alpha!r}.")
         penalty = self.repetition_penalty
         if not isinstance(penalty, numbers.Real) or not 0 < penalty < math.inf:
             raise ValueError(f"repetition_penalty must be a number above 0, not {penalty!r}.")
-        for name, known in _CHOICES.items():
-            if (value := getattr(self, name)) not in known:
-                raise ValueError(f"{name} must be one of {', '.join(known)}, not {value!r}.")
 
     def restricted(
         self, scores: tf.Tensor, history: tf.Tensor, position: tf.Tensor, end_id: int
@@ -105,7 +78,7 @@ def _marked(ids: tf.Tensor, counts: tf.Tensor, size: int) -> tf.Tensor:
     """Tells for each id below `size` whether a beam has it in a place that `counts`."""
     batch, beams, _ = keras.ops.shape(ids)
     rows = tf.reshape(tf.range(batch * beams), [batch, beams, 1])
-    found = tf.math.unsorted_segment_sum(
+    totals = tf.math.unsorted_segment_sum(
         tf.cast(counts, tf.int32), rows * size + ids, batch * beams * size
     )
-    return tf.reshape(found, [batch, beams, size]) > 0
+    return tf.reshape(totals, [batch, beams, size]) > 0

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from bigbird_ckpt.functional import layer_math
-from bigbird_ckpt.functional.layer_math import CROSS, FEED_FORWARD, LayerSpec, part_of
+from bigbird_ckpt.functional.layer_math import CROSS, FEED_FORWARD, LayerSpec, without_prefix
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile
@@ -43,9 +43,9 @@ def split_layer(
 
     ranks, x = current_ranks(), inputs["x"]
     for part in ("", *[CROSS] * bool(spec.cross), FEED_FORWARD):
-        own, outer = part_of(weights, part), dataclasses.replace(spec, part=part)
-        whole = {n: w for n, w in own.items() if n.startswith("norm/") or n in _BIASES}
-        split = layer_math.prefixed(part, {n: w for n, w in own.items() if n not in whole})
+        part_weights, outer = without_prefix(weights, part), dataclasses.replace(spec, part=part)
+        whole = {n: w for n, w in part_weights.items() if n.startswith("norm/") or n in _BIASES}
+        split = layer_math.prefixed(part, {n: w for n, w in part_weights.items() if n not in whole})
         given = {
             "x": ranks.copy_to_ranks(
                 run(_part_input, outer, {"x": x}, whole, {}) if spec.prenorm else x
@@ -57,7 +57,7 @@ def split_layer(
         update = ranks.reduce_from_ranks(
             run(layer_math.transformer_layer, inner, given, split, constants)
         )
-        seed = {name: c for name, c in part_of(constants, part).items() if name == "seed"}
+        seed = {name: c for name, c in without_prefix(constants, part).items() if name == "seed"}
         needed = seed | {"mask": constants["mask"]}
         x = run(_add_update, outer, {"x": x, "update": update}, whole, needed)
     return x

@@ -1,1 +1,1 @@
-"""The Keras layers from which the models are made."""
+"""The Keras layers that architectures and heads share."""

@@ -3,26 +3,18 @@
 import dataclasses
 import math
 import numbers
-import re
-from collections.abc import Mapping
-from typing import Any
 
 import keras
 import numpy as np
 
+from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.run import LoraSettings
+from bigbird_ckpt.layers.adapted_dense import AdaptedDense
 from bigbird_ckpt.layers.base import Dense
 from bigbird_ckpt.recompute.runtime.internals import sublayers
-from bigbird_ckpt.recompute.runtime.ranks import current_ranks
 
-# The end of each target's path. The attention's names stand for cross-attention's too.
-TARGETS = {
-    "query": "/query",
-    "key": "/key",
-    "value": "/value",
-    "projection": r"/attention/\w*output/dense",
-    "expand": "/intermediate/dense",
-    "contract": r"/layer_\d+/output/dense",
-}
+# The roles of the dense layers that can get an adapter.
+TARGETS = ("query", "key", "value", "projection", "expand", "contract")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,15 +26,15 @@ class LoraConfig:
     targets: tuple[str, ...]
 
     @classmethod
-    def from_params(cls, params: Mapping[str, Any]) -> "LoraConfig | None":
+    def from_params(cls, params: Params) -> "LoraConfig | None":
         """Returns None without a `lora_rank`."""
-        rank, alpha, named = (params.get(f"lora_{key}") for key in ("rank", "alpha", "targets"))
+        settings = LoraSettings.from_params(params)
+        settings.check_values()
+        rank, alpha, named = settings.lora_rank, settings.lora_alpha, settings.lora_targets
         if rank is None:
             if alpha is not None or named:
                 raise ValueError("lora_alpha and lora_targets have no effect without lora_rank.")
             return None
-        if not isinstance(rank, numbers.Integral) or int(rank) < 1:
-            raise ValueError(f"lora_rank must be a whole number from 1, not {rank!r}.")
         alpha = 2 * int(rank) if alpha is None else alpha
         if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
             raise ValueError(f"lora_alpha must be a number above 0, not {alpha!r}.")
@@ -55,30 +47,44 @@ class LoraConfig:
         return cls(int(rank), float(alpha), targets)
 
 
-def add_lora(model: keras.layers.Layer, params: Mapping[str, Any]) -> None:
-    """If `params` ask for it, freezes all but a new model's pooler and adds the adapters."""
-    config = LoraConfig.from_params(params)
-    if config is None:
-        return
-    if current_ranks().size > 1:
+def is_adapter(path: str) -> bool:
+    """Tells whether a stored weight is one of the two matrices of an adapter."""
+    return path.endswith(("/lora_a", "/lora_b"))
+
+
+def add_adapter(layer: keras.layers.Layer, config: LoraConfig) -> None:
+    """Gives an adapter to our `Dense` or to Keras'. Raises `ValueError` for any other layer."""
+    scale = config.alpha / config.rank
+    if isinstance(layer, Dense):
+        layer.add_adapter(config.rank, scale)
+    elif type(layer) is not keras.layers.Dense or layer.lora_enabled or layer.quantization_mode:
         raise ValueError(
-            "LoRA's adapters are not split over tensor-parallel ranks; use data parallelism "
-            "alone, or leave --lora_rank out."
+            f"LoRA cannot adapt the {type(layer).__name__} {layer.name}; let lora_targets return "
+            "only plain keras.layers.Dense layers, neither quantized nor with Keras' own LoRA."
         )
-    for weight in model.weights:
-        weight.trainable = weight.trainable and "/pooler/" in weight.path
-    pattern = re.compile(f"({'|'.join(TARGETS[name] for name in config.targets)})/kernel$")
-    for layer in sublayers(model):
-        if isinstance(layer, Dense) and pattern.search(layer.kernel.path):
-            layer.add_adapter(config.rank, config.alpha / config.rank)
+    elif not layer.built:
+        raise ValueError(f"{layer.name} has no kernel to adapt yet; build it before add_adapters.")
+    else:
+        AdaptedDense.adapt(layer, config.rank, scale)
 
 
-def adapted_layers(model: keras.layers.Layer) -> list[Dense]:
+def _layers_with_adapters(model: keras.layers.Layer) -> list[Dense | AdaptedDense]:
+    dense_layers = (x for x in sublayers(model) if isinstance(x, Dense | AdaptedDense))
+    return [layer for layer in dense_layers if hasattr(layer, "lora_a")]
+
+
+def adapted_layers(model: keras.layers.Layer) -> list[Dense | AdaptedDense]:
     """Lists the dense layers that apply an adapter."""
-    return [x for x in sublayers(model) if isinstance(x, Dense) and x.lora_scale is not None]
+    return [layer for layer in _layers_with_adapters(model) if layer.lora_scale is not None]
 
 
-def merged_kernel(layer: Dense) -> np.ndarray:
+def base_weights(model: keras.layers.Layer) -> list[keras.Variable]:
+    """Lists a model's weights without those of its adapters, merged or not."""
+    adapters = {id(w) for x in _layers_with_adapters(model) for w in (x.lora_a, x.lora_b)}
+    return [weight for weight in model.weights if id(weight) not in adapters]
+
+
+def merged_kernel(layer: Dense | AdaptedDense) -> np.ndarray:
     """Returns the kernel that gives, with no adapter, what the layer does."""
     return layer.kernel.numpy() + layer.lora_scale * layer.lora_a.numpy() @ layer.lora_b.numpy()
 

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.runtime.internals import slot_index
 from bigbird_ckpt.recompute.runtime.shards import sharding_of
 
 
@@ -63,7 +64,7 @@ class Adafactor(keras.optimizers.Optimizer):
     def update_step(
         self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor
     ) -> None:
-        index = self._get_variable_index(variable)
+        index = slot_index(self, variable)
         slots, sharding = self._squares[index], self._shardings[index]
         gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)
         fresh = (keras.ops.cast(self.iterations, variable.dtype) + 1) ** -self.decay_exponent

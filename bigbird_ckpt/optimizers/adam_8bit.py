@@ -8,6 +8,7 @@ rounding is dithered, or the slow changes of the mean square would always be rou
 
 import math
 from collections.abc import Sequence
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -33,15 +34,58 @@ def state_bytes(shape: Sequence[int]) -> int:
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
 class AdamW8bit(AdamW):
-    """AdamW whose state takes 2.06 bytes for each weight, in place of 8. It suits any Keras model.
+    """Keras' AdamW with a state of 2.06 bytes for each weight, in place of 8.
 
-    It takes the arguments of `AdamWeightDecay`. Its rounding depends only on the step and on each
-    value's place, so a resumed run repeats an unbroken one exactly.
+    It suits any Keras model, and has the arguments, defaults and methods of
+    `keras.optimizers.AdamW`. Its rounding depends only on the step and on each value's place, so a
+    resumed run repeats an unbroken one exactly.
+
+    Args:
+        amsgrad: As in Keras. The greatest mean square is kept whole, in 4 more bytes.
+        exclude_from_decay: A variable is not decayed if its path contains any of these strings.
+        epsilon_after_correction: Add `epsilon` after the bias correction, as PyTorch does.
+        **kwargs: Keras' other arguments, or `weight_decay_rate`, which is Google's name for
+            `weight_decay`.
+
+    Raises:
+        ValueError: For an argument that `keras.optimizers.AdamW` refuses.
 
     Example:
         >>> model = keras.Sequential([keras.Input([64]), keras.layers.Dense(64)])
-        >>> model.compile(AdamW8bit(1e-3), "mse")
+        >>> model.compile(AdamW8bit(1e-3, weight_decay=0.01), "mse")
     """
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        weight_decay: float = 0.004,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        *,
+        exclude_from_decay: Sequence[str] = (),
+        epsilon_after_correction: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        weight_decay = kwargs.pop("weight_decay_rate", weight_decay)
+        if weight_decay is None:
+            raise ValueError("weight_decay is None; give a number, or 0 for no decay.")
+        super().__init__(
+            learning_rate, weight_decay, beta_1, beta_2, epsilon, exclude_from_decay, **kwargs
+        )
+        self.amsgrad, self.epsilon_after_correction = amsgrad, epsilon_after_correction
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "amsgrad": self.amsgrad,
+            "epsilon_after_correction": self.epsilon_after_correction,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        """A config that does not say where `epsilon` goes is from when it went last."""
+        return super().from_config({"epsilon_after_correction": True, **config}, custom_objects)
 
     def _add_state(self, variables: Sequence[keras.Variable]) -> None:
         self._state = [self._new_state(variable) for variable in variables]
@@ -49,7 +93,8 @@ class AdamW8bit(AdamW):
     def _new_state(self, variable: keras.Variable) -> list[keras.Variable]:
         size = math.prod(variable.shape)
         if size < QUANTIZED_FROM:
-            return [self.add_variable_from_reference(variable, n) for n in ("momentum", "velocity")]
+            names = ["momentum", "velocity", *["velocity_hat"] * self.amsgrad]
+            return [self.add_variable_from_reference(variable, name) for name in names]
         stem = getattr(variable, "path", variable.name).replace("/", "_").replace(":", "_")
         blocks = -(-size // BLOCK)
         return [
@@ -59,6 +104,7 @@ class AdamW8bit(AdamW):
                 ("momentum_scales", 1, "float32"),
                 ("velocity_codes", BLOCK, "uint8"),
                 ("velocity_scales", 1, "float32"),
+                *[("velocity_hat", BLOCK, variable.dtype)] * self.amsgrad,
             )
         ]
 
@@ -66,7 +112,7 @@ class AdamW8bit(AdamW):
         self, index: int, variable: tf.Variable, gradient: tf.Tensor, numbers: dict[str, tf.Tensor]
     ) -> None:
         variables = [variable, *self._state[index]]
-        if len(variables) == 3:
+        if math.prod(variable.shape) < QUANTIZED_FROM:
             update_in_place(adam_rule, variables, gradient, numbers)
         else:
             step = {"step": tf.cast(self.iterations, tf.uint32)}
@@ -89,8 +135,10 @@ def _rule(
 
     def step(index: tf.Tensor, wholes: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         # Were the parts not stored, XLA would copy the whole state at each turn.
-        own_gradient, *own = (materialized(tf.gather(x, index)) for x in (gradient, *wholes))
-        pairs = zip(wholes, _update_blocks(own, own_gradient, numbers), strict=True)
+        gathered_gradient, *gathered = (
+            materialized(tf.gather(x, index)) for x in (gradient, *wholes)
+        )
+        pairs = zip(wholes, _update_blocks(gathered, gathered_gradient, numbers), strict=True)
         return index + 1, [tf.tensor_scatter_nd_update(x, [[index]], y[None]) for x, y in pairs]
 
     start = [in_blocks(weight), *(tf.reshape(x, [count, part, -1]) for x in state)]
@@ -102,14 +150,14 @@ def _rule(
 def _update_blocks(
     values: list[tf.Tensor], gradient: tf.Tensor, numbers: dict[str, tf.Tensor]
 ) -> list[tf.Tensor]:
-    weight, mean_codes, mean_scales, root_codes, root_scales = values
+    weight, mean_codes, mean_scales, root_codes, root_scales, *greatest = values
     root = _decoded_root(root_codes, root_scales)
     ratio = tf.cast(mean_codes, tf.float32) / 127
     moments = [ratio * tf.abs(ratio) * mean_scales * root, tf.square(root)]
-    weight, *moments = adam_rule(
-        [weight, *(tf.cast(x, weight.dtype) for x in moments)], gradient, numbers
+    weight, mean, square, *greatest = adam_rule(
+        [weight, *(tf.cast(x, weight.dtype) for x in moments), *greatest], gradient, numbers
     )
-    mean, square = (tf.cast(x, tf.float32) for x in moments)
+    mean, square = tf.cast(mean, tf.float32), tf.cast(square, tf.float32)
 
     root = tf.sqrt(square)
     root_scales = tf.reduce_max(root, 1, keepdims=True)
@@ -119,7 +167,7 @@ def _update_blocks(
     mean_scales = tf.reduce_max(tf.abs(ratio), 1, keepdims=True)
     level = 127 * tf.sign(ratio) * tf.sqrt(tf.abs(ratio) / tf.maximum(mean_scales, _TINY))
     mean_codes = tf.cast(_dithered(level, numbers["step"], _STRIDES[::-1], -127, 127), tf.int8)
-    return [weight, mean_codes, mean_scales, root_codes, root_scales]
+    return [weight, mean_codes, mean_scales, root_codes, root_scales, *greatest]
 
 
 def _decoded_root(codes: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:

@@ -1,15 +1,17 @@
 """The optimizers by name, with the size of each one's state."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
 
+from bigbird_ckpt.config.run import OptimizerSettings
 from bigbird_ckpt.optimizers import adam_8bit
 from bigbird_ckpt.optimizers.adafactor import Adafactor
-from bigbird_ckpt.optimizers.adam import Adam, AdamW, AdamWeightDecay
+from bigbird_ckpt.optimizers.adam import NORMS_AND_BIASES, Adam, AdamW, AdamWeightDecay
 
 LearningRate: TypeAlias = float | keras.optimizers.schedules.LearningRateSchedule
 
@@ -19,6 +21,10 @@ _MOMENTS = {
     "epsilon": "optimizer_epsilon",
 }
 _DECAYED = _MOMENTS | {"weight_decay_rate": "weight_decay_rate"}
+# In a run, the two kinds of AdamW differ only in their state.
+_ADAMW_IN_8_BITS = functools.partial(
+    adam_8bit.AdamW8bit, exclude_from_decay=NORMS_AND_BIASES, epsilon_after_correction=True
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +47,7 @@ class OptimizerEntry:
 OPTIMIZERS = {
     "AdamWeightDecay": OptimizerEntry(AdamWeightDecay, _DECAYED),
     "AdamW": OptimizerEntry(AdamW, _DECAYED),
-    "AdamW8bit": OptimizerEntry(adam_8bit.AdamW8bit, _DECAYED, adam_8bit.state_bytes, False),
+    "AdamW8bit": OptimizerEntry(_ADAMW_IN_8_BITS, _DECAYED, adam_8bit.state_bytes, False),
     "Adafactor": OptimizerEntry(Adafactor, {}, lambda shape: 4 * sum(shape)),
     "Adam": OptimizerEntry(Adam, _MOMENTS),
     "SGD": OptimizerEntry(keras.optimizers.SGD, {}, lambda shape: 0),
@@ -55,9 +61,10 @@ def optimizer_entry(name: str) -> OptimizerEntry:
     return OPTIMIZERS[name]
 
 
-def get_optimizer(
-    params: Mapping[str, Any], learning_rate: LearningRate
+def make_optimizer(
+    settings: OptimizerSettings, learning_rate: LearningRate
 ) -> keras.optimizers.Optimizer:
-    """Returns the optimizer that `params["optimizer"]` names, for a rate or a schedule."""
-    entry = optimizer_entry(params["optimizer"])
-    return entry.make(learning_rate, **{key: params[flag] for key, flag in entry.arguments.items()})
+    """Returns the optimizer that the settings name, for a rate or a schedule."""
+    entry = optimizer_entry(settings.optimizer)
+    arguments = {key: getattr(settings, flag) for key, flag in entry.arguments.items()}
+    return entry.make(learning_rate, **arguments)

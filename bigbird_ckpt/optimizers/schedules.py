@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.config.settings import OptimizerSettings
+from bigbird_ckpt.config.run import OptimizerSettings
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
@@ -84,5 +84,6 @@ def get_schedule(
     rate, warmup = settings.learning_rate, settings.num_warmup_steps
     if settings.lr_schedule == "rsqrt":
         return LinearWarmupRsqrtDecay(rate, hidden_size, warmup)
-    kind = LinearWarmupLinearDecay if settings.lr_schedule == "linear" else LinearWarmupConstant
-    return kind(rate, settings.num_train_steps, warmup)
+    is_linear = settings.lr_schedule == "linear"
+    schedule = LinearWarmupLinearDecay if is_linear else LinearWarmupConstant
+    return schedule(rate, settings.num_train_steps, warmup)

@@ -1,5 +1,6 @@
 """`bigbird-ckpt plan`: will it fit, and how fast will it be?"""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,9 @@ def run(params: Mapping[str, Any]) -> None:
     """Prints the report, and draws it if `params["plot"]` names a file."""
     if params["plot"]:
         check_plot(params["plot"])
-    plan = plan_memory(params, params["task"])
+    plan = plan_memory(
+        params, params["task"], lambda line: print(line, file=sys.stderr, flush=True)
+    )
     print(plan)
     if params["plot"]:
         plan.plot(params["plot"])

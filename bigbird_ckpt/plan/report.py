@@ -6,8 +6,8 @@ from pathlib import Path
 
 from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.files.writing import write_atomically
-from bigbird_ckpt.recompute.planning.planner import MIB
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.training.progress import aligned
 from bigbird_ckpt.training.sizing.peak import Peak, caveat
 
@@ -43,11 +43,25 @@ class PlanRow:
 class MemoryPlan:
     """What training would take, in bytes. Printing it gives the table.
 
+    `plan_memory` returns it. All sizes are predictions for one device.
+
     Attributes:
+        weights: The size of the model's weights.
+        gradients: The size of the gradients that a step without recomputation holds.
+        optimizer: The size of the optimizer's state.
+        rows: A prediction for each policy, with its `name`, `policy`, `activations` (the step
+            memory), `peak`, `seconds` and whether it `fits`. `longest` and `largest_batch` are the
+            most tokens and the most examples that would fit.
         budget: The step memory on offer: as given, or what the peak's other parts leave.
-        chosen: The fastest policy that fits, or None; `refusal` then has the smallest budget.
+        chosen: The fastest policy that fits, or None if none does.
+        refusal: If nothing fits, a message that names the smallest budget or limit that would.
         limit: What the peak must stay within: `memory_limit`, or else the free memory.
         advice: The flags that fit, if only smaller micro-batches do.
+
+    Example:
+        >>> from bigbird_ckpt import plan_memory
+        >>> plan = plan_memory({"max_encoder_length": 4096})  # doctest: +SKIP
+        >>> [row.name for row in plan.rows if row.fits]  # doctest: +SKIP
     """
 
     weights: int
@@ -86,7 +100,11 @@ class MemoryPlan:
         return "\n".join(lines)
 
     def plot(self, path: PathLike) -> None:
-        """Draws each policy's activations and time in a PNG file. Needs matplotlib."""
+        """Draws each policy's activations and time in a PNG file. Needs matplotlib.
+
+        Args:
+            path: The file to write. One that exists is replaced.
+        """
         file = check_plot(path)
         from matplotlib.figure import Figure
 

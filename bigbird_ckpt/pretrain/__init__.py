@@ -1,1 +1,1 @@
-"""Pre-training by masked language modelling."""
+"""Google's module name for `tasks.pretraining`."""

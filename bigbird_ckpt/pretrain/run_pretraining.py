@@ -10,11 +10,11 @@ if __name__ == "__main__":
 
     sys.exit(cli.main(["pretrain", *sys.argv[1:]]))
 
-from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.core import flags
-from bigbird_ckpt.pretrain.heads import MaskedLMLayer, NSPLayer
-from bigbird_ckpt.pretrain.inputs import input_fn_builder
-from bigbird_ckpt.pretrain.task import PretrainingTask
+from bigbird_ckpt.tasks.pretraining.heads import MaskedLMLayer, NSPLayer
+from bigbird_ckpt.tasks.pretraining.inputs import input_fn_builder
+from bigbird_ckpt.tasks.pretraining.task import PretrainingTask
 from bigbird_ckpt.training import trainer
 from bigbird_ckpt.training.task import Results
 

@@ -4,7 +4,7 @@ Zip gives each member a checksum, and arrays are written one at a time. Nothing 
 
 Two kinds of file in the same format may lie beside the checkpoints. `best-<step>.npz` has the
 weights of an epoch that validated best. `frozen.npz` has the weights that LoRA does not change; a
-checkpoint that needs it has format version 2, and its manifest has that file's digest.
+checkpoint that needs it has that file's digest in its manifest.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from bigbird_ckpt.config.migration import migrated
 from bigbird_ckpt.files.writing import write_atomically
 from bigbird_ckpt.text.vocabulary import SENTENCEPIECE_FILE, TOKENIZER_FILE, Vocabulary
 
@@ -28,7 +29,6 @@ WEIGHTS = "weights/"  # An array named `weights/<path>` is the model's weight wi
 
 _log = logging.getLogger(__name__)
 _MANIFEST, _FROZEN = "manifest.json", "frozen.npz"
-_FORMER_VALUES = {"pattern_length": "input"}
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 
 
@@ -58,8 +58,7 @@ def write_archive(
 ) -> None:
     """Writes a checkpoint atomically. If `arrays` raises an error, nothing is left behind."""
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
-        version = FORMAT_VERSION if "frozen" in manifest else 1  # which older releases can read
-        archive.writestr(_MANIFEST, json.dumps({**manifest, "format_version": version}))
+        archive.writestr(_MANIFEST, json.dumps({**manifest, "format_version": FORMAT_VERSION}))
         archive.writestr(vocabulary.file_name, vocabulary.serialized)
         for name, value in arrays:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -123,8 +122,8 @@ class Archive:
 
     @property
     def params(self) -> dict[str, Any]:
-        """The run's flags. One that is newer than the run has the value that keeps its results."""
-        return _FORMER_VALUES | self.manifest["params"]
+        """The run's settings, as they would be stored today."""
+        return migrated(self.manifest["params"], self.manifest.get("task"))
 
     def read(self, name: str) -> np.ndarray:
         if self._frozen and name in self._frozen.names:

@@ -6,18 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
-from bigbird_ckpt.config.model import ModelConfig
-from bigbird_ckpt.core.model_base import BigBirdModel, backbone_of
+from bigbird_ckpt.config.tasks import ClassificationSettings
+from bigbird_ckpt.files.hub import read_json
 from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.files.writing import check_replaceable, write_folder, write_json
-from bigbird_ckpt.functional.primitives import activation_config, get_activation
-from bigbird_ckpt.functional.random_plans import most_full_blocks
-from bigbird_ckpt.functional.search_rules import SearchRules
-from bigbird_ckpt.pretrained.huggingface import hub_tokenizers
-from bigbird_ckpt.pretrained.huggingface.families import FAMILIES
-from bigbird_ckpt.pretrained.huggingface.family import (
+from bigbird_ckpt.models.architecture import architecture_of
+from bigbird_ckpt.models.backbone import Backbone, backbone_of, scope_of
+from bigbird_ckpt.models.family import (
+    ANSWERER,
     CLASSIFIER,
     GENERATOR,
     MASKED_LM,
@@ -26,20 +23,24 @@ from bigbird_ckpt.pretrained.huggingface.family import (
     TAGGER,
     Family,
     Readers,
-    oriented,
     refuse_export,
-    scope_of,
     scoped,
 )
+from bigbird_ckpt.pretrained.huggingface import hub_tokenizers
 from bigbird_ckpt.pretrained.huggingface.hub_generation import GENERATION_FILE, generation_config
-from bigbird_ckpt.pretrained.huggingface.hub_source import OUTPUT_LAYERS
+from bigbird_ckpt.pretrained.huggingface.hub_source import MARK, OUTPUT_LAYERS
 from bigbird_ckpt.pretrained.huggingface.hub_tensors import WEIGHTS_FILE, write_safetensors
+from bigbird_ckpt.pretrained.huggingface.sentence_modules import (
+    SENTENCE_FILES,
+    SentenceModules,
+    write_sentence_modules,
+)
 from bigbird_ckpt.pretrained.loading import weight_readers
+from bigbird_ckpt.recompute.runtime.internals import sublayers
 from bigbird_ckpt.text.vocabulary import TOKENIZER_FILE, Vocabulary
 
 FORMAT_VERSION = 1
 
-MARK = "bigbird_ckpt.json"
 # What only some exports have. An earlier export's must not stay beside the new weights.
 _OPTIONAL_FILES = (TOKENIZER_FILE, hub_tokenizers.OPTIONS_FILE, GENERATION_FILE)
 # What `transformers` would read along with an export, and what we never write.
@@ -47,12 +48,8 @@ _FOREIGN_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json", "spiece.model"),
     *("sentencepiece.bpe.model", "adapter_config.json"),
 )
-# A weight that shows each head. The first that a model has decides.
-_HEAD_WEIGHTS = {
-    **{head: f"{layer}/kernel" for head, layer in OUTPUT_LAYERS.items()},
-    PRETRAINING: "cls/seq_relationship/output_bias",
-    MASKED_LM: "cls/predictions/output_bias",
-}
+# A layer that is or holds a head names one of these as its `exported_head`. The first decides.
+_HEADS = (CLASSIFIER, TAGGER, ANSWERER, PRETRAINING, MASKED_LM)
 
 
 def check(model: keras.layers.Layer, folder: Path) -> None:
@@ -66,29 +63,52 @@ def check(model: keras.layers.Layer, folder: Path) -> None:
             )
 
 
+def optional_files(folder: Path) -> list[str]:
+    """Returns the files of an earlier export in `folder` that the next one may not have."""
+    mark = read_json(folder / MARK) if (folder / MARK).is_file() else {}
+    listed = [name for name in mark.get("sentence_files", ()) if name in SENTENCE_FILES]
+    return [*_OPTIONAL_FILES, *listed]
+
+
 def save_pretrained(
     model: keras.layers.Layer, folder: PathLike, vocabulary: Vocabulary | None = None
 ) -> None:
     """Writes a folder that `transformers` loads with the same results. LoRA is merged in.
 
     Args:
-        model: A `BertModel`, a `TransformerModel`, or a task's model with its head.
+        model: A `BertModel`, a `TransformerModel`, a task's model with its head, or a model on
+            strings. The folder of a `TextEmbedder` is also one for sentence-transformers.
         folder: New, empty or an earlier export.
-        vocabulary: To be written as the tokenizer.
+        vocabulary: To be written as the tokenizer. A model on strings brings its own.
 
     Raises:
-        ValueError: If `transformers` has no class that computes the same, as for a custom head.
+        ValueError: If `transformers` has no class that computes the same, as for a custom head,
+            or if the folder holds other files.
+
+    Example:
+        `transformers.AutoModel.from_pretrained("longer")` then loads the stretched model::
+
+            model = bigbird_ckpt.from_pretrained("FacebookAI/roberta-base", max_encoder_length=4096)
+            vocabulary = bigbird_ckpt.load_vocabulary("FacebookAI/roberta-base")
+            bigbird_ckpt.save_pretrained(model, "longer", vocabulary)
     """
     target = local_path(folder, "folder").absolute()
-    check(model, target)
-    Export.of(model).write(target, vocabulary)
+    vocabulary = vocabulary or getattr(model, "vocabulary", None)
+    modules = getattr(model, "sentence_modules", None)
+    check(model := as_it_predicts(model), target)
+    Export.of(model).write(target, vocabulary, modules)
+
+
+def as_it_predicts(model: keras.layers.Layer) -> keras.layers.Layer:
+    """A stretched model on strings predicts with a shorter network until it has been trained."""
+    return model._as_it_predicts() if hasattr(model, "_as_it_predicts") else model
 
 
 @dataclasses.dataclass(frozen=True)
 class Export:
     """A model, with the family and the head under which `transformers` computes the same."""
 
-    backbone: BigBirdModel
+    backbone: Backbone
     family: Family
     head: str
     scope: str
@@ -97,19 +117,22 @@ class Export:
     @classmethod
     def of(cls, model: keras.layers.Layer, merges_lora: bool = True) -> "Export":
         backbone, readers = backbone_of(model), weight_readers(model, merges_lora)
-        scope, config = scope_of(readers), _effective_config(backbone)
-        found = (head for head, path in _HEAD_WEIGHTS.items() if scoped(scope, path) in readers)
-        head = GENERATOR if len(backbone.stacks) > 1 else next(found, NO_HEAD)
-        family = next((x for x in FAMILIES.values() if x.takes(config, head)), None)
+        scope, config = scope_of(model), backbone.exported_config()
+        declared = {getattr(layer, "exported_head", None) for layer in (model, *sublayers(model))}
+        heads = (head for head in _HEADS if head in declared)
+        head = GENERATOR if backbone.has_decoder else next(heads, NO_HEAD)
+        families = architecture_of(backbone.params).families
+        family = next((x for x in families if x.takes(config, head)), None)
         if family is None:
-            refuse_export("which has no encoder alone with --norm_type=prenorm")
-        own = {path.removeprefix(scope): read for path, read in readers.items()}
-        export = cls(backbone, family, head, scope, own)
+            hint = ", such as an encoder alone with --norm_type=prenorm" * bool(families)
+            refuse_export(f"which has no class for this {config.architecture} model{hint}")
+        unscoped = {path.removeprefix(scope): read for path, read in readers.items()}
+        export = cls(backbone, family, head, scope, unscoped)
         family.to_config(config, head)
-        export._check_pooler()
-        placed = {scoped(scope, export.own_path(path) or path) for path, _ in export.names}
-        unread = (f"{scope}pooler/dense/",)
-        if lost := [path for path in readers if path not in placed and not path.startswith(unread)]:
+        family.check_export(config, head)
+        placed = {scoped(scope, export.model_path(path)) for path, _ in export.names}
+        placed |= {weight.path for weight in backbone.pooler_weights()}  # which a head may not read
+        if lost := [path for path in readers if path not in placed]:
             refuse_export(
                 f"whose {family.class_name}{head} has no place for {lost[0]}. To export the model "
                 "without that head, give only its BertModel or TransformerModel"
@@ -120,45 +143,39 @@ class Export:
     def names(self) -> list[tuple[str, str]]:
         return self.family.names(self.backbone.config, self.head)
 
-    def write(self, target: Path, vocabulary: Vocabulary | None) -> None:
+    def write(
+        self, target: Path, vocabulary: Vocabulary | None, modules: SentenceModules | None = None
+    ) -> None:
         """Writes the folder, which replaces an earlier export only once it is whole."""
         backbone, family, config = self.backbone, self.family, self.config_json(vocabulary)
-        with write_folder(target, _OPTIONAL_FILES) as partial:
+        with write_folder(target, optional_files(target)) as partial:
             write_safetensors(partial / WEIGHTS_FILE, self.tensors())
             write_json(partial / "config.json", config)
-            write_json(partial / MARK, {"format_version": FORMAT_VERSION})
+            length = backbone.config.max_encoder_length
+            mark: dict[str, Any] = {"format_version": FORMAT_VERSION, "max_encoder_length": length}
+            if self.head == CLASSIFIER:
+                mark["windows"] = ClassificationSettings.from_params(backbone.params).window_rules()
+            if modules is not None:
+                write_sentence_modules(modules, partial, backbone.config.hidden_size, length)
+                mark["sentence_files"] = SENTENCE_FILES
+            write_json(partial / MARK, mark)
             if family.has_decoder:
-                rules = SearchRules.from_params(backbone.params)
-                write_json(partial / GENERATION_FILE, generation_config(backbone.config, rules))
+                write_json(partial / GENERATION_FILE, generation_config(backbone.params))
             if vocabulary is not None:
                 has_types = config.get("type_vocab_size", 0) > 1
                 hub_tokenizers.write_tokenizer(
                     vocabulary, partial, backbone.params, family.has_decoder, has_types
                 )
 
-    def _check_pooler(self) -> None:
-        config, paths = self.backbone.config, dict(self.names)
-        if self.head not in (NO_HEAD, CLASSIFIER, PRETRAINING) or "pooler/dense/bias" not in paths:
-            return
-        if config.pooling != "first":
-            refuse_export("whose heads read the first token. Train with --pooling=first")
-        wanted = self.family.pooler_activation(config, self.head)
-        if get_activation(config.pooler_act) is not get_activation(wanted):
-            refuse_export(
-                f"whose {self.family.class_name}{self.head} needs training with "
-                f"--pooler_act={activation_config(wanted)}"
-            )
-
-    def own_path(self, path: str) -> str | None:
-        """Returns the weight that does the work of `path`. A decoder may share the encoder's."""
-        shared = path.replace("decoder/", "encoder/", 1).replace("decoder_position", "position")
-        return next((x for x in (path, shared) if x in self.readers), None)
+    def model_path(self, path: str) -> str:
+        """Returns the weight that does the work of `path`."""
+        return self.family.model_path(path, self.readers)
 
     def config_json(self, vocabulary: Vocabulary | None) -> dict[str, Any]:
         params = self.backbone.params
-        config = self.family.to_config(_effective_config(self.backbone), self.head)
+        config = self.family.to_config(self.backbone.exported_config(), self.head)
         if self.head in (CLASSIFIER, TAGGER):
-            count = self.readers[_HEAD_WEIGHTS[self.head]]().shape[1]
+            count = self.readers[f"{OUTPUT_LAYERS[self.head]}/kernel"]().shape[1]
             labels = params.get("label_names") or [f"LABEL_{index}" for index in range(count)]
             if len(labels) != count:
                 raise ValueError(f"label_names has {len(labels)} names for {count} labels.")
@@ -167,7 +184,7 @@ class Export:
         if self.head == CLASSIFIER and params.get("problem_type"):
             config["problem_type"] = params["problem_type"]
         if vocabulary is not None and not self.family.has_decoder:
-            for key, role in (("bos", "start"), ("eos", "end"), ("sep", "sep")):
+            for key, role in (("bos", "start"), ("eos", "end"), ("cls", "cls"), ("sep", "sep")):
                 config[f"{key}_token_id"] = vocabulary.special(role)
         return config
 
@@ -175,40 +192,5 @@ class Export:
         """Returns a function for each of their tensors, by its name."""
         config = self.backbone.config
         readers = self.family.with_stand_ins(self.readers, config, self.head)
-
-        def read(path: str) -> np.ndarray:
-            own = path if path in readers else self.own_path(path)
-            value = readers[own]() if own else np.zeros(self._absent_shape(path), np.float32)
-            if path.endswith("position_embeddings"):
-                value = np.pad(value, [(self.family.position_offset(config.pad_id), 0), (0, 0)])
-            return oriented(path, value)
-
-        return {name: functools.partial(read, path) for path, name in self.names}
-
-    def _absent_shape(self, path: str) -> tuple[int, ...]:
-        """Our model may lack biases and token types. Zeros stand in for them."""
-        config, layer = self.backbone.config, path.removesuffix("bias")
-        if path.endswith("token_type_embeddings"):
-            return 2, config.hidden_size
-        if path == "logits_bias":
-            return (config.vocab_size,)
-        return self.readers[self.own_path(f"{layer}kernel") or path]().shape[1:]
-
-
-def _effective_config(backbone: BigBirdModel) -> ModelConfig:
-    """Returns the config with the layers' real attention type. Refuses other sparse patterns."""
-    config = backbone.config
-    if backbone.encoder.encoder_layers[0].attn_layer.attention_type == "original_full":
-        return dataclasses.replace(config, attention_type="original_full")
-    if config.attention_rules != "huggingface":
-        refuse_export(
-            "which uses no random blocks at inference. Give --attention_rules=huggingface, and "
-            "evaluate again under it"
-        )
-    full_up_to = most_full_blocks(config.num_rand_blocks) * config.block_size
-    if config.pattern_length != "document" and config.max_encoder_length > full_up_to:
-        refuse_export(
-            "where the sparse pattern follows each document's own length, and not our padding. "
-            "Give --pattern_length=document, and evaluate again under it"
-        )
-    return config
+        read = functools.partial(self.family.exported, config)
+        return {name: functools.partial(read, path, readers) for path, name in self.names}

@@ -4,14 +4,13 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 
 import keras
 import numpy as np
 
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.layers import lora
-from bigbird_ckpt.pretrained.archive import Archive
+from bigbird_ckpt.models.backbone import scope_of
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.recompute.runtime.shards import assign_whole, read_whole, whole_shape
@@ -25,9 +24,10 @@ class LoadReport:
     new: tuple[str, ...]
     ignored: tuple[str, ...]
 
-    def without_pooler(self) -> "LoadReport":
-        """Leaves the pooler out of the new weights, for a model that never reads it."""
-        return dataclasses.replace(self, new=tuple(n for n in self.new if "/pooler/" not in n))
+    def without(self, unread: Collection[keras.Variable]) -> "LoadReport":
+        """Leaves out of the new weights those that the model never reads."""
+        paths = {weight.path for weight in unread}
+        return dataclasses.replace(self, new=tuple(name for name in self.new if name not in paths))
 
     def __str__(self) -> str:
         return (
@@ -46,9 +46,19 @@ def load_weights(model: keras.layers.Layer, path: PathLike) -> LoadReport:
             folder. For that, `from_pretrained` also builds the matching model. A run's LoRA
             adapters are merged into the weights, and the model's own then start from zero.
 
+    Returns:
+        The names that were `loaded`, that stay `new` because the file lacks them, and that were
+        `ignored` because the model lacks them.
+
     Raises:
         ValueError: If no name matches, a shape conflicts, a value is not finite or the file is
             damaged. The model is then unchanged.
+
+    Example:
+        This gives an encoder the weights of a run with the same sizes::
+
+            model = bigbird_ckpt.BertModel(params)
+            print(bigbird_ckpt.load_weights(model, "runs/reviews"))
     """
     return load_source(model, open_source(path))
 
@@ -64,16 +74,16 @@ def load_source(
     The values are read twice, to check them and to assign them, unless the model `is_new` and so
     has nothing to lose.
     """
-    weights = weights_by_path(model)
+    weights = _base_weights_by_path(model)
     if source.adapted:
-        source = source.adapted({name: whole_shape(weight) for name, weight in weights.items()})
-    elif any(map(_is_adapter, source.names)):
+        shapes = {name: whole_shape(weight) for name, weight in weights.items()}
+        source = source.adapted(scope_of(model), shapes)
+    elif any(map(lora.is_adapter, source.names)):
         source = _with_adapters_merged(source)
     stored = set(source.names)
-    weights = {name: weight for name, weight in weights.items() if not _is_adapter(name)}
     wanted = [name for name in weights if name not in skipped]
-    found = {name: key for name in wanted for key in _spellings(name) if key in stored}
-    matched = {key: weights[name] for name, key in found.items()}
+    keys = {name: key for name in wanted for key in _spellings(name) if key in stored}
+    matched = {key: weights[name] for name, key in keys.items()}
     if not matched:
         raise ValueError(
             f"{source.path} has none of the model's weights{_preview(tuple(weights))}, only "
@@ -84,11 +94,11 @@ def load_source(
         _checked(source.read(name), name, variable, source.path)
     assign_each(matched, source.read, source.path)
     for layer in lora.adapted_layers(model):
-        if layer.kernel.path in found:  # its adapter was trained for another kernel
+        if layer.kernel.path in keys:  # its adapter was trained for another kernel
             layer.lora_b.assign(np.zeros(layer.lora_b.shape))
     return LoadReport(
-        loaded=tuple(found),
-        new=tuple(name for name in weights if name not in found),
+        loaded=tuple(keys),
+        new=tuple(name for name in weights if name not in keys),
         ignored=tuple(name for name in source.names if name not in matched),
     )
 
@@ -110,23 +120,24 @@ def weights_by_path(model: keras.layers.Layer) -> dict[str, keras.Variable]:
     return {weight.path: weight for weight in model.weights}
 
 
+def _base_weights_by_path(model: keras.layers.Layer) -> dict[str, keras.Variable]:
+    base_ids = set(map(id, lora.base_weights(model)))
+    return {path: w for path, w in weights_by_path(model).items() if id(w) in base_ids}
+
+
 def weight_readers(
     model: keras.layers.Layer, merged: bool = True
 ) -> dict[str, Callable[[], np.ndarray]]:
     """Returns, by path, a function that reads each weight but LoRA's, which are `merged` in."""
-    weights = {path: w for path, w in weights_by_path(model).items() if not _is_adapter(path)}
+    weights = _base_weights_by_path(model)
     readers = {path: functools.partial(read_whole, weight) for path, weight in weights.items()}
     layers = lora.adapted_layers(model) if merged else []
     return readers | {x.kernel.path: functools.partial(lora.merged_kernel, x) for x in layers}
 
 
-def _is_adapter(path: str) -> bool:
-    return path.endswith(("/lora_a", "/lora_b"))
-
-
 def _with_adapters_merged(source: WeightSource) -> WeightSource:
     """Lets a model with no adapters, or with new ones, start from a run that trained some."""
-    config = lora.LoraConfig.from_params(Archive(Path(source.path)).params)
+    config = lora.LoraConfig.from_params(source.flags)
     assert config is not None
 
     def read(name: str) -> np.ndarray:
@@ -137,7 +148,7 @@ def _with_adapters_merged(source: WeightSource) -> WeightSource:
         return source.read(name) + np.float32(config.alpha / config.rank) * update
 
     return dataclasses.replace(
-        source, names=[n for n in source.names if not _is_adapter(n)], read=read
+        source, names=[n for n in source.names if not lora.is_adapter(n)], read=read
     )
 
 

@@ -1,5 +1,6 @@
 """Finds the checkpoint that a path means, and reads its weights by name."""
 
+import dataclasses
 import re
 import zipfile
 from pathlib import Path
@@ -7,25 +8,18 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.config import flag_table, model_flags
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.fields import Inherit
+from bigbird_ckpt.config.tasks import SearchSettings
 from bigbird_ckpt.files.hub import ModelFiles, is_hub_name
 from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.pretrained.archive import WEIGHTS, Archive, archive_of_run
 from bigbird_ckpt.pretrained.huggingface.hub_source import hub_vocabulary, open_hub_model
 from bigbird_ckpt.pretrained.huggingface.hub_tensors import TORCH_FILE
+from bigbird_ckpt.pretrained.huggingface.peft_adapters import CONFIG_FILE
+from bigbird_ckpt.pretrained.keras_files import open_keras_file
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
-
-# What a run hands on to one that starts from it, besides the flags of its own task's head.
-_HANDED_ON = (
-    *flag_table.names_in("Architecture", "Attention"),
-    *("norm_before_dropout", "vocab_size", "pad_id", "end_id", "text_rules"),
-    *flag_table.TASKS["summarization"].architecture,
-    *flag_table.TASKS["classifier"].architecture,
-    *("tag_names", "qa_feed_forward", "allow_no_answer"),
-)
-# A run that searches as its pretrained model did hands that on too.
-_SEARCH = ("max_decoder_length", *(flag.name for flag in model_flags.SEARCH))
 
 
 def hub_files(path: PathLike) -> ModelFiles | None:
@@ -33,47 +27,72 @@ def hub_files(path: PathLike) -> ModelFiles | None:
     if is_hub_name(path):
         return ModelFiles(str(path))
     folder = local_path(path, "The checkpoint")
-    signs = ("config.json", "*.safetensors", TORCH_FILE)
+    signs = ("config.json", "*.safetensors", TORCH_FILE, CONFIG_FILE)
     is_model = any(any(folder.glob(sign)) for sign in signs) and not any(folder.glob("*.index"))
     return ModelFiles(folder) if is_model else None
 
 
 def open_source(path: PathLike) -> WeightSource:
-    """Opens a Hugging Face model, a checkpoint, or the newest checkpoint in a folder or a run."""
+    """Opens a Hugging Face model, a `.keras` file, a checkpoint, or the newest one in a folder."""
     if files := hub_files(path):
         return open_hub_model(files)
-    found = local_path(path, "The checkpoint")
-    if found.is_dir():
-        found = _newest_in(found)
-    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(found.absolute()))
+    location = local_path(path, "The checkpoint")
+    if location.is_dir():
+        location = _newest_in(location)
+    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(location.absolute()))
     if Path(f"{prefix}.index").is_file():
         return _open_tensorflow(prefix)
-    if not found.is_file():
+    if not location.is_file():
         raise ValueError(
             f"There is no checkpoint at {str(path)!r}; give a run's folder, a ckpt-<step>.npz "
             "file, a Hugging Face model's name or folder, or a TensorFlow checkpoint's prefix."
         )
-    if found.suffix in (".bin", ".safetensors"):
-        raise ValueError(f"{found} holds only a model's tensors; give the folder that it is in.")
-    archive = Archive(found)
+    if location.suffix in (".bin", ".safetensors"):
+        raise ValueError(f"{location} holds only a model's tensors; give the folder that it is in.")
+    if location.suffix == ".keras":
+        return _with_handed_on(open_keras_file(location))
+    archive = Archive(location)
     names = [name.removeprefix(WEIGHTS) for name in archive.names if name.startswith(WEIGHTS)]
-    saved = archive.params
-    handed_on = _HANDED_ON + _SEARCH * (saved.get("search_rules") == "huggingface")
-    params = {name: saved[name] for name in handed_on if name in saved}
-    return WeightSource(
-        found,
+    source = WeightSource(
+        location,
         names,
         lambda name: archive.read(WEIGHTS + name),
         archive.vocabulary,
-        params,
-        length=saved.get("max_encoder_length"),
+        task=archive.manifest.get("task"),
+        flags=archive.params,
     )
+    return _with_handed_on(source)
+
+
+def _with_handed_on(source: WeightSource) -> WeightSource:
+    """Picks out of a run's flags those that a model needs to use its weights."""
+    saved = source.flags
+    declared = flag_table.settings_of(source.task, saved).values()
+    names = [x.name for x in declared if x.inherit in (Inherit.ALWAYS, Inherit.REQUIRED)]
+    if saved.get("search_rules") == "huggingface":  # it searches as its pretrained model did
+        names += ["max_decoder_length", *SearchSettings.declared()]
+    params = {name: saved[name] for name in names if name in saved}
+    return dataclasses.replace(source, params=params, length=saved.get("max_encoder_length"))
 
 
 def load_vocabulary(name_or_folder: PathLike) -> Vocabulary:
     """Returns the tokenizer of a Hugging Face model or of a run, or the one in a file.
 
-    The file is a SentencePiece model, a `tokenizer.json` or a checkpoint.
+    Args:
+        name_or_folder: A Hugging Face model's name or folder, a run's folder, or a file. The file
+            is a SentencePiece model, a `tokenizer.json`, a checkpoint or a `.keras` file.
+
+    Returns:
+        A vocabulary, whose `encode` turns a text into ids and whose `decode` turns them back.
+
+    Raises:
+        ValueError: If there is no such model or file, or it holds no vocabulary.
+
+    Example:
+        No weights are downloaded for this::
+
+            vocabulary = bigbird_ckpt.load_vocabulary("google/bigbird-roberta-base")
+            ids = vocabulary.encode("A long document.")
     """
     if files := hub_files(name_or_folder):
         serialized = hub_vocabulary(files)

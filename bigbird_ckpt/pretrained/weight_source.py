@@ -17,8 +17,12 @@ class WeightSource:
     Attributes:
         vocabulary: The content of its SentencePiece model or `tokenizer.json`.
         params: The settings that its model needs.
-        adapted: For a foreign format, gives the source under the names of a model of these shapes.
-        length: The `max_encoder_length` that a run trained with.
+        adapted: For a foreign format, gives the source under a model's names. It takes the
+            `weight_scope` of that model's backbone, and the shape of each weight by path.
+        length: The `max_encoder_length` that it was trained with, if this package trained it.
+        task: The task of a run or of a saved model on strings.
+        flags: All the flags of that run or model.
+        sentence_modules: The fields of a saved embedder's `SentenceModules`.
     """
 
     path: Path | str
@@ -26,5 +30,13 @@ class WeightSource:
     read: Callable[[str], np.ndarray]
     vocabulary: bytes | None = None
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    adapted: Callable[[Shapes], "WeightSource"] | None = None
+    adapted: Callable[[str, Shapes], "WeightSource"] | None = None
     length: int | None = None
+    task: str | None = None
+    flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    sentence_modules: Mapping[str, Any] | None = None
+
+    @property
+    def has_decoder(self) -> bool:
+        """Whether it records that it is an encoder and a decoder."""
+        return self.params.get("has_decoder", False)

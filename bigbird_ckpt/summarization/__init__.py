@@ -1,1 +1,1 @@
-"""Abstractive summarization."""
+"""Google's module name for `tasks.summarization`."""

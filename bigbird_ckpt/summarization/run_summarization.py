@@ -10,11 +10,11 @@ if __name__ == "__main__":
 
     sys.exit(cli.main(["summarize", *sys.argv[1:]]))
 
-from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.core import flags
-from bigbird_ckpt.summarization.inputs import input_fn_builder
-from bigbird_ckpt.summarization.loss import padded_cross_entropy_loss
-from bigbird_ckpt.summarization.task import SummarizationTask
+from bigbird_ckpt.tasks.summarization.inputs import input_fn_builder
+from bigbird_ckpt.tasks.summarization.loss import padded_cross_entropy_loss
+from bigbird_ckpt.tasks.summarization.task import SummarizationTask
 from bigbird_ckpt.training import trainer
 from bigbird_ckpt.training.task import Results
 

@@ -28,7 +28,7 @@ _SPELLINGS = {
 # tokens that have none of the usual spellings.
 _ROLES_KEY = "bigbird_ckpt"
 
-# One space before what looks like `<n>` or `[SEP]`, which upstream's summarizer leaves out.
+# One space before what looks like `<n>` or `[SEP]`, which Google's summarizer leaves out.
 SPACE_BEFORE_MARKUP = r" (?=[<\[]\S+[>\]])"
 
 SentencePieceModel = Any  # a protocol buffer, for which there are no type stubs
@@ -151,8 +151,8 @@ class SentencePieces:
         return self._processor.EncodeAsIds(text)
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[Span]]:
-        found = self._processor.EncodeAsOffsetMapping(text)
-        ids, spans = found["ids"], list(found["offsets"])
+        encoded = self._processor.EncodeAsOffsetMapping(text)
+        ids, spans = encoded["ids"], list(encoded["offsets"])
         for index in reversed(range(len(ids) - 1)):  # only a character's last byte has its span
             if self._processor.IsByte(ids[index]) and spans[index][0] == spans[index][1]:
                 spans[index] = spans[index + 1]
@@ -196,8 +196,8 @@ class HubTokenizer:
             self._named = json.loads(serialized)["model"].get(_ROLES_KEY, {}).get("roles", {})
         for role, usual in _SPELLINGS.items():
             spellings = [self._named[role]] if role in self._named else usual
-            if found := [i for i in map(tokenizer.token_to_id, spellings) if i is not None]:
-                self.special[role] = found[0]
+            if role_ids := [i for i in map(tokenizer.token_to_id, spellings) if i is not None]:
+                self.special[role] = role_ids[0]
         self._continuation = getattr(tokenizer.model, "continuing_subword_prefix", None)
         self._split_spelled_specials()
 
@@ -208,10 +208,10 @@ class HubTokenizer:
     def _split_spelled_specials(self) -> None:
         """Cuts text that spells a special token in two, where the model itself would find it."""
         pieces = {i: self.piece(i) for i in sorted(self._special_ids())}
-        found = [p for i, p in pieces.items() if len(p) > 1 and i in self.encode(f"{p} a{p}a")]
-        if found:
-            ends = "".join(sorted({re.escape(piece[-1]) for piece in found}))
-            last_character = tokenizers.Regex(f"[{ends}](?<={'|'.join(map(re.escape, found))})")
+        matched = [p for i, p in pieces.items() if len(p) > 1 and i in self.encode(f"{p} a{p}a")]
+        if matched:
+            ends = "".join(sorted({re.escape(piece[-1]) for piece in matched}))
+            last_character = tokenizers.Regex(f"[{ends}](?<={'|'.join(map(re.escape, matched))})")
             split = tokenizers.pre_tokenizers.Split(last_character, "merged_with_next")
             steps = [step for step in (self._tokenizer.pre_tokenizer, split) if step is not None]
             self._tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
@@ -221,6 +221,14 @@ class HubTokenizer:
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[Span]]:
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        # The library miscounts if SentencePiece's rules delete the first characters of a text.
+        normalizer, dropped = self._tokenizer.normalizer, 0
+        while normalizer and dropped < len(text) and not normalizer.normalize_str(text[dropped]):
+            dropped += 1
+        if dropped:
+            rest = self._tokenizer.encode(text[dropped:], add_special_tokens=False)
+            if rest.ids == encoding.ids:
+                return rest.ids, [(start + dropped, end + dropped) for start, end in rest.offsets]
         return encoding.ids, encoding.offsets
 
     def frame(self, texts: int) -> Frame:

@@ -2,8 +2,11 @@
 
 import functools
 import io
+import json
 import random
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import sentencepiece
 
@@ -40,31 +43,16 @@ class Vocabulary:
 
     def __init__(self, serialized: bytes, source: str = "The vocabulary") -> None:
         is_json = serialized.lstrip().startswith(b"{")
-        kind = tokenization.HubTokenizer if is_json else tokenization.SentencePieces
-        self._tokenizer: tokenization.Tokenizer = kind(serialized, source)
+        tokenizer_class = tokenization.HubTokenizer if is_json else tokenization.SentencePieces
+        self._tokenizer: tokenization.Tokenizer = tokenizer_class(serialized, source)
         self._source = source
-        self.serialized = serialized
+        self.serialized = _without_limits(serialized) if is_json else serialized
         self.file_name = TOKENIZER_FILE if is_json else SENTENCEPIECE_FILE
 
     @classmethod
     def from_file(cls, path: PathLike) -> "Vocabulary":
         """Reads a file, or fetches BigBird's vocabulary `gpt2` or `pegasus` from the hub."""
-        file = local_path(path, "vocab_model_file")
-        if not file.is_file() and path in SHORTCUTS:
-            repository = SHORTCUTS[str(path)]
-            try:
-                file = ModelFiles(repository).get("spiece.model")
-            except ValueError as error:
-                raise ValueError(
-                    f"Cannot fetch the {path} vocabulary from the Hugging Face hub. Download "
-                    f"spiece.model from https://huggingface.co/{repository} on any machine, and "
-                    "give its path as vocab_model_file."
-                ) from error
-        if not file.is_file():
-            raise ValueError(
-                f"vocab_model_file {str(path)!r} is not a file; give a SentencePiece .model file, "
-                "a tokenizer.json, gpt2, pegasus, or none to train a vocabulary on the data."
-            )
+        file = vocabulary_path(path)
         return cls(file.read_bytes(), str(file))
 
     @classmethod
@@ -149,8 +137,12 @@ class Vocabulary:
     @functools.cached_property
     def pair_frame(self) -> Frame:
         """What `transformers` puts around a pair of texts; BERT's frame if the file has none."""
-        own = self._tokenizer.frame(2)
-        return own if own.size else Frame.of_bert(self.special("cls"), self.special("sep"))
+        pair_frame = self._tokenizer.frame(2)
+        return (
+            pair_frame
+            if pair_frame.size
+            else Frame.of_bert(self.special("cls"), self.special("sep"))
+        )
 
     def encode_pair(
         self, first: str, second: str, length: int
@@ -190,6 +182,35 @@ class Vocabulary:
     def ordinary_ids(self) -> list[int]:
         """Returns the ids that stand for text."""
         return self._tokenizer.ordinary_ids()
+
+
+def vocabulary_path(path: PathLike) -> Path:
+    """Returns the file that a `vocab_model_file` stands for. `gpt2` and `pegasus` are fetched."""
+    file = local_path(path, "vocab_model_file")
+    if not file.is_file() and path in SHORTCUTS:
+        repository = SHORTCUTS[str(path)]
+        try:
+            file = ModelFiles(repository).get("spiece.model")
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot fetch the {path} vocabulary from the Hugging Face hub. Download "
+                f"spiece.model from https://huggingface.co/{repository} on any machine, and "
+                "give its path as vocab_model_file."
+            ) from error
+    if not file.is_file():
+        raise ValueError(
+            f"vocab_model_file {str(path)!r} is not a file; give a SentencePiece .model file, "
+            "a tokenizer.json, gpt2, pegasus, or none to train a vocabulary on the data."
+        )
+    return file
+
+
+def _without_limits(serialized: bytes) -> bytes:
+    """Returns a `tokenizer.json` that neither cuts nor pads, so that others read it as we do."""
+    if not re.search(rb'"(truncation|padding)"\s*:\s*\{', serialized):
+        return serialized
+    content = json.loads(serialized) | {"truncation": None, "padding": None}
+    return json.dumps(content, ensure_ascii=False).encode()
 
 
 def _trimmed(text: str, span: Span) -> Span:

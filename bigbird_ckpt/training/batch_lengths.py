@@ -15,10 +15,8 @@ class BatchLengths:
     """A set of lengths, which takes another only if that saves more time than it costs."""
 
     def __init__(self, settings: Settings) -> None:
-        model = settings.model
-        self._is_fixed = model.attention_rules == "huggingface" and model.pattern_length == "input"
         self._per_doubling = 1 if settings.policy.is_tiled else _PER_DOUBLING
-        self._least_saving = _WORTH_COMPILING / model.hidden_size**2
+        self._least_saving = _WORTH_COMPILING / settings.model.hidden_size**2
         self._lengths: set[int] = set()
 
     def holding(self, tokens: int) -> int:
@@ -27,14 +25,11 @@ class BatchLengths:
 
     def extend(self, tokens: Sequence[int], longest: int, total: int) -> None:
         """Adds lengths up to `longest` for `total` examples, of which `tokens` are a sample."""
-        if self._is_fixed:  # the answers would change with the padding
-            self._lengths.add(longest)
-            return
         self._lengths.add(_rounded_up(max(tokens), 1, longest))
-        options = np.unique([_rounded_up(own, self._per_doubling, longest) for own in tokens])
+        options = np.unique([_rounded_up(count, self._per_doubling, longest) for count in tokens])
         fits = np.array(tokens) <= options[:, None]
         while True:
-            padded = np.array([self.holding(own) for own in tokens])
+            padded = np.array([self.holding(count) for count in tokens])
             savings = (fits * np.maximum(padded - options[:, None], 0)).mean(1) * total
             if savings.max() < self._least_saving:
                 return

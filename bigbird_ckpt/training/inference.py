@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data.examples import Examples
+from bigbird_ckpt.data.windows import EachWindow
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.training.batch_lengths import BatchLengths
 from bigbird_ckpt.training.progress import progress_bar
@@ -71,8 +73,8 @@ class Runner:
     def _batch(self, examples: Examples, chosen: Sequence[int], size: int, length: int) -> Rows:
         # Filling the last batch with repeats saves a compilation, and gives every device some rows.
         layout, cut = self._layout, self._token_fields
-        own = range(layout.own_copies.start * size, layout.own_copies.stop * size)
-        fields = examples.rows([(chosen[row % len(chosen)], ()) for row in own])
+        rows = range(layout.own_copies.start * size, layout.own_copies.stop * size)
+        fields = examples.rows([(chosen[row % len(chosen)], ()) for row in rows])
         batch = tuple(tf.constant(x[:, :length] if i in cut else x) for i, x in enumerate(fields))
         parts = self._run(layout.split(batch))
         every = layout.ranks.size  # the ranks of a copy all give the same
@@ -88,7 +90,7 @@ class Scorer:
 
     def __init__(self, task: Task, model: keras.layers.Layer, layout: Layout) -> None:
         run = task.settings.run
-        self._limit = (run.max_eval_steps or 0) * run.eval_batch_size
+        self._task, self._limit = task, (run.max_eval_steps or 0) * run.eval_batch_size
         self._runner = Runner(
             task.settings, functools.partial(task.score, model), layout, task.token_fields
         )
@@ -101,11 +103,23 @@ class Scorer:
                 *(self._limit, len(examples)),
             )
         columns = collections.defaultdict(list)
-        for number, row in enumerate(self._runner.rows(examples, "Evaluating", self._limit), 1):
+        for number, row in enumerate(self._rows(examples), 1):
             check_finite(row, f"example {number}")
             for name, value in row.items():
                 columns[name].append(value)
         return {name: np.stack(values) for name, values in columns.items()}
+
+    def _rows(self, examples: Examples) -> Iterator[Rows]:
+        """An example of several windows gets one row too."""
+        if not examples.windowed_fields:
+            yield from self._runner.rows(examples, "Evaluating", self._limit)
+            return
+        windows = EachWindow(examples, min(len(examples), self._limit or len(examples)))
+        rows = self._runner.rows(windows, "Evaluating")
+        for count in windows.counts:
+            of_document = list(itertools.islice(rows, count))
+            yield self._task.document_score(of_document) if count > 1 else of_document[0]
+        next(rows, None)  # which ends the progress bar
 
 
 def check_finite(row: Rows, place: str) -> None:

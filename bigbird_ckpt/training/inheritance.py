@@ -4,90 +4,123 @@ A flag that the user gave always stays. The names of those that were filled in a
 `DERIVED`, so that a resumed run has the same values without its starting weights or a network.
 """
 
+import functools
 import logging
-from pathlib import Path
 from typing import Any
 
-from bigbird_ckpt.config import flag_table, model_flags, task_table
-from bigbird_ckpt.config.flag_table import GIVEN, names_in
-from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.architecture_table import model_config
+from bigbird_ckpt.config.fields import Params, Resume
+from bigbird_ckpt.config.flag_table import DERIVED, GIVEN, settings_of
+from bigbird_ckpt.config.task_table import TASKS
 from bigbird_ckpt.pretrained.archive import Archive
-from bigbird_ckpt.pretrained.inheritance import inherited
+from bigbird_ckpt.pretrained.inheritance import inherited, reading_flags
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.training.task import Task
 
-DERIVED = "derived_flags"
-
 _log = logging.getLogger(__name__)
-_READING = ("max_encoder_length", "max_decoder_length", "substitute_newline", "text_pair_column")
 _LORA_RATE = 10  # times the usual one, since adapters start at zero and are few
 _WIDTH_EXPONENT, _HIGHEST_RATE = 1.5, 1e-3  # narrower models take higher rates
-_LEANEST = ("recompute_memory_budget", "memory_limit")
 
 
-def with_derived(params: Params, found: Params) -> dict[str, Any]:
+def with_derived(params: Params, derived: Params) -> dict[str, Any]:
     """Adds flags that the user left open, and notes that a resumed run needs them too."""
-    return {**params, **found, DERIVED: sorted({*params.get(DERIVED, ()), *found})}
+    return {**params, **derived, DERIVED: sorted({*params.get(DERIVED, ()), *derived})}
+
+
+def with_defaults(params: Params, defaults: Params) -> dict[str, Any]:
+    """Does `with_derived` for those of `defaults` that the user did not give."""
+    return with_derived(params, _not_given(params, defaults))
 
 
 def _not_given(params: Params, values: Params) -> dict[str, Any]:
-    return {n: x for n, x in values.items() if n in params and n not in params[GIVEN]}
+    return {name: value for name, value in values.items() if name not in params[GIVEN]}
 
 
-def from_source(kind: type[Task], params: Params, source: WeightSource) -> dict[str, Any]:
+def names_marked(task: str, params: Params, *rules: Resume) -> list[str]:
+    """Returns the names of a run's settings that follow any of these rules on resuming."""
+    return [name for name, x in settings_of(task, params).items() if x.resume in rules]
+
+
+def from_source(task_class: type[Task], params: Params, source: WeightSource) -> dict[str, Any]:
     """Gives the flags that were not set the values that the starting weights need.
 
-    Where a run is only evaluated or exported under another name, it reads text as it did.
+    A model that this package trained goes on reading text as it did, at the same length.
     """
-    if not params["do_train"] and source.length:
-        saved = Archive(Path(source.path)).params
-        params = {**params, **_not_given(params, {n: saved[n] for n in _READING if n in saved})}
+    reading = reading_flags(source, task_class.name, same_columns=not params["do_train"])
+    params = with_defaults(params, reading)
     given = {name: params[name] for name in params[GIVEN]}
-    found = inherited(source, given, params["max_encoder_length"])
-    found = {name: value for name, value in found.items() if name in params}
-    return with_derived(params, found | kind.adapt(source, {**params, **found}))
+    needed = inherited(source, given, params["max_encoder_length"])
+    declared = settings_of(task_class.name, {**params, **needed})
+    needed = {name: value for name, value in needed.items() if name in declared}
+    return with_derived(params, needed | task_class.adapt(source, {**params, **needed}))
 
 
 def from_checkpoint(task: str, params: Params, checkpoint: Archive) -> dict[str, Any]:
-    """Gives the flags that were not set the values of the stored run.
+    """Gives the flags that were not set the values of the stored run, as `Resume` describes.
 
-    A command that goes on training and sets any flag of optimization describes the training
-    itself. It takes only what the weights need, and what the run filled in at its start.
+    A command that sets the training anew takes only what the weights need, and what the run filled
+    in at its start.
     """
-    saved, entry = checkpoint.params, flag_table.TASKS[task]
+    saved, given = checkpoint.params, set(params[GIVEN])
     if checkpoint.manifest["task"] != task:
         check_same_run(checkpoint, task, params)
-    names = list(saved.get(DERIVED, ()))
+    marked, declared = functools.partial(names_marked, task, saved), settings_of(task, saved)
+    names = [name for name in saved.get(DERIVED, ()) if name in declared]
     if params["do_train"] and params["init_checkpoint"] not in (None, saved["init_checkpoint"]):
         names = [name for name in names if name == "start_id"]  # the rest were another model's
-    names += [*names_in("Architecture", "Attention", "LoRA"), *_READING, *entry.architecture]
-    given = set(params[GIVEN])
-    if not (params["do_train"] and given & {*names_in("Optimization")} - {"eval_batch_size"}):
-        names += names_in("Optimization", "Dropout and initialization", entry.group)
-        names += ["seed", "init_checkpoint", "text_column", "validation_share", "precision"]
-        memory = names_in("Memory and speed")
-        if not given & set(memory):
-            names += [name for name in memory if name not in _LEANEST]
+    names += marked(Resume.FIXED, Resume.KEPT)
+    if not (params["do_train"] and given & {*marked(Resume.OPTIMIZER, Resume.SCHEDULE)}):
+        names += marked(Resume.OPTIMIZER, Resume.SCHEDULE, Resume.TRAINING, Resume.FREE)
+        if not given & {*marked(Resume.MEMORY, Resume.BUDGET)}:
+            names += marked(Resume.MEMORY)
     stored = _not_given(params, {name: saved[name] for name in names if name in saved})
+    stored.pop("replicas", None)  # which the devices decide
     derived = {name: stored[name] for name in saved.get(DERIVED, ()) if name in stored}
-    return with_derived({**params, **stored}, derived)
+    given |= {*head_settings(task)} & {*saved.get(GIVEN, ())}  # such as names for numbered tags
+    return with_derived({**params, **stored, GIVEN: sorted(given)}, derived)
+
+
+def head_settings(task: str) -> list[str]:
+    """Returns the names of a task's own settings that decide what its weights are and mean."""
+    return [name for name, x in TASKS[task].settings.declared().items() if x.resume is Resume.FIXED]
 
 
 def for_fine_tuning(task: str, params: Params, source: WeightSource | None) -> dict[str, Any]:
-    """With `num_train_epochs`, gives the flags that are still open their fine-tuning defaults."""
-    if not params["num_train_epochs"]:
+    """Gives the flags that are still open their fine-tuning defaults.
+
+    `num_train_epochs` turns all of them on. A run of some steps that puts a head on a pretrained
+    model gets those without which the head would not learn. Google's own checkpoints, which
+    record no settings, keep Google's defaults.
+    """
+    adds_head = TASKS[task].adds_head and source and source.params
+    if not (params["num_train_epochs"] or (adds_head and params["do_train"])):
         return dict(params)
-    chosen = task_table.FINE_TUNING | dict(flag_table.TASKS[task].fine_tuning)
+    tuned = (x for x in flag_table.flags_of(task) if x.fine_tuning_default is not None)
+    chosen = {flag.name: flag.fine_tuning_default for flag in tuned}
     rate = chosen["learning_rate"] * (768 / params["hidden_size"]) ** _WIDTH_EXPONENT
     rate = min(rate * (_LORA_RATE if params["lora_rank"] else 1), _HIGHEST_RATE)
     chosen["learning_rate"] = float(f"{rate:.2g}")
-    own = source.params if source else {}
-    if own.get("attention_type") == "original_full" != params["attention_type"]:
+    if not params["num_train_epochs"]:
+        return with_defaults(params, _for_steps(params, chosen))
+    pretrained = source.params if source else {}
+    if pretrained.get("attention_type") == "original_full" != params["attention_type"]:
         chosen["num_rand_blocks"] = 1  # it never learned to use them, and `transformers` needs one
     if "num_warmup_steps" in params[GIVEN]:
         del chosen["warmup_ratio"]
     still_open = {n: x for n, x in chosen.items() if n not in params.get(DERIVED, ())}
-    return with_derived(params, _not_given(params, still_open))
+    return with_defaults(params, still_open)
+
+
+def _for_steps(params: Params, defaults: Params) -> dict[str, Any]:
+    """Returns the warm-up, and the rate with the optimizer that it was chosen for."""
+    chosen = {}
+    if params["warmup_ratio"] is None:
+        share = int(defaults["warmup_ratio"] * params["num_train_steps"])
+        chosen["num_warmup_steps"] = min(share, params["num_warmup_steps"])
+    if "learning_rate" not in params[GIVEN]:
+        chosen |= {name: defaults[name] for name in ("learning_rate", "optimizer")}
+    return chosen
 
 
 def check_same_run(checkpoint: Archive, task: str, params: Params) -> None:
@@ -99,24 +132,42 @@ def check_same_run(checkpoint: Archive, task: str, params: Params) -> None:
         return ", ".join(
             f"{name}={saved[name]} (now {now[name]})"
             for name in names
-            if name in saved and saved[name] != now[name]
+            if name in saved and name in now and saved[name] != now[name]
         )
 
-    own = flag_table.TASKS[task]
-    fixed = ["task", *names_in("Architecture", "LoRA"), *own.architecture]
-    fixed.remove("layer_norm_epsilon")
-    free = [*names_in("Attention"), "max_encoder_length", "substitute_newline"]
-    free += ["layer_norm_epsilon"]
+    refused = ["task", *names_marked(task, saved, Resume.FIXED)]
+    warned = names_marked(task, saved, Resume.KEPT)
     if params["do_train"]:
-        fixed += ["optimizer", "num_frozen_layers"]
-        free += [*names_in("Optimization", "Dropout and initialization", own.group), "seed"]
-        free += ["precision", "init_checkpoint", "replicas"]
-        harmless = ["eval_batch_size", *(flag.name for flag in model_flags.SEARCH)]
-        free = [name for name in free if name not in harmless]
-    if conflicts := changed(fixed if saved["task"] == task else ["task"]):
+        refused += names_marked(task, saved, Resume.OPTIMIZER)
+        warned += names_marked(task, saved, Resume.SCHEDULE, Resume.TRAINING)
+    if conflicts := changed(refused if saved["task"] == task else ["task"]):
         raise ValueError(
             f"{checkpoint.path} was trained with {conflicts}; "
             "give the same flags, or another --output_dir."
         )
-    if changes := changed(free):
+    if changes := changed(warned):
         _log.warning("%s was trained with %s.", checkpoint.path, changes)
+
+
+def trained_length(source: WeightSource) -> int | None:
+    """Returns the most tokens that a model was trained to read at once, if its files say so."""
+    if source.length or not source.params:
+        return source.length
+    return model_config(source.params).max_position_embeddings
+
+
+def no_longer_than(length: int | None, params: Params) -> dict[str, Any]:
+    """Lowers any `max_encoder_length` to the `length` of training, for a model that only predicts.
+
+    Beyond that length a model meets positions that it has never learned, and answers badly.
+    """
+    wanted = params.get("max_encoder_length")
+    if not (length and wanted and wanted > length):
+        return dict(params)
+    if "max_encoder_length" in params.get(GIVEN, params):
+        _log.warning(
+            "The model was trained on at most %d tokens at a time, so it reads that many, not %d. "
+            "To make it longer, train it with the greater max_encoder_length.",
+            *(length, wanted),
+        )
+    return {**params, "max_encoder_length": length}

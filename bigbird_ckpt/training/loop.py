@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from bigbird_ckpt.config.settings import OptimizerSettings
+from bigbird_ckpt.config.run import OptimizerSettings
 from bigbird_ckpt.data.batches import training_batches
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.recompute.runtime import heap
@@ -56,8 +57,10 @@ def train(
     )
     last_step, stride = settings.optimizer.num_train_steps, size * layout.copies
     start = position.examples_seen + size * layout.own_copies.start
-    own_size, pad_id = size * len(layout.own_copies), settings.model.pad_id
-    stream = iter(training_batches(examples, own_size, settings.run.seed, start, stride))
+    worker_size, pad_id = size * len(layout.own_copies), settings.model.pad_id
+    seed, classes = settings.run.seed, train_step.task.stratified_classes(examples)
+    stream = iter(training_batches(examples, worker_size, seed, start, stride, classes))
+    most_unsaved, saved_at = settings.run.save_checkpoints_secs or math.inf, time.monotonic()
     with (
         run_folder.deferred_signals() as signals,
         progress(log_dir if layout.is_chief else None, position.step, last_step) as report,
@@ -70,17 +73,22 @@ def train(
                 raise diverged(f"the loss is {loss}", step)
             seen = position.examples_seen + stride * count
             position = dataclasses.replace(position, step=step, examples_seen=seen)
-            own = sum(int(np.count_nonzero(batch[0].numpy() != pad_id)) for batch in batches)
-            tokens, stops = layout.of_workers(own, max(signals, default=0)).T
+            real_tokens = sum(
+                int(np.count_nonzero(batch[0].numpy() != pad_id)) for batch in batches
+            )
+            own = real_tokens, max(signals, default=0), time.monotonic() - saved_at
+            tokens, stops, unsaved = layout.of_workers(*own).T  # so that all save at the same step
             is_due = step % settings.run.save_checkpoints_steps == 0 or step == last_step
+            is_due = is_due or unsaved.max() >= most_unsaved
             try:
-                report(step, loss, learning_rate, int(tokens.mean() * stride / own_size))
+                report(step, loss, learning_rate, int(tokens.mean() * stride / worker_size))
             finally:  # Ctrl-C also ends a `tee` that the bar writes to
                 if validation and (step % validation.every == 0 or step == last_step):
                     position, is_due = _validated(train_step.task, validation, position), True
                 if is_due or stops.any():
                     heap.trim()
                     writer.save(position)
+                    saved_at = time.monotonic()
             if is_due:
                 stops = layout.of_workers(max(signals, default=0))
             if stops.any():

@@ -6,32 +6,38 @@ import math
 from pathlib import Path
 from typing import Any
 
-from bigbird_ckpt.config.flag_table import GIVEN
-from bigbird_ckpt.config.settings import Params
+from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.flag_table import DERIVED, GIVEN
+from bigbird_ckpt.config.run import DataSettings, RunSettings
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.holdout import hold_out
-from bigbird_ckpt.data.splits import NoSplit, Split, is_one_file
+from bigbird_ckpt.data.holdout import Ledger
 from bigbird_ckpt.pretrained.archive import Archive, newest_archive
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import flag_checks, inheritance
+from bigbird_ckpt.training.partition import partition
 from bigbird_ckpt.training.task import Records, Task
 
 _log = logging.getLogger(__name__)
 _SHOWN = (
     *("optimizer", "learning_rate", "lr_schedule", "num_train_steps", "num_warmup_steps"),
     *("weight_decay_rate", "max_grad_norm", "train_batch_size", "num_rand_blocks"),
-    *("pooler_act", "scale_new_head"),
+    *("pooler_act", "scale_new_head", "stratify_batches"),
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
-    """Some of a run's records, and the examples that they became."""
+class TokenizedSplit:
+    """Some of a run's records, and the examples that they became.
+
+    Attributes:
+        is_trained_on: Whether they are to be scored although all their documents are trained on.
+    """
 
     records: Records
     examples: Examples
+    is_trained_on: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,123 +51,119 @@ class Job:
         validation: What it scores after each epoch, with `num_train_epochs`.
         evaluation: What it scores at the end, with `do_eval`.
         steps_per_epoch: The updates between two validations.
+        ledger: What its checkpoints record of the documents.
     """
 
     task: Task
     vocabulary: Vocabulary
     checkpoint: Archive | None
     source: WeightSource | None
-    train: Part | None
-    validation: Part | None
-    evaluation: Part | None
+    train: TokenizedSplit | None
+    validation: TokenizedSplit | None
+    evaluation: TokenizedSplit | None
     steps_per_epoch: int
+    ledger: Ledger | None
 
 
-def resolve(kind: type[Task], params: Params, folder: Path) -> Job:
+def resolve(task_class: type[Task], params: Params, folder: Path) -> Job:
     """Checks the flags, the stored run and every record. Writes nothing into `folder`."""
     checkpoint, source = newest_archive(folder / "checkpoints"), None
+    request = RunSettings.from_params(params)
+    only_predicts = request.do_eval and not request.do_train and task_class.answers_documents
     if checkpoint:
-        params = inheritance.from_checkpoint(kind.name, params, checkpoint)
-    elif params["init_checkpoint"]:
-        source = open_source(params["init_checkpoint"])
-        params = inheritance.from_source(kind, params, source)
-    elif not params["do_train"]:
+        params = inheritance.from_checkpoint(task_class.name, params, checkpoint)
+        if only_predicts:
+            length = DataSettings.from_params(checkpoint.params).max_encoder_length
+            params = inheritance.no_longer_than(length, params)
+    elif request.init_checkpoint:
+        source = open_source(request.init_checkpoint)
+        if only_predicts:
+            params = inheritance.no_longer_than(inheritance.trained_length(source), params)
+        params = inheritance.from_source(task_class, params, source)
+    elif not request.do_train:
         raise ValueError(
             f"{folder} holds no checkpoint to evaluate or export; "
             "give --do_train or --init_checkpoint."
         )
-    params = inheritance.for_fine_tuning(kind.name, params, source)
-    flag_checks.check_training(kind, params)
-    train, validation, evaluation = splits = _find_records(kind, params, checkpoint)
+    if not checkpoint or "num_train_epochs" in params[GIVEN]:  # or else the run's own values stay
+        params = inheritance.for_fine_tuning(task_class.name, params, source)
+    task = task_class(params)
+    flag_checks.check_training(task)
+    data = partition(task, checkpoint or source)
+    train, validation, evaluation = splits = data.train, data.validation, data.evaluation
     if train:
         others = [records for records in (validation, evaluation) if records]
-        params = inheritance.with_derived(params, kind.survey(train, others, params))
-    vocabulary = _existing_vocabulary(checkpoint or source, params)
+        # A stored run's classes are as settled as those that the user names.
+        settled = [*params[GIVEN], *(inheritance.head_settings(task.name) if checkpoint else ())]
+        decided = task.updated(**{GIVEN: settled}).settings_from_data(train, others)
+        params = inheritance.with_derived(params, decided)
+    vocabulary = _existing_vocabulary(checkpoint or source, task.settings.data.vocab_model_file)
     if vocabulary is None:
         assert train is not None
         _log.info("Training a vocabulary on %s.", train)
-        vocabulary = Vocabulary.train(kind.texts(train, params), params["vocab_size"])
+        vocabulary = Vocabulary.train(task.texts(train), task.settings.data.vocab_size)
     start = checkpoint or source
     params = with_vocabulary(params, vocabulary, start.params.get("vocab_size") if start else None)
-    task = kind({**params, "vocab_model_file": str(folder / vocabulary.file_name)})
-    if checkpoint and not params["num_train_epochs"]:  # or else the steps are not yet known
-        inheritance.check_same_run(checkpoint, kind.name, params)
-    parts = {
-        records: Part(records, task.tokenize(records, vocabulary))
+    task = task_class({**params, "vocab_model_file": str(folder / vocabulary.file_name)})
+    epochs = task.settings.optimizer.num_train_epochs
+    if checkpoint and not epochs:  # or else the steps are not yet known
+        inheritance.check_same_run(checkpoint, task.name, task.settings.params)
+    tokenized = {
+        records: TokenizedSplit(
+            records, task.tokenize(records, vocabulary), records in data.trained_on
+        )
         for records in dict.fromkeys(splits)
         if records
     }
     steps_per_epoch = 0
     if train:
-        task, steps_per_epoch = _with_steps(task, len(parts[train].examples))
-    if checkpoint and params["num_train_epochs"]:
-        inheritance.check_same_run(checkpoint, kind.name, task.settings.params)
+        task = for_examples(task, tokenized[train].examples)
+        if epochs and not checkpoint and "num_train_steps" not in task.settings.given:
+            task = for_epochs(task, tokenized[train].examples, epochs)
+        task, steps_per_epoch = _with_steps(task, len(tokenized[train].examples))
+    if checkpoint and epochs:
+        inheritance.check_same_run(checkpoint, task_class.name, task.settings.params)
     if train and not start:
         _log.info("There is no --init_checkpoint, so the model starts from random weights.")
-    first, second, third = (parts[records] if records else None for records in splits)
-    return Job(task, vocabulary, checkpoint, source, first, second, third, steps_per_epoch)
+    first, second, third = (tokenized[records] if records else None for records in splits)
+    return Job(
+        task, vocabulary, checkpoint, source, first, second, third, steps_per_epoch, data.ledger
+    )
 
 
-def _find_records(
-    kind: type[Task], params: Params, checkpoint: Archive | None
-) -> tuple[Records | None, Records | None, Records | None]:
-    """Returns the records to train on, to choose the best epoch by, and to evaluate."""
-    place, trains = params["data_dir"], params["do_train"]
-    if not (trains or params["do_eval"]):
-        return None, None, None
+def for_examples(task: Task, examples: Examples) -> Task:
+    """Returns the task for training on these examples, of which some may have several windows."""
+    if task.settings.data.has_long_documents == bool(examples.windowed_fields):
+        return task
+    return task.updated(has_long_documents=bool(examples.windowed_fields))
 
-    def split(name: str) -> Split:
-        reading = kind.plain_text, params["encoding"], kind.counts_characters
-        return Split(place, name, kind.columns(params), *reading)
 
-    def divided(records: Records) -> tuple[Records, Records | None]:
-        share, seed = params["validation_share"], params["seed"]
-        return hold_out(records, lambda record: kind.stratum(record, params), share, seed)
-
-    train: Records | None = split("train") if trains else None
-    validation: Records | None = None
-    validates = bool(trains and params["num_train_epochs"])
-    if is_one_file(place):
-        trained_on = checkpoint and checkpoint.params["data_dir"]
-        if not trains and Path(trained_on or "").name != Path(place).name:
-            return None, None, split("train")
-        if validates or params["do_eval"]:
-            train, validation = divided(train or split("train"))
-        if params["do_eval"] and not validation:
-            raise ValueError(
-                f"--validation_share holds out none of {place}, so --do_eval has nothing to score; "
-                "raise it, or add examples."
-            )
-        evaluation = validation if params["do_eval"] else None
-        return train if trains else None, validation if validates else None, evaluation
-    if train and validates:
-        try:
-            validation = split("validation")
-        except NoSplit:
-            train, validation = divided(train)
-    if not params["do_eval"]:
-        return train, validation, None
-    is_validated = validation and kind.eval_split == "validation"
-    return train, validation, validation if is_validated else split(kind.eval_split)
+def for_epochs(task: Task, examples: Examples, epochs: float) -> Task:
+    """Fits the default batch to a new run of this length. A batch size that was given stays."""
+    params = task.settings.params
+    if "train_batch_size" not in params.get(DERIVED, ()):
+        return task
+    chosen = task.settings_for_epochs(examples, epochs)
+    return task.updated(**inheritance.with_defaults(params, chosen))
 
 
 def with_length(task: Task, steps: int) -> Task:
     """Returns the task for a run of this many steps, with the warm-up that its share comes to."""
-    params, warmup = task.settings.params, task.settings.optimizer.num_warmup_steps
-    if params["warmup_ratio"] is not None and "num_warmup_steps" not in params[GIVEN]:
-        warmup = int(params["warmup_ratio"] * steps)
+    ratio, warmup = task.settings.optimizer.warmup_ratio, task.settings.optimizer.num_warmup_steps
+    if ratio is not None and "num_warmup_steps" not in task.settings.given:
+        warmup = int(ratio * steps)
     return task.updated(num_train_steps=steps, num_warmup_steps=warmup)
 
 
 def _with_steps(task: Task, examples: int) -> tuple[Task, int]:
     """Turns epochs and shares into steps. Also returns the number of steps in an epoch."""
-    own, params = task.settings.optimizer, task.settings.params
-    per_step = own.train_batch_size * own.gradient_accumulation_steps * params["replicas"]
-    per_epoch, steps = -(-examples // per_step), own.num_train_steps
-    if own.num_train_epochs and "num_train_steps" not in params[GIVEN]:
-        steps = math.ceil(own.num_train_epochs * per_epoch)
+    updates, params = task.settings.optimizer, task.settings.params
+    per_step = updates.train_batch_size * updates.gradient_accumulation_steps * updates.replicas
+    per_epoch, steps = -(-examples // per_step), updates.num_train_steps
+    if updates.num_train_epochs and "num_train_steps" not in task.settings.given:
+        steps = math.ceil(updates.num_train_epochs * per_epoch)
     task = with_length(task, steps)
-    if own.num_train_epochs:
+    if updates.num_train_epochs or "learning_rate" in params.get(DERIVED, ()):
         flags = " ".join(f"--{n}={task.settings.params[n]}" for n in _SHOWN if n in params)
         _log.info("Fine-tuning with %s (%d steps in an epoch).", flags, per_epoch)
     flag_checks.warn_of_slow_training(task.settings)
@@ -169,10 +171,10 @@ def _with_steps(task: Task, examples: int) -> tuple[Task, int]:
 
 
 def _existing_vocabulary(
-    source: Archive | WeightSource | None, params: Params
+    source: Archive | WeightSource | None, file: str | None
 ) -> Vocabulary | None:
     """Returns the vocabulary that the flags or the weights dictate, or None to train one."""
-    given = Vocabulary.from_file(params["vocab_model_file"]) if params["vocab_model_file"] else None
+    given = Vocabulary.from_file(file) if file else None
     if source is None:
         return given
     if source.vocabulary is None:
@@ -182,13 +184,13 @@ def _existing_vocabulary(
                 "trained with."
             )
         return given
-    own = Vocabulary(source.vocabulary)
-    if given is not None and not given.has_pieces_of(own):
+    stored = Vocabulary(source.vocabulary)
+    if given is not None and not given.has_pieces_of(stored):
         raise ValueError(
-            f"{source.path} was trained with another vocabulary than {params['vocab_model_file']}; "
+            f"{source.path} was trained with another vocabulary than {file}; "
             "leave --vocab_model_file out to use the checkpoint's."
         )
-    return given or own
+    return given or stored
 
 
 def with_vocabulary(params: Params, vocabulary: Vocabulary, rows: int | None) -> dict[str, Any]:
@@ -198,9 +200,9 @@ def with_vocabulary(params: Params, vocabulary: Vocabulary, rows: int | None) ->
             f"The vocabulary has {len(vocabulary)} pieces, but the weights only {rows}; give the "
             "--vocab_model_file that they were trained with."
         )
-    found = {"vocab_size": rows or len(vocabulary), "pad_id": vocabulary.special("pad")}
+    sizes_and_ids = {"vocab_size": rows or len(vocabulary), "pad_id": vocabulary.special("pad")}
     if "start_id" not in params:
-        return {**params, **found}
-    found["end_id"] = vocabulary.special("end")
+        return {**params, **sizes_and_ids}
+    sizes_and_ids["end_id"] = vocabulary.special("end")
     start = {"start_id": vocabulary.special("start")} if params["start_id"] is None else {}
-    return inheritance.with_derived({**params, **found}, start)
+    return inheritance.with_derived({**params, **sizes_and_ids}, start)

@@ -1,6 +1,7 @@
 """Runs a task from files to results, resuming wherever its folder left off."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import zlib
@@ -10,15 +11,16 @@ from typing import Any
 import keras
 
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.config.model import warn_of_near_misses
-from bigbird_ckpt.config.settings import DeviceSettings, Params
+from bigbird_ckpt.config.fields import Params, Resume
+from bigbird_ckpt.config.flag_table import warn_of_near_misses
+from bigbird_ckpt.config.run import DeviceSettings, RunSettings
 from bigbird_ckpt.files.paths import local_path
-from bigbird_ckpt.files.writing import write_atomically, write_json
+from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.pretrained import archive
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import heap
-from bigbird_ckpt.training import flag_checks, inference, loop, resolution
-from bigbird_ckpt.training.resolution import Job, Part
+from bigbird_ckpt.training import flag_checks, inference, inheritance, loop, resolution
+from bigbird_ckpt.training.resolution import Job, TokenizedSplit
 from bigbird_ckpt.training.sizing import footprint, limit
 from bigbird_ckpt.training.stepping import devices, steps
 from bigbird_ckpt.training.stepping.layout import Layout
@@ -27,10 +29,12 @@ from bigbird_ckpt.training.task import Evaluation, Results, Task
 
 RESULTS_VERSION = 1
 
+_EVALUATION_FILE, _VALIDATION_FILE = "eval_results.json", "validation_results.json"
+
 _log = logging.getLogger(__name__)
 
 
-def run(kind: type[Task], params: Params) -> Results | None:
+def run(task_class: type[Task], params: Params) -> Results | None:
     """Trains, evaluates and exports as `params`, over the flags' defaults, says.
 
     Settings, data and checkpoints are all checked before anything is written.
@@ -40,15 +44,15 @@ def run(kind: type[Task], params: Params) -> Results | None:
         `validation_results.json` if the run validates. Otherwise None.
     """
     params = {n: os.fspath(x) if isinstance(x, os.PathLike) else x for n, x in params.items()}
-    params = flag_table.completed(kind.name, as_flags(params))
+    params = flag_table.completed(task_class.name, as_flags(params))
     warn_of_near_misses(params)
     flag_checks.check_request(params)
-    folder = local_path(params["output_dir"], "output_dir").absolute()
+    folder = local_path(str(RunSettings.from_params(params).output_dir), "output_dir").absolute()
     flag_checks.check_folder(folder)
     layout = Layout.from_settings(DeviceSettings.from_params(params))
     lock = run_folder.locked(folder) if layout.is_chief else contextlib.nullcontext()
     with lock, layout.watching_workers():
-        job = resolution.resolve(kind, params | {"replicas": layout.copies}, folder)
+        job = resolution.resolve(task_class, params | {"replicas": layout.copies}, folder)
         devices.report_devices(layout.strategy)
         return _Run(job, folder, layout).run()
 
@@ -59,13 +63,18 @@ class _Run:
     def __init__(self, job: Job, folder: Path, layout: Layout) -> None:
         self.job, self.folder = job, folder
         self.layout = layout if job.train else layout.unsplit()
-        self.task = limit.within_limit(job.task, self.layout)
+        self.task, self._guard = limit.within_limit(job.task, self.layout)
         self.position = checkpoints.Position()
         footprint.choose_allocator(self.task.settings)
 
     def run(self) -> Results | None:
+        with self._guard.watching() if self._guard else contextlib.nullcontext():
+            return self._run_phases()
+
+    def _run_phases(self) -> Results | None:
         job, task, layout = self.job, self.task, self.layout
         exports = task.settings.run.do_export
+        self._check_files()
         if job.train:
             footprint.compile_ahead(task, job.train.examples, layout)
         with layout.scope(), heap.unpooled():
@@ -86,7 +95,7 @@ class _Run:
             scorer = inference.Scorer(task, model, layout)
             with footprint.allocation(task.settings):
                 results = self._evaluate(scorer, job.evaluation, self.folder)
-            self._write_results("eval_results.json", results)
+            self._write_results(_EVALUATION_FILE, results)
         if exports and layout.is_chief:
             model = steps.copy_to(Layout(), task, model) if layout.strategy else model
             heap.release()
@@ -95,6 +104,16 @@ class _Run:
         if results and layout.is_chief:
             task.review(results)
         return results if layout.is_chief else None
+
+    def _check_files(self) -> None:
+        job, names = self.job, []
+        if job.train:
+            names += [self.task.config_file, *[_VALIDATION_FILE] * bool(job.validation)]
+            if not job.checkpoint:
+                run_folder.check_vocabulary(self.folder, job.vocabulary)
+        if job.evaluation:
+            names += filter(None, [_EVALUATION_FILE, self.task.answers_file])
+        run_folder.check_replaceable(self.folder, names)
 
     def _restore(self, model: keras.layers.Layer, state: dict[str, keras.Variable]) -> None:
         checkpoint, source = self.job.checkpoint, self.job.source
@@ -114,67 +133,105 @@ class _Run:
                 checkpoints.restore(best, checkpoints.named_state(model))
             _log.info("Going on with the best model, that of step %d.", step)
 
-    def _train(self, model: keras.layers.Layer, part: Part) -> None:
+    def _train(self, model: keras.layers.Layer, split: TokenizedSplit) -> None:
         job, task, folder, layout = self.job, self.task, self.folder, self.layout
         with heap.unpooled():
             train_step = steps.TrainStep(task, model, layout)
         state = checkpoints.named_state(model, train_step.optimizer)
         self._restore(model, state)
-        self._check_workers_agree(part)
-        fingerprint = part.examples.fingerprint
+        self._check_workers_agree(split)
+        fingerprint = split.examples.fingerprint
+        cause = loop.why_complete(self.position, task.settings.optimizer)
         if job.checkpoint and job.checkpoint.manifest["data_fingerprint"] != fingerprint:
+            if cause:
+                raise ValueError(
+                    f"The run in {folder} has ended, and its training examples were not those of "
+                    f"{split.records}. To train on these, give another --output_dir or make the "
+                    "run longer; to only score or export it, give --nodo_train."
+                )
             _log.warning("The training examples differ from those of %s.", job.checkpoint.path)
-        if cause := loop.why_complete(self.position, task.settings.optimizer):
-            _log.info("%s", cause)
-            return
-        writer = checkpoints.CheckpointWriter(
-            folder / "checkpoints" if layout.is_chief else None,
-            *(state, job.vocabulary, task, fingerprint),
-        )
-        if layout.is_chief:
-            with write_atomically(folder / job.vocabulary.file_name) as file:
-                file.write(job.vocabulary.serialized)
-            write_json(folder / task.config_file, dict(task.settings.params))
-            checkpoints.set_aside_after(folder / "checkpoints", self.position.step)
-        validation = None
+        validation, validation_fingerprint = None, None
         if held_out := job.validation:
             scorer = inference.Scorer(task, model, layout)
             validation = loop.Validation(
                 job.steps_per_epoch, lambda: self._evaluate(scorer, held_out, None)
             )
+            validation_fingerprint = held_out.examples.fingerprint
+            self._rescore_best(model, validation, validation_fingerprint)
+        if cause:
+            _log.info("%s", cause)
+            return
+        if not validation:  # an earlier best epoch could never be beaten
+            self.position = dataclasses.replace(self.position, best=None, epochs_since_best=0)
+        writer = checkpoints.CheckpointWriter(
+            folder / "checkpoints" if layout.is_chief else None,
+            *(state, job.vocabulary, task, fingerprint, validation_fingerprint, job.ledger),
+            frozen=checkpoints.frozen_names(model),
+        )
+        if layout.is_chief:
+            write_json(folder / task.config_file, dict(task.settings.params))
+            checkpoints.set_aside_after(folder / "checkpoints", self.position.step)
         with footprint.allocation(task.settings):
             self.position = loop.train(
-                train_step, part.examples, self.position, writer, folder / "logs", validation
+                train_step, split.examples, self.position, writer, folder / "logs", validation
             )
 
-    def _check_workers_agree(self, part: Part) -> None:
-        names = flag_table.names_in("Architecture", "Attention", "Optimization", "LoRA")
-        names += ["seed", "save_checkpoints_steps", "max_encoder_length", "tensor_parallel_size"]
-        own: dict[str, Any] = {
+    def _rescore_best(
+        self, model: keras.layers.Layer, validation: loop.Validation, fingerprint: str
+    ) -> None:
+        """Gives the best epoch the figures of the present validation examples, if they are new."""
+        checkpoint, best = self.job.checkpoint, self.position.best
+        if (
+            not (checkpoint and best)
+            or checkpoint.manifest.get("validation_fingerprint") == fingerprint
+        ):
+            return
+        self._restore_best(model)
+        with footprint.allocation(self.task.settings):
+            best = checkpoints.Best(best.step, validation.evaluate())
+        self.position = dataclasses.replace(self.position, best=best)
+        if best.step != self.position.step:
+            with heap.unpooled():
+                checkpoints.restore(checkpoint, checkpoints.named_state(model))
+
+    def _check_workers_agree(self, split: TokenizedSplit) -> None:
+        params = self.task.settings.params
+        rules = Resume.FIXED, Resume.KEPT, Resume.OPTIMIZER, Resume.SCHEDULE
+        names = inheritance.names_marked(self.task.name, params, *rules)
+        names += ["seed", "eval_batch_size", "tensor_parallel_size"]
+        names += ["save_checkpoints_steps", "save_checkpoints_secs"]
+        compared: dict[str, Any] = {
             "checkpoints; give all the same --output_dir, on a disk that they share": (
                 self.position.step,
                 self.position.examples_seen,
             ),
-            "data; give all the same files": part.examples.fingerprint,
-            "flags; give all the same command": [self.task.settings.params[n] for n in names],
+            "data; give all the same files": split.examples.fingerprint,
+            "flags; give all the same command": [params.get(n) for n in names],
         }
-        codes = self.layout.of_workers(*(zlib.crc32(repr(x).encode()) for x in own.values()))
-        for cause, column in zip(own, codes.T, strict=True):
+        codes = self.layout.of_workers(*(zlib.crc32(repr(x).encode()) for x in compared.values()))
+        for cause, column in zip(compared, codes.T, strict=True):
             if len(set(column)) > 1:
                 raise ValueError(f"The workers have different {cause}.")
 
-    def _evaluate(self, scorer: inference.Scorer, part: Part, folder: Path | None) -> Results:
-        scores, own_folder = scorer(part.examples), folder if self.layout.is_chief else None
+    def _evaluate(
+        self, scorer: inference.Scorer, split: TokenizedSplit, folder: Path | None
+    ) -> Results:
+        scores, chiefs_folder = scorer(split.examples), folder if self.layout.is_chief else None
         results = self.task.results(
-            Evaluation(scores, part.records, self.job.vocabulary, own_folder)
+            Evaluation(scores, split.records, self.job.vocabulary, chiefs_folder)
         )
-        return results | {"examples": results.get("examples", len(next(iter(scores.values()))))}
+        count = results.get("examples", len(next(iter(scores.values()))))
+        return (
+            results
+            | {"examples": count}
+            | ({"trained_examples": count} if split.is_trained_on else {})
+        )
 
     def _report_validation(self) -> Results | None:
         if not (self.job.validation and self.position.best):
             return None
         results = dict(self.position.best.results)
-        self._write_results("validation_results.json", results)
+        self._write_results(_VALIDATION_FILE, results)
         return results
 
     def _write_results(self, name: str, results: Results) -> None:

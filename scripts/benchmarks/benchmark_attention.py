@@ -23,6 +23,13 @@ WORKLOADS: dict[str, tuple[Case, tuple[str, ...]]] = {
     "stock, no dropout": ({"rate": 0.0}, ("tiled", "plain", "full", "keras.remat", "PyTorch")),
     "stock, dropout, unknown length": ({"rate": 0.1, "unknown": True}, ("tiled",)),
     "by hand, dropout": ({"rate": 0.1, "by_hand": True}, ("tiled", "plain", "full")),
+    **{
+        f"window of 256, {length} tokens": (
+            {"rate": 0.0, "by_hand": True, "blocks": 1, "window": 256, "length": length},
+            ("tiled",),
+        )
+        for length in (LENGTH, 4 * LENGTH, 16 * LENGTH)
+    },
     "one block, 4096 tokens": ({"rate": 0.0, "blocks": 1}, ("tiled",)),
     "one block, 40,960 tokens": ({"rate": 0.0, "blocks": 1, "length": 10 * LENGTH}, ("tiled",)),
 }
@@ -46,7 +53,9 @@ def keras_model(case: Case) -> Any:
         def call(self, x: Any, memory: Any) -> Any:
             scores = ops.einsum("bthd,bsd->bhts", self.query(x), self.key(memory)) * size**-0.5
             places = ops.arange(ops.shape(x)[1])
-            scores = ops.where(places[:, None] >= places, 30 * ops.tanh(scores / 30), -1e9)
+            back = places[:, None] - places
+            is_seen = (back >= 0) & (back < case["window"]) if "window" in case else back >= 0
+            scores = ops.where(is_seen, 30 * ops.tanh(scores / 30), -1e9)
             mixed = ops.einsum(
                 "bhts,bsd->bthd", self.dropout(ops.softmax(scores)), self.value(memory)
             )

@@ -37,7 +37,12 @@ def ours(
     keras.utils.set_random_seed(seed)
     flags = {"learning_rate": rate} if rate else {}
     model = bigbird_ckpt.TextClassifier.from_pretrained(
-        name, max_encoder_length=length, num_labels=len(set(train[1])), seed=seed, **flags
+        name,
+        max_encoder_length=length,
+        num_labels=len(set(train[1])),
+        seed=seed,
+        cut_documents=True,
+        **flags,
     )
     model.fit(*train, epochs=EPOCHS, verbose=0)
     return model.predict(texts, verbose=0)

@@ -1,6 +1,6 @@
 """The peak memory of whole fine-tuning runs, from start to exit, beside `plan` and the peers.
 
-Each run loads a model, takes three updates on documents that fill its length, and saves. It has a
+Each run loads a model, takes a few updates on documents that fill its length, and saves. It has a
 process of its own, the default allocator, and no setting in the environment. Needs Linux.
 """
 
@@ -18,7 +18,7 @@ import time
 from typing import Any
 
 Flags = dict[str, Any]
-MIB, STEPS = 2**20, 3
+MIB = 2**20
 TILED = {"use_gradient_checkpointing": True}
 LONG = {"max_encoder_length": 4096, "train_batch_size": 1}
 ROBERTA = {"init_checkpoint": "FacebookAI/roberta-base", **LONG, **TILED, "optimizer": "AdamW"}
@@ -27,7 +27,13 @@ MINILM = {"init_checkpoint": "sentence-transformers/all-MiniLM-L6-v2", "optimize
 MINILM |= {"max_encoder_length": 1024, "train_batch_size": 2, "jit_compile": False}
 SMALL = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2, "block_size": 64}
 SMALL |= {"num_hidden_layers": 4, "vocab_size": 512, "jit_compile": False, **LONG}
+MODERNBERT = ROBERTA | {"init_checkpoint": "answerdotai/ModernBERT-base"}
+# With epochs a run gets the defaults for fine-tuning. Like Hugging Face's, they clip gradients.
+TUNED = {"num_train_epochs": 1, "validation_share": 0}
 OURS: dict[str, Flags] = {
+    "roberta-defaults": ROBERTA | TUNED,
+    "modernbert": MODERNBERT,
+    "modernbert-8192": MODERNBERT | {"max_encoder_length": 8192},
     "roberta": ROBERTA,
     "roberta-8bit": ROBERTA | {"optimizer": "AdamW8bit"},
     "roberta-lora": ROBERTA | {"lora_rank": 8},
@@ -42,6 +48,9 @@ OURS: dict[str, Flags] = {
     "small-pretraining": SMALL | TILED | {"task": "pretraining"},
 }
 PEERS: dict[str, Flags] = {
+    "hf-roberta-defaults": {"clips": True},
+    "hf-modernbert": {"name": MODERNBERT["init_checkpoint"]},
+    "hf-modernbert-8192": {"name": MODERNBERT["init_checkpoint"], "length": 8192},
     "hf-roberta": {},
     "hf-roberta-8bit": {"in_8_bits": True},
     "hf-roberta-lora": {"lora_rank": 8},
@@ -85,15 +94,17 @@ def words_of(flags: Flags) -> list[str]:
     return [f"--{name}={value}" for name, value in flags.items()]
 
 
-def our_run(flags: Flags, folder: pathlib.Path) -> Flags:
+def our_run(flags: Flags, folder: pathlib.Path, steps: int) -> Flags:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     own = flags | {"data_dir": folder / "data.jsonl", "output_dir": folder / "run"}
-    own |= {"num_train_steps": STEPS, "num_warmup_steps": 0, "learning_rate": 1e-5}
+    own |= {"num_train_steps": steps, "num_warmup_steps": 0, "learning_rate": 1e-5}
     command = COMMANDS[own.pop("task", "classifier")]
+    if command == "classify":
+        own["cut_documents"] = True
     found, _ = measured("-m", "bigbird_ckpt", command, *words_of(own))
     events = EventAccumulator(str(folder / "run/logs")).Reload().Tensors("loss")
-    return found | {"step_s": (events[-1].wall_time - events[0].wall_time) / (STEPS - 1)}
+    return found | {"step_s": (events[-1].wall_time - events[0].wall_time) / (steps - 1)}
 
 
 def planned(flags: Flags) -> float:
@@ -104,22 +115,32 @@ def planned(flags: Flags) -> float:
     return float(row.split()[5].replace(",", ""))
 
 
-def peer_run(folder: pathlib.Path, lora_rank: int | None = None, in_8_bits: bool = False) -> None:
-    """RoBERTa with its positions repeated, checkpointing, and fused attention and AdamW.
+def peer_run(
+    folder: pathlib.Path,
+    steps: int,
+    name: str = ROBERTA["init_checkpoint"],
+    length: int = LONG["max_encoder_length"],
+    lora_rank: int | None = None,
+    in_8_bits: bool = False,
+    clips: bool = False,
+) -> None:
+    """Trains with checkpointing, fused attention and fused AdamW. RoBERTa's positions are repeated.
 
-    Fused attention on a CPU has no dropout, and neither has our sparse attention.
+    Fused attention on a CPU has no dropout, and neither has our sparse attention or ModernBERT.
     """
     import torch
     import transformers
 
-    name, length = ROBERTA["init_checkpoint"], LONG["max_encoder_length"]
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.attention_probs_dropout_prob = 0.0
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        name, attention_probs_dropout_prob=0.0, attn_implementation="sdpa"
+        name, config=config, attn_implementation="sdpa"
     )
-    embeddings = model.roberta.embeddings
-    table = embeddings.position_embeddings.weight.data
-    table = torch.cat([table[:2], table[2:].repeat(length // 512, 1)])
-    embeddings.position_embeddings = torch.nn.Embedding.from_pretrained(table, False, 1)
+    if is_stretched := config.model_type == "roberta":
+        embeddings = model.roberta.embeddings
+        table = embeddings.position_embeddings.weight.data
+        table = torch.cat([table[:2], table[2:].repeat(length // 512, 1)])
+        embeddings.position_embeddings = torch.nn.Embedding.from_pretrained(table, False, 1)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     if lora_rank:
         import peft
@@ -133,11 +154,13 @@ def peer_run(folder: pathlib.Path, lora_rank: int | None = None, in_8_bits: bool
     else:
         optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
     tokenizer, times = transformers.AutoTokenizer.from_pretrained(name), []
-    for row in map(json.loads, (folder / "data.jsonl").read_text().splitlines()[:STEPS]):
+    for row in map(json.loads, (folder / "data.jsonl").read_text().splitlines()[:steps]):
         start = time.perf_counter()
         ids = tokenizer(row["text"], truncation=True, max_length=length, return_tensors="pt")
-        types, labels = torch.zeros_like(ids.input_ids), torch.tensor([row["label"]])
-        model(ids.input_ids, token_type_ids=types, labels=labels).loss.backward()
+        types = {"token_type_ids": torch.zeros_like(ids.input_ids)} if is_stretched else {}
+        model(ids.input_ids, **types, labels=torch.tensor([row["label"]])).loss.backward()
+        if clips:
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         times.append(time.perf_counter() - start)
@@ -146,15 +169,17 @@ def peer_run(folder: pathlib.Path, lora_rank: int | None = None, in_8_bits: bool
     print("Step:", statistics.mean(times[1:]))
 
 
-def measure(name: str, what: list[str]) -> Flags:
+def measure(name: str, what: list[str], steps: int) -> Flags:
     found: Flags = {}
     with tempfile.TemporaryDirectory() as folder:
         write_data(pathlib.Path(folder, "data.jsonl"))
         if "run" in what and name in PEERS:
-            found, printed = measured(__file__, f"--peer={name}", f"--output={folder}")
+            found, printed = measured(
+                __file__, f"--peer={name}", f"--output={folder}", f"--steps={steps}"
+            )
             found["step_s"] = float(re.findall(r"Step: (.*)", printed)[-1])
         elif "run" in what:
-            found = our_run(OURS[name], pathlib.Path(folder))
+            found = our_run(OURS[name], pathlib.Path(folder), steps)
     return found | ({"planned_mib": planned(OURS[name])} if "plan" in what and name in OURS else {})
 
 
@@ -163,17 +188,20 @@ def main() -> None:
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("benchmark"))
     parser.add_argument("--only", default="", help="a regular expression for the runs' names")
     parser.add_argument("--measure", nargs="*", choices=["run", "plan"], default=["run", "plan"])
+    parser.add_argument("--steps", type=int, default=3, help="updates; the first is not timed")
     parser.add_argument("--peer", choices=list(PEERS), help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.peer:
-        peer_run(options.output, **PEERS[options.peer])
+        peer_run(options.output, options.steps, **PEERS[options.peer])
         return
     options.output.mkdir(parents=True, exist_ok=True)
     path = options.output / "runs.json"
     results = json.loads(path.read_text()) if path.exists() else {"version": 1, "runs": {}}
     print("| Run | Peak, MiB | Planned, MiB | Step, s | Run, s |\n|---|--:|--:|--:|--:|")
     for name in (name for name in (*OURS, *PEERS) if re.search(options.only, name)):
-        own = results["runs"][name] = results["runs"].get(name, {}) | measure(name, options.measure)
+        own = results["runs"][name] = results["runs"].get(name, {}) | measure(
+            name, options.measure, options.steps
+        )
         path.write_text(json.dumps(results, indent=1))
         styles = {"peak_mib": ".0f", "planned_mib": ".0f", "step_s": ".1f", "run_s": ".0f"}
         cells = [format(own[key], style) if key in own else "" for key, style in styles.items()]

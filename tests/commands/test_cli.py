@@ -2,12 +2,12 @@ import os
 import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from bigbird_ckpt import cli
-from bigbird_ckpt.config import flag_table
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -93,12 +93,8 @@ def test_bad_flags_get_one_line(tmp_path, monkeypatch, capsys, flags, message):
     assert not Path("run").exists()
 
 
-def test_the_docs_list_every_flag_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/flags.md").read_text(encoding="utf-8")
-    documented = dict(re.findall(r"^\| `(\w+)` \| `?(.*?)`? \|", page, re.MULTILINE))
-    assert documented == {
-        flag.name: str(flag.default) for group in flag_table.GROUPS.values() for flag in group
-    }
+def test_the_version_is_that_of_the_package(command):
+    assert command("--version") == f"bigbird-ckpt {metadata.version('bigbird-ckpt')}\n"
 
 
 @pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*_[bl]a*e.sh")), ids=lambda path: path.stem)
@@ -108,3 +104,10 @@ def test_each_launcher_gives_its_task_valid_flags(script):
     name = {"classifier": "classify", "summarization": "summarize", "pretrain": "pretrain"}
     params = cli.COMMANDS[name[module.split(".")[1]]].params(flags)
     assert params["hidden_size"] == (1024 if "large" in script.stem else 768)
+
+
+@pytest.mark.slow
+def test_a_command_takes_a_gpus_memory_as_it_needs_it():
+    program = "import os, bigbird_ckpt_launcher; from bigbird_ckpt import cli; "
+    program += "cli.main(['plan', '--plot=x']); print(os.environ['TF_FORCE_GPU_ALLOW_GROWTH'])"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "true"

@@ -41,6 +41,19 @@ def test_the_oldest_programs_make_room(monkeypatch):
     assert sorted(file.name for file in keep_compilations().iterdir()) == ["0", "1"]
 
 
+def test_programs_that_are_cut_short_are_deleted(monkeypatch):
+    folder, whole = keep_compilations(), b"\x0a\x02ab\x1a\x03xyz"
+    for size in range(len(whole) + 1):
+        (folder / f"{size}.pb").write_bytes(whole[:size])
+    monkeypatch.setenv("TF_XLA_FLAGS", "")
+    assert [file.read_bytes() for file in keep_compilations().iterdir()] == [whole]
+
+
+def test_a_full_disk_is_only_read(monkeypatch):
+    monkeypatch.setattr(compilation_cache, "_LEAST_FREE_BYTES", 2**70)
+    assert keep_compilations() and os.environ["TF_XLA_FLAGS"].endswith("read_only=true")
+
+
 @pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_trains_the_same(
     tmp_path, small_flags, state_of, assert_same
@@ -63,4 +76,9 @@ def test_a_second_run_compiles_nothing_and_trains_the_same(
     assert_same(state_of(tmp_path / "second"), state_of(tmp_path / "first"), 0)
     for file in first:
         file.write_bytes(file.read_bytes()[:99])
-    assert "If this recurs, delete it" in run("third")
+    assert "Starting again" not in run("third")
+    assert_same(state_of(tmp_path / "third"), state_of(tmp_path / "first"), 0)
+    for file in first:
+        file.write_bytes(b"\x1a\x01x")  # whole, but no program
+    assert "Starting again without them" in run("fourth")
+    assert_same(state_of(tmp_path / "fourth"), state_of(tmp_path / "first"), 0)

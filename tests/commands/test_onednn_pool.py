@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from bigbird_ckpt.classifier.task import ClassifierTask
 from bigbird_ckpt.recompute.runtime import onednn_pool
+from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training.sizing import footprint
 
 # Runs a command, and prints the bytes that the pool has held at most.

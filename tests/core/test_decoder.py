@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bigbird_ckpt import TransformerModel
 from bigbird_ckpt.core import decoder
 from bigbird_ckpt.functional import beam_search
-from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.models.bigbird.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.recompute.replay.context import recomputation_switch
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 

@@ -5,6 +5,8 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import BertModel, RecomputePolicy
+from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.functional import random_plans
 
 PARAMS = {
     "attention_rules": "huggingface",
@@ -44,13 +46,26 @@ def step(model, ids, training):
     return hidden, [tf.convert_to_tensor(g) for g in tape.gradient(loss, weights)]
 
 
+def pattern_for_the_inputs_length(layer, key_mask, heads, training):
+    """One table for the whole input, which is what `transformers` makes for a single document."""
+    blocks, seed = -(-key_mask.shape[1] // 4), layer.get_config()["seed"]
+    if blocks <= random_plans.most_full_blocks(2):
+        return {}
+    drawn = random_plans.random_blocks(blocks * 4, 4, 2, 2, seed) if training else None
+    chosen = np.zeros((2, blocks - 2, 2), np.int32) if drawn is None else drawn
+    return {"table": tf.constant(random_plans.key_blocks(chosen)[None])}
+
+
 @pytest.fixture(scope="module")
 def alone():
     """A model, and what each document gives alone and unpadded in inference and in training."""
-    model, results = BertModel(PARAMS | {"pattern_length": "input"}), {}
+    model, results = BertModel(PARAMS), {}
     for training in (False, True):
         rows = zip(documents(LENGTHS, 64), LENGTHS, strict=True)
-        hidden, grads = zip(*(step(model, ids[None, :n], training) for ids, n in rows), strict=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(MultiHeadedAttentionLayer, "_pattern", pattern_for_the_inputs_length)
+            each = [step(model, ids[None, :n], training) for ids, n in rows]
+        hidden, grads = zip(*each, strict=True)
         padded = [np.pad(x[0], [(0, 64 - x.shape[1]), (0, 0)]) for x in hidden]
         results[training] = np.stack(padded), [sum(parts) for parts in zip(*grads, strict=True)]
     return model, results
@@ -94,13 +109,8 @@ def test_less_padding_changes_nothing(alone, assert_same):
             assert_same(run(ids[:count, :width]), alone[1][False][0][:count, :width], 2e-4)
 
 
-def test_the_inputs_length_can_still_decide(alone):
-    model, results = alone
-    differences = np.abs(model(documents(LENGTHS, 64))[0] - results[False][0]).max((1, 2))
-    assert differences[1:-1].min() > 1e-3 and differences[-1] < 1e-5
-
-
 @pytest.mark.slow
+@pytest.mark.interop
 @pytest.mark.parametrize("training", [False, True])
 def test_each_document_gets_what_transformers_gives_it(tmp_path, training, assert_same):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))

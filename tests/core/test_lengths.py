@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bigbird_ckpt import BertModel, TransformerModel, vocabulary_loss
-from bigbird_ckpt.layers import length_buckets
+from bigbird_ckpt.models.bigbird import length_buckets
 from bigbird_ckpt.recompute.tiling.buckets import bucket_length
 from bigbird_ckpt.recompute.tiling.compiled import CompiledRegion
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import bigbird_ckpt
 from bigbird_ckpt.core import utils
 from bigbird_ckpt.core.modeling import BertModel, TransformerModel
-from bigbird_ckpt.layers.attention import MultiHeadedAttentionLayer
+from bigbird_ckpt.models.bigbird.attention import MultiHeadedAttentionLayer
 
 PARAMS = utils.get_default_config() | {
     "vocab_size": 50,

@@ -8,7 +8,7 @@ import tensorflow as tf
 from bigbird_ckpt import Recompute
 from bigbird_ckpt.core.decoder import PostnormDecoderLayer, PrenormDecoderLayer
 from bigbird_ckpt.core.encoder import EncoderStack, PostnormEncoderLayer, PrenormEncoderLayer
-from bigbird_ckpt.layers import norm_shift
+from bigbird_ckpt.models.bigbird import norm_shift
 
 PARAMS = {
     "hidden_size": 8,

@@ -123,9 +123,12 @@ def test_weights_and_files_do_not_depend_on_the_policy(tmp_path):
 
 def test_a_new_policy_reaches_both_stacks_and_the_config():
     model = TransformerModel(PARAMS | {"recompute-activations": True})
-    assert model.decoder.policy.kinds == {"selective"}
+    assert model.decoder.policy.granularities == {"selective"}
     model.policy = RecomputePolicy("tiled*5,full*3")
-    assert (model.encoder.policy.kinds, model.decoder.policy.kinds) == ({"tiled"}, {"full"})
+    assert (model.encoder.policy.granularities, model.decoder.policy.granularities) == (
+        {"tiled"},
+        {"full"},
+    )
     assert TransformerModel.from_config(model.get_config()).policy == model.policy
     with pytest.raises(ValueError, match="names 2 layers, but there are 5 \\+ 3"):
         model.policy = RecomputePolicy("tiled,full")

@@ -34,6 +34,19 @@ def test_epochs_are_whole_and_resume_anywhere_at_any_batch_size(count, size, oth
     assert draw(training_batches(store, other_size, seed=1, start=start), 10) == stream[start:][:10]
 
 
+@quick
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(0, 20))
+def test_stratified_epochs_are_whole_and_keep_each_class_to_its_pace(labels, start):
+    count, classes = len(labels), np.array(labels)
+    store, sizes = numbered(count), np.bincount(classes)
+    stream = draw(training_batches(store, 2, classes=classes), count + 30)
+    assert sorted(stream[:count]) == list(range(count))
+    assert draw(training_batches(store, 3, start=start, classes=classes), 10) == stream[start:][:10]
+    for end in range(count):  # at any time, all classes are at about the same share of their own
+        seen = np.bincount(classes[stream[:end]], minlength=len(sizes))[sizes > 0]
+        assert max((seen - 1) / sizes[sizes > 0]) < min((seen + 1) / sizes[sizes > 0])
+
+
 def test_the_order_changes_with_the_epoch_and_the_seed():
     first, second = (draw(training_batches(numbered(20), 4, seed), 40) for seed in (0, 1))
     assert first[:20] != first[20:]

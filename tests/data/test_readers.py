@@ -12,10 +12,10 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bigbird_ckpt.classifier.labels import Labels
 from bigbird_ckpt.data.formats import text_files
 from bigbird_ckpt.data.splits import NoSplit, Split
 from bigbird_ckpt.data.store import TokenStore
+from bigbird_ckpt.tasks.classification.labels import Labels
 
 CLEAN = '{"text": "café “au” lait", "label": 1}\n{"text": "=1+1\\nNULL", "label": 0}\n'
 EXAMPLES = [("café “au” lait", 1), ("=1+1\nNULL", 0)]
@@ -109,9 +109,23 @@ def test_windows_1252_that_looks_like_utf_8_in_one_place(tmp_path):
     ],
 )
 def test_an_encoding_is_detected_and_named(tmp_path, caplog, ending, text, encoding, name):
-    examples = [("plain " * 20_000, 0), (text, 1)]
+    examples = [("plain", 0), *[(text, 1)] * 3]
     assert read(tmp_path, saved(examples, ending).encode(encoding), ending) == examples
     assert f"reading it as {name}" in caplog.text
+
+
+@pytest.mark.parametrize("start", ["%PDF-1.4 é", "GIF89a", "\x1b$B\x0c", '<meta charset="cp1251">'])
+@pytest.mark.parametrize("filler", [0, 2**21])
+def test_valid_utf_8_is_always_read(tmp_path, caplog, start, filler):
+    lines = [start, "a" * filler + "%PDF-", "%PDF- café"]
+    (tmp_path / "train.txt").write_text("\n".join(lines), encoding="utf-8")
+    assert [r.text("text") for r in Split(tmp_path, "train", {"text": ["text"]}, True)] == lines
+    assert not caplog.text
+
+
+def test_another_encoding_that_shows_only_late_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 3: not valid utf-8 text.*--encoding"):
+        read(tmp_path, saved([("a" * 2**21, 0), ("café", 1)], "csv").encode("cp1252"), "csv")
 
 
 def test_a_named_encoding_overrules_detection(tmp_path, caplog):
@@ -122,12 +136,11 @@ def test_a_named_encoding_overrules_detection(tmp_path, caplog):
         read(tmp_path, encoding="klingon")
 
 
-@pytest.mark.parametrize(
-    ("encoding", "message"), [("utf8", "line 3: not valid utf-8"), (None, "not valid")]
-)
-def test_a_stray_byte_among_utf_8_is_refused(tmp_path, encoding, message):
-    with pytest.raises(ValueError, match=message):
-        read(tmp_path, CLEAN.encode() + b'{"text": "caf\xe9", "label": 0}', encoding=encoding)
+def test_a_stray_byte_among_utf_8_is_named(tmp_path, caplog):
+    with pytest.raises(ValueError, match="line 3: not valid utf-8"):
+        read(tmp_path, CLEAN.encode() + b'{"text": "caf\xe9", "label": 0}', encoding="utf8")
+    read(tmp_path)
+    assert "train.jsonl is not UTF-8" in caplog.text
 
 
 @pytest.mark.parametrize("delimiter", [",", "\t"])
@@ -174,6 +187,7 @@ def test_memory_is_flat_at_ten_times_the_size(tmp_path, ending, python_peak):
         (tmp_path / f"train.{ending}").write_text(saved([("word " * 4000, 1)] * count, ending))
         return python_peak(lambda: load(count))
 
+    peak(1)  # The first file that a process reads loads the 24 MB of chardet's models.
     assert peak(1500) < 1.2 * peak(150)
 
 

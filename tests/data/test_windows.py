@@ -9,12 +9,12 @@ from bigbird_ckpt.data.windows import windows_over
 def test_each_token_is_one_windows_own_and_has_context_on_both_sides(count, size, data):
     overlap = data.draw(st.integers(0, size - 1))
     windows = windows_over(count, size, overlap)
-    assert [token for window in windows for token in window.own] == list(range(count))
+    assert [token for window in windows for token in window.central] == list(range(count))
     assert (len(windows) == 1) == (count <= size)
     for window in windows:
         assert len(window.tokens) <= size
-        assert window.tokens.start <= max(window.own.start - overlap // 2, 0)
-        assert window.tokens.stop >= min(window.own.stop + overlap // 2, count)
+        assert window.tokens.start <= max(window.central.start - overlap // 2, 0)
+        assert window.tokens.stop >= min(window.central.stop + overlap // 2, count)
 
 
 def test_an_overlap_that_fills_the_window_is_refused():

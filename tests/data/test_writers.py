@@ -4,6 +4,7 @@ import json
 import zipfile
 
 import openpyxl
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,8 +17,8 @@ from bigbird_ckpt.data.records import Reading
 
 
 def test_text_stays_text_in_a_spreadsheet():
-    guarded = ["=1+1", " @a", "-x", "\tb", "007", "3-4", "1E5", "1.10", "1" * 16]
-    plain = ["a=b", "0", "17", "3 dogs", 'say "é",\ntwice']
+    guarded = ["=1+1", " @a", "-x", "\t=b", "-5-3", "+1+cmd|a", "-5\n=1"]
+    plain = ["a=b", "007", "2024-01", "-5", "+1.5e3", "-", "1" * 16, "\tb", 'say "é",\ntwice']
     write_csv(file := io.BytesIO(), [dict(enumerate(x)) for x in (guarded, plain, [-1.5])])
     rows = csv.reader(io.StringIO(file.getvalue().decode("utf-8-sig"), newline=""))
     assert list(rows)[1:] == [[f"'{text}" for text in guarded], plain, ["-1.5"]]
@@ -104,3 +105,25 @@ def test_another_zip_file_is_no_workbook(tmp_path):
         file.writestr("a.txt", "text")
     with pytest.raises(ValueError, match="no .xlsx workbook"):
         read(tmp_path / "a.xlsx")
+
+
+def test_an_error_cell_is_no_value_but_harms_no_other_column(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["text", "label", "note"], ["a", 1, "#REF!"], ["#DIV/0!", 0]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(ValueError, match="row 3: 'text' is the spreadsheet error #DIV/0!"):
+        read(tmp_path / "a.xlsx")
+    for ending in (".xlsx", ".csv"):
+        with pytest.raises(ValueError, match="2: 'label' is the spreadsheet error #N/A"):
+            read(written(tmp_path, ending, [{"text": "a", "label": "#N/A"}]))
+
+
+def test_a_parquet_value_that_python_lacks_matters_only_where_it_is_used(tmp_path):
+    times = {"ns": pyarrow.array([1], "timestamp[ns]"), "far": pyarrow.array([2**30], "date32")}
+    parquet.write_table(
+        pyarrow.table({"text": ["a"], "label": [1], **times}), tmp_path / "a.parquet"
+    )
+    assert read(tmp_path / "a.parquet") == [{"text": "a", "label": 1}]
+    with pytest.raises(ValueError, match="row 1: 'far' cannot be read as date32"):
+        next(read_file(tmp_path / "a.parquet", Reading())).value("far")

@@ -42,8 +42,8 @@ def test_8_bits_follow_32_for_rare_rows_and_gradients_of_any_size(shape):
     gradients[200:, :, ::2] *= 0.01  # which the mean square follows only slowly
     gradients[:, 0] = 0
     ours, exact = (
-        after(kind(0.01, 0.0, beta_2=0.99), np.zeros(shape), gradients)
-        for kind in (AdamW8bit, AdamW)
+        after(kind(0.01, 0.0, beta_2=0.99, epsilon=1e-6), np.zeros(shape), gradients)
+        for kind in (OPTIMIZERS["AdamW8bit"].make, AdamW)
     )
     assert np.linalg.norm(ours - exact) < 0.06 * np.linalg.norm(exact) and not ours[0].any()
 
@@ -81,3 +81,57 @@ def test_8_bits_train_any_keras_model_on_replicas_and_are_saved(strategy, tmp_pa
     loaded = keras.saving.load_model(tmp_path / "model.keras").optimizer
     for ours, theirs in zip(loaded.variables, model.optimizer.variables, strict=True):
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+
+
+def two_weights_after(optimizer, shape=(5, 3), excluded=None):
+    rng = np.random.default_rng(0)
+    variables = [keras.Variable(np.ones(shape, "float32"), name=n) for n in ("kernel", "bias")]
+    if excluded:
+        optimizer.exclude_from_weight_decay(**excluded(variables))
+    for size in (1, 1, 0.01, 0.01):
+        gradient = tf.constant(size * rng.normal(size=shape), tf.float32)
+        optimizer.apply([gradient, gradient], variables)
+    return [variable.numpy() for variable in variables]
+
+
+@pytest.mark.parametrize(
+    ("options", "excluded"),
+    [
+        ({}, None),
+        ({"weight_decay": 0}, None),
+        ({"weight_decay": 0.3, "epsilon": 0.1}, lambda _: {"var_names": ["^ker"]}),
+        ({"weight_decay": 0.3, "clipnorm": 0.5}, lambda variables: {"var_list": variables[1:]}),
+        ({"amsgrad": True, "beta_2": 0.5}, None),
+        ({"gradient_accumulation_steps": 2, "use_ema": True, "weight_decay": 0.3}, None),
+    ],
+)
+def test_8_bits_take_the_arguments_of_keras_adamw(options, excluded):
+    restored = AdamW8bit.from_config(AdamW8bit(0.1, **options).get_config())
+    ours, theirs = (
+        two_weights_after(x, excluded=excluded)
+        for x in (restored, keras.optimizers.AdamW(0.1, **options))
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_amsgrad_holds_for_quantized_state_too():
+    ours, exact, without = (
+        np.array(two_weights_after(kind(0.1, beta_2=0.5, amsgrad=amsgrad), (64, 65)))
+        for kind, amsgrad in [(AdamW8bit, True), *((keras.optimizers.AdamW, x) for x in (1, 0))]
+    )
+    assert np.abs(ours - exact).mean() < np.abs(without - exact).mean() / 20
+
+
+@pytest.mark.parametrize("kind", [AdamWeightDecay, AdamW])
+def test_the_other_kinds_decay_once_and_only_what_keras_leaves(kind):
+    np.testing.assert_equal(*map(two_weights_after, (kind(0.1, weight_decay=0.3), kind(0.1, 0.3))))
+    excluded = two_weights_after(kind(0.1, 0.3), excluded=lambda _: {"var_names": ["kernel"]})
+    np.testing.assert_equal(excluded, two_weights_after(kind(0.1, 0.0)))
+
+
+def test_in_a_run_and_from_an_older_config_8_bits_are_our_adamw():
+    stored = {"learning_rate": 0.1, "weight_decay": None, "weight_decay_rate": 0.3, "epsilon": 0.1}
+    expected = two_weights_after(AdamW(0.1, 0.3, epsilon=0.1))
+    older = AdamW8bit.from_config(stored | {"exclude_from_decay": ["bias"]})
+    for optimizer in (older, OPTIMIZERS["AdamW8bit"].make(0.1, weight_decay_rate=0.3, epsilon=0.1)):
+        np.testing.assert_equal(two_weights_after(optimizer), expected)

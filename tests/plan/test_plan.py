@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from bigbird_ckpt import BertModel, BudgetError, RecomputePolicy, cli, plan_memory
 from bigbird_ckpt.classifier import run_classifier
-from bigbird_ckpt.classifier.model import Classifier
-from bigbird_ckpt.classifier.task import ClassifierTask
 from bigbird_ckpt.core import flags
-from bigbird_ckpt.recompute.planning import planner
+from bigbird_ckpt.recompute.runtime import capacity
 from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.tasks.classification.model import Classifier
+from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training.sizing import limit
-from bigbird_ckpt.training.sizing.peak import Specimen
+from bigbird_ckpt.training.sizing.peak import Forecast
 from bigbird_ckpt.training.stepping import steps
 
 pytestmark = [pytest.mark.xdist_group("memory"), pytest.mark.slow]
@@ -64,10 +64,17 @@ def test_the_report_counts_the_whole_model(plan):
     assert tiled.fits and tiled.longest > full.longest and tiled.largest_batch > 1
 
 
+def test_the_choice_is_the_fastest_row_that_fits(plan):
+    *others, chosen = plan.rows
+    assert chosen.fits and chosen.policy == plan.chosen
+    assert chosen.seconds <= min(row.seconds for row in others if row.fits)
+
+
 def test_the_command_prints_and_plots_and_refuses(plan, tmp_path, capsys):
     command = ["plan", *words(PARAMS), f"--plot={tmp_path}/plan.png", "--learning_rate=1"]
     assert cli.main([*command, "--recompute-memory-budget=60MiB"]) == 0
-    printed = capsys.readouterr().out
+    printed, progress = capsys.readouterr()
+    assert "Measuring layer" in progress
     assert printed.split("against")[0] == str(plan).split("against")[0]  # the free memory varies
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert cli.main([*command, "--recompute-memory-budget=1KiB"]) == 1
@@ -131,13 +138,13 @@ def test_the_trainer_repeats_a_step_that_ran_out_of_memory(plan, unbroken, asser
 
 
 def test_the_trainer_retreats_when_free_memory_shrinks(plan, unbroken, assert_same, monkeypatch):
-    monkeypatch.setattr(planner, "held_memory", lambda: 0)
-    monkeypatch.setattr(planner, "free_memory", lambda: 2**40)
+    monkeypatch.setattr(capacity, "held_memory", lambda: 0)
+    monkeypatch.setattr(capacity, "free_memory", lambda: 2**40)
     run = two_updates(recompute_memory_budget="auto")
     model, _ = next(run)
     next(run)
     assert not model.bert.policy.is_on
-    monkeypatch.setattr(planner, "free_memory", lambda: 60 * MIB)
+    monkeypatch.setattr(capacity, "free_memory", lambda: 60 * MIB)
     assert_same(next(run), unbroken)
     assert model.bert.policy.is_on
 
@@ -162,24 +169,37 @@ def test_the_report_has_the_optimizer_state_of_the_run(plan, flags):
 
 def test_the_verdict_goes_by_the_whole_process(plan):
     off, _, full, *_ = plan.rows
-    assert off.peak > full.peak > 640 * MIB
+    assert off.peak - full.peak >= off.activations - full.activations > 10 * MIB
     between = f"{int(limit.MARGIN * (off.peak + full.peak) / 2 / MIB)}MiB"
     rows = plan_memory(PARAMS | {"memory_limit": between}).rows
     assert [rows[0].fits, rows[2].fits] == [False, True]
 
 
 def test_a_limit_that_nothing_meets_names_what_would(plan):
-    task = ClassifierTask(PARAMS | {"num_hidden_layers": 40, "vocab_size": 2**20})
-    specimen = Specimen(task)
-    least = min(specimen.peak(RecomputePolicy(x), specimen.size).total for x in ("tiled", "full"))
-    refusal = limit._refusal(specimen, task, int(limit.MARGIN * least) - MIB)
+    task = ClassifierTask(PARAMS | {"vocab_size": 2**20})
+    forecast = Forecast(task, may_run=False)
+    least = min(forecast.peak(RecomputePolicy(x)).total for x in ("tiled", "full"))
+    refusal = limit.refusal(forecast, int(limit.MARGIN * least) - MIB)
     assert "--lora_rank=8 (" in str(refusal) and refusal.smallest >= limit.MARGIN * least
+
+
+def test_the_named_limit_is_the_smallest_when_micro_batches_would_take_more():
+    wide = {"hidden_size": 256, "intermediate_size": 8192, "max_encoder_length": 16}
+    task = ClassifierTask(PARAMS | wide | {"train_batch_size": 2, "max_grad_norm": 1.0})
+    forecast = Forecast(task, may_run=False)
+    with pytest.raises(BudgetError) as refused:
+        limit.choose(forecast, 100 * MIB)
+    chosen, _ = limit.choose(forecast, refused.value.smallest)
+    assert chosen.settings.micro_batch_size == 2  # Smaller passes hold the gradients twice.
+    with pytest.raises(BudgetError):
+        limit.choose(forecast, refused.value.smallest - 10 * MIB)
 
 
 def test_a_run_stays_within_its_memory_limit_and_trains_the_same(tmp_path, state_of, assert_same):
     (tmp_path / "train.jsonl").write_text(json.dumps({"text": "some words " * 999, "label": 0}))
     params = PARAMS | {"data_dir": tmp_path, "train_batch_size": 8, "num_train_steps": 2}
     params |= {"optimizer": "SGD", "learning_rate": 0.1, "num_warmup_steps": 0}
+    params["cut_documents"] = True  # Windows would go through the model one by one in any case.
 
     def run(name, *flags):
         line = ["-m", "bigbird_ckpt", "classify", *words(params), f"--output_dir={tmp_path / name}"]
@@ -187,6 +207,20 @@ def test_a_run_stays_within_its_memory_limit_and_trains_the_same(tmp_path, state
         done = subprocess.run([sys.executable, "-c", PEAK, *line, *flags], env=env, **CAPTURED)
         return done.stderr, int(done.stdout.split()[-1]) / 1024
 
-    printed, peak = run("limited", "--memory_limit=1400MiB")
-    assert "To stay within 1,400 MiB" in printed and peak < 1400 < run("free", "--nojit_compile")[1]
+    printed, peak = run("limited", "--memory_limit=1300MiB")
+    assert "To stay within 1,300 MiB" in printed and peak < 1300 < run("free", "--nojit_compile")[1]
     assert_same(state_of(tmp_path / "limited"), state_of(tmp_path / "free"))
+
+
+def test_near_its_limit_a_cpu_takes_tiles_and_well_below_it_nothing():
+    task = ClassifierTask(PARAMS | {"memory_limit": "64GiB"})
+    forecast = Forecast(task, may_run=False)
+    plain = limit.MARGIN * forecast.peak(RecomputePolicy()).total
+    near, clear = (limit.choose(forecast, int(plain * x))[0].settings.policy for x in (1.01, 1.3))
+    assert near.granularities == {"tiled"} and not clear.is_on
+    windows = task.updated(has_long_documents=True)
+    extra = [
+        forecast.peak(policy, windows).runtime - forecast.peak(policy).runtime
+        for policy in map(RecomputePolicy, ("full", "tiled"))
+    ]
+    assert extra[0] > extra[1] > 0

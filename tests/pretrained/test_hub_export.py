@@ -1,5 +1,6 @@
 """What an export in Hugging Face's format holds, and what is refused."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -67,7 +68,6 @@ def test_a_plain_answering_head_goes_back_inside_bigbirds(tmp_path, assert_same)
     ("name", "task", "changes", "message"),
     [
         ("bert", "classifier", {"pooling": "mean"}, "--pooling=first"),
-        ("big_bird", None, {"pattern_length": "input"}, "--pattern_length=document"),
         ("big_bird", None, {"attention_rules": "upstream", "max_encoder_length": 600}, "rules=hug"),
         ("distilbert", "classifier", {"max_encoder_length": 1024}, "--pooler_act=gelu_erf"),
         ("bart", None, {"max_encoder_length": 1024}, "no post-norm .* --export_format=saved_model"),
@@ -109,5 +109,7 @@ def test_exporting_and_loading_hold_one_tensor_at_a_time(tmp_path, python_peak):
         save_pretrained(model, tmp_path)
         assert from_pretrained(tmp_path).count_params() == model.count_params()
 
+    export_and_load()  # The first call also imports modules and fills caches.
+    gc.collect()  # Earlier tests must not decide when garbage is freed.
     assert python_peak(export_and_load) < 4 * model.count_params() / 3
     assert not any(str(tmp_path) in mapped.path for mapped in psutil.Process().memory_maps())

@@ -21,16 +21,19 @@ def change_tensors(folder, change):
     safetensors.numpy.save_file(tensors | change(tensors), folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "big_bird"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "big_bird", "modernbert"])
 def test_encoders_and_their_heads_agree_with_transformers(name, assert_same):
     expected, model = np.load(MODELS / name / "expected.npz"), from_pretrained(MODELS / name)
     ids, real = expected["ids"], expected["mask"]
-    assert isinstance(model, BertModel)
+    assert isinstance(model, BertModel) == (name != "modernbert")
     assert_same(model(ids)[0][real], expected["hidden"][real], 1e-4)
     assert_same(from_pretrained(MODELS / name, "classifier")(ids)[1], expected["log_probs"], 1e-4)
 
 
-@pytest.mark.parametrize(("name", "layer"), [("tagger", "tagging"), ("answerer", "answering")])
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [("tagger", "tagging"), ("modernbert_tagger", "tagging"), ("answerer", "answering")],
+)
 def test_heads_over_tokens_agree_with_transformers(name, layer, assert_same):
     expected = np.load(MODELS / name / "expected.npz")
     logits = from_pretrained(MODELS / name, layer)(expected["ids"])
@@ -118,6 +121,14 @@ def test_a_config_that_cannot_be_followed_is_explained(copied, name, changes, me
         from_pretrained(copied(name, **changes))
 
 
+def test_a_generator_whose_file_has_no_bias_of_the_logits_is_whole(copied, caplog):
+    tensors = safetensors.numpy.load_file(file := copied("bart") / "model.safetensors")
+    del tensors["final_logits_bias"]
+    safetensors.numpy.save_file(tensors, file)
+    assert not from_pretrained(file.parent, "summarization").logits_bias.numpy().any()
+    assert "logits_bias" not in caplog.text
+
+
 def test_word_tables_that_differ_are_not_taken_for_one(copied):
     change_tensors(folder := copied("bart"), lambda x: {"lm_head.weight": x["model.shared.weight"]})
     from_pretrained(folder)
@@ -148,6 +159,7 @@ def test_without_a_network(monkeypatch):
         raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "model_info", download)
     with pytest.raises(ValueError, match="out of reach.*hf download owner/model"):
         from_pretrained("owner/model")
     with pytest.raises(ValueError, match="Download spiece.model from .*bigbird-roberta-base"):

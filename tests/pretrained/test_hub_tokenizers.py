@@ -10,7 +10,7 @@ import tokenizers
 
 from bigbird_ckpt import load_vocabulary
 from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import write_tokenizer
-from bigbird_ckpt.summarization.inputs import TextRules
+from bigbird_ckpt.tasks.summarization.inputs import TextRules
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "##s", "[", "]", "sep", "Café"]

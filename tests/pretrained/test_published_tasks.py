@@ -5,7 +5,7 @@ import pytest
 
 from bigbird_ckpt import QuestionAnswerer, TextEmbedder, TextTagger
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.published]
 TEXT = "Zoë Washington 😀 left the United Nations in 1998.\r\nShe now keeps bees near São Paulo."
 
 
@@ -41,8 +41,12 @@ def test_the_tags_are_those_of_transformers():
     np.testing.assert_allclose(*([x["score"] for x in y] for y in (ours, theirs)), atol=1e-4)
 
 
-def test_the_vectors_are_those_of_sentence_transformers():
-    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [TEXT, " Bees. "]
-    theirs = pytest.importorskip("sentence_transformers").SentenceTransformer(name).encode(texts)
+@pytest.mark.parametrize(
+    "name",
+    ["sentence-transformers/all-MiniLM-L6-v2", "ibm-granite/granite-embedding-small-english-r2"],
+)
+def test_the_vectors_are_those_of_sentence_transformers(name):
+    library, texts = pytest.importorskip("sentence_transformers"), [TEXT, " Bees. "]
+    theirs = library.SentenceTransformer(name, model_kwargs={"dtype": "float32"}).encode(texts)
     ours = TextEmbedder.from_pretrained(name, jit_compile=False).predict(texts)
     np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -1,4 +1,4 @@
-"""Beside `transformers` itself. These need that extra, and download 4 GB of models."""
+"""Beside `transformers` itself. Those marked `published` download 5 GB of models."""
 
 import json
 import shutil
@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from bigbird_ckpt import cli, from_pretrained, load_vocabulary, save_pretrained
-from bigbird_ckpt.core.model_base import backbone_of
+from bigbird_ckpt.models.backbone import backbone_of
 from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import write_tokenizer
 from bigbird_ckpt.pretrained.loading import load_source
 from bigbird_ckpt.pretrained.sources import open_source
-from bigbird_ckpt.summarization.inputs import TextRules, decode
+from bigbird_ckpt.tasks.summarization.inputs import TextRules, decode
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import task_class
 
@@ -45,8 +45,10 @@ def torch():
         "FacebookAI/xlm-roberta-base",
         "distilbert/distilbert-base-cased-distilled-squad",
         "dslim/bert-base-NER",
+        "answerdotai/ModernBERT-base",
     ],
 )
+@pytest.mark.published
 def test_published_encoders(transformers, tmp_path, name):
     tokenizer, vocabulary = transformers.AutoTokenizer.from_pretrained(name), load_vocabulary(name)
     assert_same_tokens(vocabulary, tokenizer)
@@ -55,7 +57,10 @@ def test_published_encoders(transformers, tmp_path, name):
     theirs = transformers.AutoModel.from_pretrained(name)(**batch).last_hidden_state.detach()
     model = from_pretrained(name, max_encoder_length=256)
     real = batch.attention_mask.numpy() > 0
-    error = abs(model(batch.input_ids.numpy())[0].numpy() - theirs.numpy())[real].max()
+    errors = abs(model(batch.input_ids.numpy())[0].numpy() - theirs.numpy())
+    if "ModernBERT" in name:  # Its entries reach 30, where their own two attentions differ by 1e-4.
+        errors /= np.maximum(abs(theirs.numpy()), 1)
+    error = errors[real].max()
     print(f"{name}: largest difference {error:.1e}")
     assert error < 1e-4
     write_tokenizer(vocabulary, tmp_path, model.params, False, model.config.type_vocab_size > 1)
@@ -79,12 +84,14 @@ def assert_same_tokens(vocabulary, tokenizer):
         (MINI, ["vocab.txt"]),
     ],
 )
+@pytest.mark.published
 def test_older_tokenizer_folders(transformers, tmp_path, name, files):
     for file in ("config.json", *files):
         shutil.copy(huggingface_hub.hf_hub_download(name, file), tmp_path)
     assert_same_tokens(load_vocabulary(tmp_path), transformers.AutoTokenizer.from_pretrained(name))
 
 
+@pytest.mark.published
 def test_bart_writes_the_summary_that_transformers_writes(transformers):
     name, text = "facebook/bart-large-cnn", " ".join(json.__doc__.split()[:150])
     vocabulary, tokenizer = load_vocabulary(name), transformers.AutoTokenizer.from_pretrained(name)
@@ -116,6 +123,7 @@ def exported(transformers, model, folder):
 @pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "big_bird"])
 @pytest.mark.parametrize("length", [64, 1024])
 @pytest.mark.parametrize("task", [None, "classifier", "pretraining", "tagging", "answering"])
+@pytest.mark.interop
 def test_exported_encoders(transformers, torch, tmp_path, assert_same, name, length, task):
     """At 1024 tokens each has become a BigBird."""
     changes = {"max_encoder_length": length, "layer_norm_epsilon": 1e-12}
@@ -144,6 +152,7 @@ def test_exported_encoders(transformers, torch, tmp_path, assert_same, name, len
 
 
 @pytest.mark.parametrize("name", ["bigbird_pegasus", "bart"])
+@pytest.mark.interop
 def test_exported_encoder_decoders(transformers, torch, tmp_path, assert_same, name):
     model = from_pretrained(MODELS / name, max_decoder_length=30, beam_size=4, alpha=1.5)
     theirs, expected = (
@@ -159,6 +168,7 @@ def test_exported_encoder_decoders(transformers, torch, tmp_path, assert_same, n
     assert ours == written + [model.config.pad_id] * (30 - len(written))
 
 
+@pytest.mark.interop
 def test_googles_layout_of_2021(transformers, torch, tmp_path, assert_same):
     """That is `pytorch_model.bin` with tied weights, and `spiece.model`."""
     config = transformers.AutoConfig.from_pretrained(MODELS / "big_bird", vocab_size=600)
@@ -182,13 +192,14 @@ def test_googles_layout_of_2021(transformers, torch, tmp_path, assert_same):
     ],
     ids=["pretrained", "from nothing"],
 )
+@pytest.mark.interop
 def test_a_long_classifier_goes_back_with_its_tokenizer(transformers, tmp_path, assert_same, flags):
     data, run = tmp_path / "train.jsonl", tmp_path / "run"
     examples = zip([TEXTS[0] * 3, "A café owner."], ["long", "short"], strict=True)
     texts = dict(examples)
     data.write_text("\n".join(json.dumps({"text": t, "label": n}) for t, n in texts.items()))
     flags += f" --data_dir={tmp_path} --output_dir={run} --max_encoder_length=1024"
-    flags += " --train_batch_size=2 --num_train_steps=2 --num_warmup_steps=0"
+    flags += " --train_batch_size=2 --num_train_steps=2 --num_warmup_steps=0 --cut_documents"
     flags += " --use_gradient_checkpointing --do_export --export_format=huggingface"
     assert cli.main(["classify", *flags.split()]) == 0
     files = [f"--run_dir={run}", f"--input_file={data}", f"--output_file={tmp_path / 'out.jsonl'}"]
@@ -205,3 +216,25 @@ def test_a_long_classifier_goes_back_with_its_tokenizer(transformers, tmp_path, 
     vocabulary = load_vocabulary(run)
     expected = [vocabulary.encode(text) for text in TEXTS]
     assert tokenizer(TEXTS, add_special_tokens=False).input_ids == expected
+
+
+@pytest.mark.parametrize("name", ["modernbert", "modernbert_tagger"])
+@pytest.mark.parametrize("task", [None, "classifier", "pretraining", "tagging", "answering"])
+@pytest.mark.interop
+def test_exported_modernberts(transformers, torch, tmp_path, assert_same, name, task):
+    model = from_pretrained(MODELS / name, task)
+    ids = np.random.default_rng(0).integers(4, 40, (1, 55), np.int32)
+    result = exported(transformers, model, tmp_path)(torch.tensor(ids))
+    padded = np.pad(ids, [(0, 0), (0, 9)], constant_values=3)
+    for ours in (model, from_pretrained(tmp_path, task)):
+        if task is None:
+            assert_same(result[0].numpy(), ours(padded)[0][:, :-9], 1e-4)
+        elif task == "classifier":
+            assert_same(result[0].log_softmax(-1).numpy(), ours(padded)[1], 1e-4)
+        elif task == "pretraining":
+            places = np.arange(55, dtype="int32")[None]
+            served = task_class(task)({}).serve(ours, padded, np.zeros_like(padded), places)
+            assert_same(result[0].log_softmax(-1).numpy(), served["log_probs"], 1e-4)
+        else:
+            logits = result[0] if task == "tagging" else torch.stack(result[:2], -1)
+            assert_same(logits.numpy(), ours(padded)[:, :-9], 1e-4)

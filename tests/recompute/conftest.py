@@ -4,6 +4,13 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import recompute_grad
+from bigbird_ckpt.recompute.tiling import program_cache
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Runs the loops on TensorFlow's ordinary kernels, which saves XLA's compilations."""
+    monkeypatch.setattr(program_cache, "_COMPILED_SHAPES", 0)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bigbird_ckpt.text.tokenization import sentencepiece_model
 from bigbird_ckpt.text.vocabulary import TOKENIZER_FILE, Vocabulary
 
 LINES = ["the quick brown fox, a café <pad> [SEP] </s> [CLS] <mask> [PAD] jumps"] * 20
@@ -109,3 +110,14 @@ def test_pairs_are_framed_and_cut_as_the_library_does(vocabulary, first, second,
         start = ids.index(66) + 1
         assert (ids[0], ids[-1], types) == (65, 66, [0] * start + [1] * (len(ids) - start))
         assert len(ids) <= length and vocabulary.pair_frame.second_start(start - 2) == start
+
+
+@pytest.mark.parametrize("start", ["\x01", "\x02\x1f", "\x7f "])
+def test_offsets_survive_first_characters_that_sentencepieces_rules_delete(start):
+    rules = sentencepiece_model(like_upstreams().serialized).normalizer_spec.precompiled_charsmap
+    tokenizer = tokenizers.Tokenizer.from_buffer(trained_by_tokenizers("unigram").serialized)
+    tokenizer.normalizer = tokenizers.normalizers.Precompiled(rules)  # as XLM-RoBERTa has
+    vocabulary, text = Vocabulary(tokenizer.to_str().encode()), f"{start}the quick\x01 fox"
+    ids, spans = vocabulary.encode_with_offsets(text)
+    assert ids == vocabulary.encode(text)
+    assert [text[a:b] for a, b in spans[-3:]] == [*"fox"]

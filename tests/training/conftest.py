@@ -30,6 +30,7 @@ def tiny(tmp_path_factory):
         "num_hidden_layers": 1,
         "max_encoder_length": 16,
         "max_position_embeddings": 16,
+        "cut_documents": True,  # so that a batch is one pass
         "initializer_range": 0.2,
         "train_batch_size": 4,
         "eval_batch_size": 3,

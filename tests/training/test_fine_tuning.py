@@ -11,9 +11,9 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt import cli
-from bigbird_ckpt.classifier.task import ClassifierTask
 from bigbird_ckpt.commands.table import COMMANDS
 from bigbird_ckpt.pretrained.archive import Archive
+from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training import loop
 from bigbird_ckpt.training.resolution import resolve
 from bigbird_ckpt.training.task import task_class
@@ -24,7 +24,7 @@ VOCABULARY = Path(__file__).parents[1] / "fixtures/formats/1/run/vocab.model"
 SMALL = f"""
     --hidden_size=16 --intermediate_size=16 --num_attention_heads=2 --num_hidden_layers=1
     --max_encoder_length=12 --max_position_embeddings=12 --initializer_range=0.2 --nojit_compile
-    --vocab_model_file={VOCABULARY} --learning_rate=0.02
+    --vocab_model_file={VOCABULARY} --learning_rate=0.02 --cut_documents
 """
 WORDS = ["cat", "ox", "cat", "mole"] * 10
 
@@ -36,7 +36,10 @@ def write(path, header, rows):
 
 
 def pets(folder):
-    rows = [(f"d{i}", f"the {word} " * (1 + i % 3), word.upper()) for i, word in enumerate(WORDS)]
+    rows = [
+        (f"d{i}", f"the {word} " * (1 + i % 3) + "." * i, word.upper())
+        for i, word in enumerate(WORDS)
+    ]
     return write(folder / "pets.csv", ["doc", "text", "label"], rows)
 
 
@@ -74,7 +77,7 @@ def test_one_file_and_a_number_of_epochs_are_enough(run):
 @pytest.mark.parametrize("command", ["summarize --max_decoder_length=4", "pretrain"])
 def test_epochs_replace_the_defaults_that_a_task_has_of_its_own(tmp_path, command):
     data = write(tmp_path / "all.csv", ["text", "document", "summary"], [["the cat"] * 3] * 8)
-    flags = SMALL.replace("--learning_rate=0.02", "--num_train_epochs=10")
+    flags = SMALL.replace("--learning_rate=0.02 --cut_documents", "--num_train_epochs=10")
     name, *words = f"{command} --data_dir={data} {flags}".split()
     params = COMMANDS[name].params(words)
     job = resolve(task_class(params.pop("task")), params | {"replicas": 1}, tmp_path)
@@ -93,7 +96,7 @@ def test_so_is_a_run_that_is_given_as_starting_weights(run, tmp_path, capsys):
     flags = f"--init_checkpoint={run}/run --do_eval --nodo_train --nojit_compile"
     classify(run / "pets.csv", tmp_path / "other", flags)
     printed = capsys.readouterr()
-    assert "cut to 12 tokens" in printed.err and "examples: 40" in printed.out
+    assert "cut to 12 tokens" in printed.err and "examples: 4\n" in printed.out
     assert "true \\ predicted  CAT  MOLE  OX" in printed.out
 
 
@@ -145,13 +148,15 @@ def test_the_test_split_chooses_nothing_and_a_useless_model_is_reported(
     monkeypatch.setattr(loop, "_validated", lambda *a: seen.append(validated(*a)) or seen[-1])
     classify(tmp_path, tmp_path / "run", f"{SMALL} --num_train_epochs=2 --do_eval")
     assert [position.best.results["examples"] for position in seen] == [2, 2]
-    assert load(tmp_path / "run/eval_results.json")["examples"] == 4
+    results = load(tmp_path / "run/eval_results.json")
+    assert results["examples"] == results["trained_examples"] == 4
     assert "no better than a constant answer" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_multi_label(tmp_path):
     rows = [("cat ox", "b; a"), ("cat", '["a"]'), ("ox", "['b']"), ("mole", "")] * 6
+    rows = [(text + " the" * (i // 4), label) for i, (text, label) in enumerate(rows)]
     data = write(tmp_path / "tags.csv", ["text", "label"], rows)
     flags = (
         "--problem_type=multi_label_classification --class_weights=balanced --num_train_epochs=25"
@@ -165,6 +170,7 @@ def test_multi_label(tmp_path):
 @pytest.mark.slow
 def test_regression_on_pairs_through_an_export(tmp_path):
     rows = [("cat", "cat", "1,5"), ("cat", "ox", "-.5"), ("ox", "cat", 0.25)] * 6
+    rows = [(text + "\x01" * i, *rest) for i, (text, *rest) in enumerate(rows)]  # the same ids
     data = write(tmp_path / "scores.csv", ["text", "other", "label"], rows)
     flags = "--problem_type=regression --text_pair_column=other --num_train_epochs=40"
     flags += (

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.config.settings import DeviceSettings
+from bigbird_ckpt.config.run import DeviceSettings
 from bigbird_ckpt.recompute.runtime import shards
 from bigbird_ckpt.training import trainer
 from bigbird_ckpt.training.stepping import steps, strategies
@@ -101,7 +101,8 @@ def test_no_policy_changes_what_replicas_train_with_dropout(
     run, without_policy, recomputations, assert_same, policy
 ):
     assert_same(run("classifier", "on", REPLICAS | policy), without_policy)
-    assert bool(recomputations) != ("recompute_memory_budget" in policy)  # a plain step fits that
+    of_layers = [x for x in recomputations if x != "the stack's LayerNorm"]  # the planner traces it
+    assert bool(of_layers) != ("recompute_memory_budget" in policy)  # a plain step fits that
 
 
 @pytest.mark.slow
@@ -203,6 +204,14 @@ def test_a_bad_tf_config_is_explained(monkeypatch, config):
         strategies.choose_strategy(DeviceSettings.from_params(flag_table.defaults()))
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_trace_for_each_length_brings_no_warning(devices, caplog):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if devices > 1 else None
+    run = Layout(strategy).on_devices(lambda x: tf.reduce_sum(x), False)
+    assert [float(run([tf.ones(n)] * devices)[-1]) for n in range(7)] == list(range(7))
+    assert "retracing" not in caplog.text
+
+
 def test_tpu_flags_reach_a_mock_of_tensorflow(monkeypatch):
     monkeypatch.setattr(strategies, "tf", fake := mock.Mock(errors=tf.errors))
     resolver = fake.distribute.cluster_resolver.TPUClusterResolver
@@ -255,11 +264,15 @@ def test_bytes_on_each_rank(tiny, size, policy):
             one = tf.cast(tf.reshape(now, []) > 0, tf.float32)  # so that the backward pass waits
             return now, tf.linalg.global_norm(tape.gradient(loss, model.trainable_weights, one))
 
-        run = step.layout.on_devices(passes, False)
-        for _ in range(2):
+        def growth_of(run):
             gc.collect()
             before = held()
-            growth = float(run(step.layout.split(batch))[0][0]) - before
+            return float(run(step.layout.split(batch))[0][0]) - before
+
+        # The allocator counts a whole free block where a tensor fills over half of it. Which blocks
+        # are free depends on the threads' timing, so the least reading is nearest to the tensors.
+        run = step.layout.on_devices(passes, False)
+        growth = min(growth_of(run) for _ in range(8))
         state = [*model.weights, *step.optimizer.variables]
         return growth / step.layout.devices, state  # logical CPUs share one allocator
 

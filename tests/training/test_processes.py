@@ -73,7 +73,8 @@ def start(tmp_path):
 
 
 def command(params, folder, task="classifier"):
-    flags = [f"--{name}={value}" for name, value in params.items()]
+    foreign = () if task == "classifier" else ("cut_documents",)
+    flags = [f"--{name}={value}" for name, value in params.items() if name not in foreign]
     return ["-m", "bigbird_ckpt", COMMANDS[task], f"--output_dir={folder}", *flags]
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt.classifier.task import ClassifierTask
 from bigbird_ckpt.recompute.runtime.shards import read_whole
+from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.steps import TrainStep
 

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ from bigbird_ckpt.core import flags
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.pretrained.archive import Archive, list_archives
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training import trainer
+from bigbird_ckpt.training import loop, trainer
 from bigbird_ckpt.training.stepping import steps
 from bigbird_ckpt.training.storage import checkpoints, run_folder
 from bigbird_ckpt.training.task import Task
@@ -25,8 +26,7 @@ WORDS = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu"]
 class WordTask(Task):
     name, config_file, eval_split = "classifier", "classifier.config", "test"
 
-    @classmethod
-    def texts(cls, split, params):
+    def texts(self, split):
         return (record.text("text") for record in split)
 
     def tokenize(self, split, vocabulary):
@@ -153,6 +153,20 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run, caplog, damage):
     assert (folder / "checkpoints/ckpt-6.npz.damaged").read_bytes() == spoilt
 
 
+@pytest.mark.parametrize(("seconds", "saved"), [(None, [5, 8]), (0, [5, 8]), (250, [3, 5, 8])])
+def test_slow_steps_are_saved_by_the_clock(run, monkeypatch, seconds, saved):
+    clock, step = SimpleNamespace(now=0, monotonic=lambda: clock.now), steps.TrainStep.__call__
+
+    def slow_step(self, batches):
+        clock.now += 100
+        return step(self, batches)
+
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(steps.TrainStep, "__call__", slow_step)
+    folder = run(num_train_steps=8, save_checkpoints_steps=5, save_checkpoints_secs=seconds)
+    assert [x.stem for x in list_archives(folder / "checkpoints")] == [f"ckpt-{n}" for n in saved]
+
+
 def test_a_full_disk_spoils_no_checkpoint(run, monkeypatch):
     folder = run(num_train_steps=2, keep_checkpoint_max=1) / "checkpoints"
     before = files(folder)
@@ -203,7 +217,7 @@ def test_what_a_run_leaves(run):
             for w in weights
             for s in ("momentum", "velocity")
         ),
-        *("optimizer/iteration", "random/0"),
+        *("optimizer/iteration", "random/0", "documents/trained", "documents/held_out"),
     }
     results = json.loads((folder / "eval_results.json").read_text())
     assert (results["examples"], results["mean_label"], results["step"]) == (7, 3, 5)
@@ -238,7 +252,13 @@ def test_changed_data_and_settings_are_reported(run, tmp_path, caplog):
     run()
     (tmp_path / "train.jsonl").write_text('{"text": "ant", "label": 1}')
     with pytest.warns(match="did you mean 'learning_rate'"):
-        run(learning_rate=0.5, num_cpu_devices=2, learning_rte=1, data_dir=tmp_path)
+        run(
+            learning_rate=0.5,
+            num_cpu_devices=2,
+            learning_rte=1,
+            data_dir=tmp_path,
+            num_train_steps=7,
+        )
     assert "replicas=1 (now 2)" in caplog.text
     assert "training examples differ" in caplog.text
     assert "learning_rate=0.01 (now 0.5)" in caplog.text

@@ -47,12 +47,12 @@ def read_wrapped(path: Path, reading: Reading, key: str) -> Iterator[Record] | N
             raise ValueError(f"{path} has further objects after the first; keep one in a file.")
 
     for event in events:
-        _, _, kind, value = event
-        if depth == 1 and kind == "start_array" and last_key == key:
+        _, _, event_name, value = event
+        if depth == 1 and event_name == "start_array" and last_key == key:
             return _read_stream(path, reading, inside(event))
-        last_key = value if kind == "map_key" else None
-        depth += kind.startswith("start_") - kind.startswith("end_")
-        if not depth or (depth == 1 and kind == "start_array"):
+        last_key = value if event_name == "map_key" else None
+        depth += event_name.startswith("start_") - event_name.startswith("end_")
+        if not depth or (depth == 1 and event_name == "start_array"):
             break
     return None
 
@@ -60,8 +60,8 @@ def read_wrapped(path: Path, reading: Reading, key: str) -> Iterator[Record] | N
 def _after_object(events: Iterator[Event]) -> Iterator[Event]:
     """Skips the rest of the object that `events` is in."""
     depth = 1
-    for _, _, kind, _ in events:
-        if not (depth := depth + kind.startswith("start_") - kind.startswith("end_")):
+    for _, _, event_name, _ in events:
+        if not (depth := depth + event_name.startswith("start_") - event_name.startswith("end_")):
             break
     return events
 
@@ -70,8 +70,8 @@ def _too_deep(place: str) -> ValueError:
     return ValueError(f"{place}: nested more than {MAX_DEPTH} levels deep; flatten it.")
 
 
-def _no_object(place: str, found: object) -> ValueError:
-    return ValueError(f"{place}: expected a JSON object, but found {reprlib.repr(found)}.")
+def _no_object(place: str, parsed: object) -> ValueError:
+    return ValueError(f"{place}: expected a JSON object, but found {reprlib.repr(parsed)}.")
 
 
 def _read_lines(path: Path, reading: Reading) -> Iterator[Record]:

@@ -10,8 +10,10 @@ from google.protobuf.message import DecodeError
 
 from bigbird_ckpt.data.formats import text_files
 from bigbird_ckpt.data.formats.conll import read_conll
+from bigbird_ckpt.data.formats.json_files import read_json
+from bigbird_ckpt.data.formats.label_studio import flattened
 from bigbird_ckpt.data.formats.parquet_files import read_parquet
-from bigbird_ckpt.data.formats.squad import read_json_or_squad
+from bigbird_ckpt.data.formats.squad import read_squad
 from bigbird_ckpt.data.formats.tables import read_table
 from bigbird_ckpt.data.formats.workbooks import read_workbook
 from bigbird_ckpt.data.records import Reading, Record
@@ -19,24 +21,25 @@ from bigbird_ckpt.data.records import Reading, Record
 Reader = Callable[[Path, Reading], Iterator[Record]]
 
 
+def read_json_layouts(path: Path, reading: Reading) -> Iterator[Record]:
+    """Yields a JSON file's objects, out of the nesting that SQuAD or Label Studio gives them."""
+    if "question" in reading.columns:
+        return read_squad(path, reading)
+    records = read_json(path, reading)
+    return map(flattened, records) if "tags" in reading.columns else records
+
+
 def read_plain_text(path: Path, reading: Reading) -> Iterator[Record]:
     """Yields each line that is not blank as a document. Tagged text is in CoNLL's columns."""
     if "tags" in reading.columns:
         yield from read_conll(path, reading)
         return
-    for number, line in text_files.read_lines(path, reading):
-        if line.strip():
-            yield reading.positional([line.rstrip("\n")], f"{path}, line {number}")
-
-
-def read_document(path: Path, reading: Reading) -> str:
-    """Returns a whole file, without its last line end."""
-    text = ""
-    for _, line in text_files.read_lines(path, reading):
-        text += line
-        if len(text) > text_files.MAX_RECORD_LENGTH:
-            raise text_files.too_long(str(path))
-    return text.removesuffix("\n")
+    lines = (
+        (f"{path}, line {number}", line.rstrip("\n") if line.strip() else None)
+        for number, line in text_files.read_lines(path, reading)
+    )
+    for place, line in reading.without_empty(lines):
+        yield reading.positional([line], place)
 
 
 def read_tfrecords(path: Path, reading: Reading) -> Iterator[Record]:
@@ -70,14 +73,14 @@ def _check_sizes(path: Path) -> None:
 
 
 def _feature_value(feature: Any) -> Any:
-    kind = feature.WhichOneof("kind")
-    values = list(getattr(feature, kind).value) if kind else []
+    list_name = feature.WhichOneof("kind")
+    values = list(getattr(feature, list_name).value) if list_name else []
     return values[0] if len(values) == 1 else values
 
 
 _READERS: dict[str, Reader] = {
-    "jsonl|ndjson|json": read_json_or_squad,
-    "conll|iob2?|bio": read_conll,
+    "jsonl|ndjson|json": read_json_layouts,
+    "conllu?|iob2?|bio|bmes": read_conll,
     "csv|tsv": read_table,
     "parquet": read_parquet,
     "xlsx": read_workbook,

@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +29,20 @@ def read_table(path: Path, reading: Reading) -> Iterator[Record]:
     )
     start, delimiter, header = find_header(str(path), reading, candidates)
     quoting: int = csv.QUOTE_MINIMAL
+    if len(header) == 1 and delimiter == ",":  # one name shows no delimiter, so the rows must
+        fitting = (x for x in ",;" if _is_sound(_rows(path, reading, start, x, header, quoting)))
+        delimiter = next(fitting, delimiter)
     # Programs that write TSV often use no quoting, and leave a text's own quotes as they are.
     layout = (path, reading, start, delimiter, header)
     is_unquoted = delimiter == "\t" and not _is_sound(_rows(*layout, csv.QUOTE_MINIMAL, False))
     if is_unquoted and _is_sound(_rows(*layout, csv.QUOTE_NONE)):
         reading.warn(f"The quotes in {path} do not enclose fields; reading them as text.")
         quoting = csv.QUOTE_NONE
-    for place, row in _rows(*layout, quoting):
+    for place, row in reading.without_empty(_rows(*layout, quoting)):
         yield reading.record(list(zip(header, row, strict=False)), place)
 
 
-def _is_sound(rows: Iterator[tuple[str, list[str]]]) -> bool:
+def _is_sound(rows: Iterator[tuple[str, list[str] | None]]) -> bool:
     try:
         return all(rows)
     except ValueError:
@@ -85,7 +88,8 @@ def _rows(
     header: list[str],
     quoting: int,
     checks_merging: bool = True,
-) -> Iterator[tuple[str, list[str]]]:
+) -> Iterator[tuple[str, list[str] | None]]:
+    """Yields each row after its place, and None for an empty one."""
     size, place = 0, ""
     raw: list[str] = []  # the lines of the row that is being read
     shapes: list[set[str]] = [set() for _ in header]
@@ -117,6 +121,8 @@ def _rows(
         if row is None:
             return
         if not any(map(str.strip, row)):
+            if len(row) > 1 or width == 1:  # in a wider table, a blank line is no row
+                yield place, None
             continue
         if len(row) < width or any(map(str.strip, row[len(header) :])):
             raise ValueError(
@@ -181,9 +187,14 @@ def _check_not_merged(
         reading.warn(problem)
 
 
-def with_header(rows: Iterable[Mapping[str, Any]]) -> Iterator[list[Any]]:
-    """Yields the names of the first row's columns, and then each row's values."""
+def with_header(
+    rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()
+) -> Iterator[list[Any]]:
+    """Yields the names of the first row's columns, or else `columns`, then each row's values."""
+    index = None
     for index, row in enumerate(rows):
         if not index:
             yield list(row)
         yield list(row.values())
+    if index is None and columns:
+        yield list(columns)

@@ -18,14 +18,15 @@ MAX_RECORD_LENGTH = 2**26  # Characters, or bytes in a TFRecord.
 # Text shrinks about 4 times under gzip. Beyond this many bytes, it may not have shrunk 200 times.
 ALWAYS_DECOMPRESSED, MAX_RATIO = 2**28, 200
 
-_PIECE, _SAMPLE = 2**20, 2**16
+_PIECE, _SAMPLE = 2**20, 2**20  # Characters read at a time, and bytes that chardet sees.
 # Under "surrogateescape", a byte that does not decode becomes one of these.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_CONFIDENT = 0.1  # Western text with few accents scores less, under any encoding.
+_OTHER_FORMATS = "A workbook needs the extension .xlsx and a Parquet file .parquet."
 # One encoding for each script. A few accents cannot tell the Latin ones apart.
 _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "big5", "cp949"),
+    "iso8859-1",  # chardet reports it as cp1252, and without it takes short Western text for Greek
 )
 
 
@@ -94,7 +95,7 @@ def read_pieces(
                 if not piece.isascii() and _UNDECODED.search(piece):
                     raise ValueError(
                         f"{path}, line {number}: not valid {encoding} text; repair that line, or "
-                        "give --encoding."
+                        f"give --encoding. {_OTHER_FORMATS}"
                     )
                 yield number, piece.lstrip("\ufeff") if starts_line else piece
                 number += (starts_line := piece.endswith("\n"))
@@ -130,27 +131,21 @@ def _encoding_of(path: Path, reading: Reading) -> str:
                 "as utf-8, cp1251, shift_jis or gbk."
             ) from error
     if path not in reading.detected:
-        verdict = chardet.detect(_telling_lines(path), include_encodings=_ENCODINGS)
-        if verdict["encoding"] is None:
-            raise _not_text(str(path))
-        found = verdict["encoding"] if verdict["confidence"] >= _CONFIDENT else "Windows-1252"
-        reading.detected[path] = codecs.lookup(found).name
+        with open_bytes(path) as file:
+            start = file.read(_SAMPLE + 1)  # the extra byte tells chardet that the text goes on
+        name = chardet.detect(
+            start, max_bytes=_SAMPLE, include_encodings=_ENCODINGS, prefer_superset=True
+        )["encoding"]
+        # Plain ASCII suits any encoding, and chardet names none for text that starts like a PDF.
+        name = "utf-8" if not name or (start.isascii() and b"\0" not in start) else name
+        reading.detected[path] = codecs.lookup(name).name
         if not reading.detected[path].startswith("utf-8"):
-            reading.warn(f"{path} is not UTF-8; reading it as {found}. If not, give --encoding.")
+            reading.warn(f"{path} is not UTF-8; reading it as {name}. If not, give --encoding.")
     return reading.detected[path]
-
-
-def _telling_lines(path: Path) -> bytes:
-    """Returns the first lines that are not plain ASCII, which may come late in a large file."""
-    sample = b""
-    with open_bytes(path) as file:
-        while len(sample) < _SAMPLE and (line := file.readline(MAX_RECORD_LENGTH)):
-            sample += b"" if line.isascii() and b"\0" not in line else line
-    return sample
 
 
 def _not_text(place: str) -> ValueError:
     return ValueError(
-        f"{place}: this is not text, or it has a NUL character. A workbook needs the extension "
-        ".xlsx and a Parquet file .parquet; for text, give --encoding or save it as UTF-8."
+        f"{place}: this is not text, or it has a NUL character; give --encoding, or save it as "
+        f"UTF-8. {_OTHER_FORMATS}"
     )

@@ -42,9 +42,10 @@ def read_tfds(name: str, split: str, reading: Reading) -> Iterator[Record]:
     pairs = zip(reading.columns.items(), info.supervised_keys or (), strict=False)
     # A column that the user named must be there, so only the usual names have a stand-in.
     columns = dict(reading.columns) | {n: [*ways, key] for (n, ways), key in pairs if n in ways}
+    classes = {key: getattr(feature, "names", ()) for key, feature in info.features.items()}
     for number, example in enumerate(data.as_numpy_iterator(), 1):
         fields = [
             (key, value.tolist() if isinstance(value, np.generic | np.ndarray) else value)
             for key, value in example.items()
         ]
-        yield Record(fields, f"{name}, {split} example {number}", columns)
+        yield Record(fields, f"{name}, {split} example {number}", columns, classes)

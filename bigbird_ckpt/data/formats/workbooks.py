@@ -5,14 +5,16 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from bigbird_ckpt.data.formats import tables, text_files
-from bigbird_ckpt.data.records import Reading, Record
+from bigbird_ckpt.data.records import Reading, Record, Unreadable
 
 LONGEST_CELL, MOST_ROWS = 32_767, 1_048_576  # Excel's limits
+
+Cells = tuple[Any, ...]  # of openpyxl, each with a `value` and a `data_type`
 
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
@@ -37,9 +39,10 @@ def read_workbook(path: Path, reading: Reading) -> Iterator[Record]:
         problems = []
         for sheet in sheets:
             name = f"{path}, sheet {sheet.title}"
-            top = list(itertools.islice(_rows(sheet, path), tables.HEADER_WITHIN))
+            first_rows = itertools.islice(_rows(sheet, path), tables.HEADER_WITHIN)
+            top = [(number, {"": list(map(_text, cells))}) for number, cells in first_rows]
             try:
-                start, _, header = tables.find_header(name, reading, ((n, {"": x}) for n, x in top))
+                start, _, header = tables.find_header(name, reading, top)
                 break
             except ValueError as error:
                 problems.append(error)
@@ -47,12 +50,28 @@ def read_workbook(path: Path, reading: Reading) -> Iterator[Record]:
             raise problems[0] if problems else _unreadable(path, "it has no visible sheet")
         if others := [s.title for s in sheets if s is not sheet and any(_rows(s, path))]:
             reading.warn(f"Reading {name}, and not {', '.join(others)}.")
-        for number, row in _rows(sheet, path):
-            place, row = f"{name}, row {number}", row + [""] * (len(header) - len(row))
-            if number > start and not tables.repeats_header(row, header, place, reading):
-                if LONGEST_CELL in map(len, row):
-                    reading.warn(f"{place}: a cell is full, so Excel may have cut its text.")
-                yield reading.record(list(zip(header, row, strict=False)), place)
+        for place, cells in reading.without_empty(_body(sheet, path, name, start)):
+            row = [*map(_text, cells), *[""] * (len(header) - len(cells))]
+            if tables.repeats_header(row, header, place, reading):
+                continue
+            if LONGEST_CELL in map(len, row):
+                reading.warn(f"{place}: a cell is full, so Excel may have cut its text.")
+            values = (
+                Unreadable.spreadsheet_error(text) if cell and cell.data_type == "e" else text
+                for text, cell in itertools.zip_longest(row, cells)
+            )
+            yield reading.record(list(zip(header, values, strict=False)), place)
+
+
+def _body(sheet: Any, path: Path, name: str, start: int) -> Iterator[tuple[str, Cells | None]]:
+    """Yields each row under the header after its place, and None for the first of empty ones."""
+    last = start
+    for number, cells in _rows(sheet, path):
+        if number > last + 1:
+            yield f"{name}, row {last + 1}", None
+        if number > start:
+            last = number
+            yield f"{name}, row {number}", cells
 
 
 def _unreadable(path: Path, cause: object) -> ValueError:
@@ -61,24 +80,27 @@ def _unreadable(path: Path, cause: object) -> ValueError:
     )
 
 
-def _rows(sheet: Any, path: Path) -> Iterator[tuple[int, list[str]]]:
+def _rows(sheet: Any, path: Path) -> Iterator[tuple[int, Cells]]:
     sheet.reset_dimensions()  # some programs state a wrong size
     try:
-        for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
-            if any(map(str.strip, row := list(map(_text, cells)))):
-                yield number, row
+        for number, cells in enumerate(sheet.iter_rows(), 1):
+            if any(_text(cell).strip() for cell in cells):
+                yield number, cells
     except Exception as error:
         raise _unreadable(path, error) from error
 
 
-def _text(value: object) -> str:
+def _text(cell: Any) -> str:
+    value = cell.value
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     text = "" if value is None else str(value)
     return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text).replace("\r\n", "\n")
 
 
-def write_workbook(file: BinaryIO, rows: Iterable[Mapping[str, Any]]) -> None:
+def write_workbook(
+    file: BinaryIO, rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()
+) -> None:
     """Writes one sheet. Text is stored as text, whatever it looks like."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
@@ -92,12 +114,12 @@ def write_workbook(file: BinaryIO, rows: Iterable[Mapping[str, Any]]) -> None:
         text = _UNWRITABLE.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
         if len(text) > LONGEST_CELL:
             raise ValueError(f"A cell cannot hold {len(text):,} characters; write .jsonl or .csv.")
-        own = WriteOnlyCell(sheet, text)
-        own.data_type = "s"
-        return own
+        text_cell = WriteOnlyCell(sheet, text)
+        text_cell.data_type = "s"
+        return text_cell
 
     try:
-        for number, values in enumerate(tables.with_header(rows), 1):
+        for number, values in enumerate(tables.with_header(rows, columns), 1):
             if number > MOST_ROWS:
                 raise ValueError(f"A sheet has only {MOST_ROWS:,} rows; write .csv or .parquet.")
             sheet.append(list(map(cell, values)))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import io
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,37 +16,43 @@ from bigbird_ckpt.files.writing import json_line
 
 Row = Mapping[str, Any]
 
-# What a spreadsheet would run, or would turn into a date or a number that is spelt otherwise.
-_CHANGED = re.compile(r"[\t\r\n]|\s*[-+=@]|(?!(0|[1-9]\d{0,10})\Z)\.?\d[-+\d.,:/%eE ]*\Z")
+# What a spreadsheet would run: it starts with an operator, and is more than a signed number.
+_FORMULA = re.compile(r"\s*(?![-+][.,]?\d[\d.,]*([eE][-+]?\d+)?%?\s*\Z)[-+=@]\s*\S")
 
 
 @dataclasses.dataclass(frozen=True)
 class Writer:
-    """A format. A table needs rows with the same columns, each of plain values of one type."""
+    """A format. A table needs rows with the same columns, each of plain values of one type.
 
-    write: Callable[[BinaryIO, Iterable[Row]], None]
+    Attributes:
+        write: Takes the file, the rows, and optionally the header for a table that has no rows.
+    """
+
+    write: Callable[..., None]
     is_table: bool = True
 
 
-def write_csv(file: BinaryIO, rows: Iterable[Row], delimiter: str = ",") -> None:
-    """Writes UTF-8 with the mark by which Excel knows it. Text becomes no formula or date."""
+def write_csv(
+    file: BinaryIO, rows: Iterable[Row], columns: Sequence[str] = (), delimiter: str = ","
+) -> None:
+    """Writes UTF-8 with the mark by which Excel knows it. A formula gets an apostrophe."""
     text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
     try:
         writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(map(_inert, values) for values in with_header(rows))
+        writer.writerows(map(_inert, values) for values in with_header(rows, columns))
     finally:
         text.detach()
 
 
 def _inert(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and _CHANGED.match(value) else value
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def _write_json_lines(file: BinaryIO, rows: Iterable[Row]) -> None:
+def _write_json_lines(file: BinaryIO, rows: Iterable[Row], _: Sequence[str] = ()) -> None:
     file.writelines(map(json_line, rows))
 
 
-def _write_json_array(file: BinaryIO, rows: Iterable[Row]) -> None:
+def _write_json_array(file: BinaryIO, rows: Iterable[Row], _: Sequence[str] = ()) -> None:
     file.write(b"[")
     for index, row in enumerate(rows):
         file.write((b",\n" if index else b"\n") + json_line(row).rstrip(b"\n"))

@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
-from bigbird_ckpt.config.model import ModelConfig
+from bigbird_ckpt.config.model import BigBirdConfig
 from bigbird_ckpt.files.hub import ModelFiles, read_json
 from bigbird_ckpt.functional.search_rules import SearchRules
-from bigbird_ckpt.pretrained.huggingface.family import Json
+from bigbird_ckpt.models.family import Json
 
 GENERATION_FILE = "generation_config.json"
 
@@ -49,27 +49,28 @@ def read_generation(files: ModelFiles, config: Json, params: Json) -> dict[str, 
             if len(ids) > 1:
                 _log.warning("%s has %s=%r, of which only the first is followed.", files, key, ids)
             theirs[key] = ids[0]
-    found = {ours: theirs.get(key, default) for ours, (key, default) in _KEYS.items()}
-    found["early_stopping"] = str(found["early_stopping"]).lower()
-    found["search_rules"] = "huggingface"
-    found["start_id"] = theirs.get("decoder_start_token_id", params["start_id"])
-    found["end_id"] = theirs.get("eos_token_id", params["end_id"])
+    search = {ours: theirs.get(key, default) for ours, (key, default) in _KEYS.items()}
+    search["early_stopping"] = str(search["early_stopping"]).lower()
+    search["search_rules"] = "huggingface"
+    search["start_id"] = theirs.get("decoder_start_token_id", params["start_id"])
+    search["end_id"] = theirs.get("eos_token_id", params["end_id"])
     try:
         # Their lengths count the start id. Our least counts the end id, so it comes to the same.
         if "min_new_tokens" in theirs:
-            found["min_decoder_length"] = theirs["min_new_tokens"] + 1
+            search["min_decoder_length"] = theirs["min_new_tokens"] + 1
         if "max_new_tokens" in theirs or "max_length" in theirs:
             most = theirs.get("max_new_tokens") or theirs["max_length"] - 1
-            found["max_decoder_length"] = min(most, params["max_position_embeddings"])
-        ModelConfig.from_params({**params, **found})
-        SearchRules.from_params({**params, **found})
+            search["max_decoder_length"] = min(most, params["max_position_embeddings"])
+        BigBirdConfig.from_params({**params, **search})
+        SearchRules.from_params({**params, **search})
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"The generation settings of {files} are not valid: {error}") from error
-    return found
+    return search
 
 
-def generation_config(config: ModelConfig, rules: SearchRules) -> dict[str, Any]:
+def generation_config(params: Json) -> dict[str, Any]:
     """Returns the `generation_config.json` with which `transformers` searches as a model does."""
+    config, rules = BigBirdConfig.from_params(params), SearchRules.from_params(params)
     if rules.beam_size > 1 and rules.search_rules != "huggingface":
         _log.warning(
             "The beam search of transformers weighs lengths in another way, so its summaries can "

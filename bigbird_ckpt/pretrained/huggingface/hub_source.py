@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bigbird_ckpt.config.model import ModelConfig
+from bigbird_ckpt.config.architecture_table import model_config
+from bigbird_ckpt.config.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL, PoolingSettings
 from bigbird_ckpt.files.hub import ModelFiles, read_json
-from bigbird_ckpt.pretrained.huggingface.families import family_of
-from bigbird_ckpt.pretrained.huggingface.family import (
+from bigbird_ckpt.models.architecture import family_of
+from bigbird_ckpt.models.family import (
     ANSWERER,
     CLASSIFIER,
     GENERATOR,
@@ -17,22 +18,23 @@ from bigbird_ckpt.pretrained.huggingface.family import (
     NO_HEAD,
     PRETRAINING,
     TAGGER,
-    WORDS,
+    Family,
+    Json,
     Names,
-    oriented,
-    scope_of,
     scoped,
 )
 from bigbird_ckpt.pretrained.huggingface.hub_generation import read_generation
-from bigbird_ckpt.pretrained.huggingface.hub_tensors import StoredTensors
-from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import read_tokenizer
+from bigbird_ckpt.pretrained.huggingface.hub_tensors import StoredTensors, list_tensors
+from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import OPTIONS_FILE, read_tokenizer
+from bigbird_ckpt.pretrained.huggingface.peft_adapters import Adapter
 from bigbird_ckpt.pretrained.weight_source import Shapes, WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
+MARK = "bigbird_ckpt.json"  # the file by which our own exports are known
 # The path of the last layer of each head that a task trains.
 OUTPUT_LAYERS = {CLASSIFIER: "classifier", TAGGER: "tagger", ANSWERER: "qa_outputs"}
 
-_PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
+_PROBLEM_TYPES = (SINGLE_LABEL, MULTI_LABEL, REGRESSION)
 _BUFFERS = (".position_ids", ".token_type_ids")  # which older files hold beside the weights
 
 
@@ -43,25 +45,70 @@ def open_hub_model(files: ModelFiles) -> WeightSource:
 
 def hub_vocabulary(files: ModelFiles) -> bytes | None:
     """Returns a model's tokenizer as `Vocabulary` takes it, without fetching the weights."""
-    config = read_json(files.get("config.json"))
+    base, _, config = _base_and_config(files)
     family, stated = family_of(config, str(files)), str(config.get("architectures"))
     head = next((head for head in OUTPUT_LAYERS if head in stated), NO_HEAD)
-    return read_tokenizer(files, family, family.to_params(config, str(files)), head)
+    return _tokenizer(files, base, family, family.to_params(config, str(files)), head)
+
+
+def _base_and_config(files: ModelFiles) -> tuple[ModelFiles, Adapter | None, dict[str, Any]]:
+    """Returns the files with the weights, any adapter of those, and the config of both together."""
+    if (adapter := Adapter.find(files)) is None:
+        return files, None, read_json(files.get("config.json"))
+    config = read_json(files.find("config.json") or adapter.base.get("config.json"))
+    if adapter.head and adapter.head not in str(config.get("architectures")):
+        config["architectures"] = [adapter.head]
+        if not files.find("config.json") or adapter.base is files:
+            config |= {"id2label": None, "problem_type": None}  # which were another head's
+    return adapter.base, adapter, config
+
+
+def _tokenizer(
+    files: ModelFiles, base: ModelFiles, family: Family, params: Json, head: str
+) -> bytes | None:
+    """An adapter without a tokenizer uses that of its base."""
+    serialized = read_tokenizer(files, family, params, head)
+    if serialized is None and base is not files:
+        return read_tokenizer(base, family, params, head)
+    return serialized
+
+
+def _trained_length(files: ModelFiles, positions: int) -> int | None:
+    """Returns the length at which one of our exports was trained; None for any other model."""
+    if (mark := files.find(MARK)) is None:
+        return None
+    length = read_json(mark).get("max_encoder_length")
+    if length is None and (options := files.find(OPTIONS_FILE)):  # only there in older exports
+        length = read_json(options).get("model_max_length")
+    return min(length, positions) if isinstance(length, int) else None
+
+
+def _window_params(files: ModelFiles) -> dict[str, Any]:
+    """Returns how a classifier that we exported reads long documents. Older exports cut them."""
+    if (mark := files.find(MARK)) is None:
+        return {}
+    rules = read_json(mark).get("windows", {"cut_documents": True})
+    if rules.get("window_pooling") == "mean" and not rules.get("reads_pairs"):
+        del rules["window_pooling"]  # which is the default, and says nothing about pairs
+    return {name: rules[name] for name in PoolingSettings.declared() if rules.get(name) is not None}
 
 
 class _HubModel:
     """The files of one model, matched with the paths of our weights."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self._origin, self._json = str(files), read_json(files.get("config.json"))
+        self._origin = str(files)
+        base, adapter, self._json = _base_and_config(files)
         self._family = family = family_of(self._json, self._origin)
         params = family.to_params(self._json, self._origin)
-        self._config, self._tensors = ModelConfig.from_params(params), StoredTensors(files)
+        self._config, tensors = model_config(params), list_tensors(base)
+        tensors = adapter.merged(tensors, family.prefix) if adapter else tensors
+        self._tensors = StoredTensors(tensors, self._origin)
         self._has_prefix = any(name.startswith(family.prefix) for name in self._tensors.shapes)
         self._body, self._zeros = self._find_body()
         self._head, self._head_names = self._find_head()
         if self._head == CLASSIFIER:
-            params |= self._classifier_params()
+            params |= self._classifier_params() | _window_params(base)
         elif self._head == TAGGER:
             labels = self._labels()
             numbered = [f"LABEL_{index}" for index in range(labels["num_labels"])]
@@ -69,8 +116,8 @@ class _HubModel:
         elif self._head == ANSWERER:
             params["qa_feed_forward"] = any("qa_classifier/" in x for x in self._head_names)
         if family.has_decoder:
-            params |= read_generation(files, self._json, params)
-        if (serialized := read_tokenizer(files, family, params, self._head)) is not None:
+            params |= read_generation(base, self._json, params)
+        if (serialized := _tokenizer(files, base, family, params, self._head)) is not None:
             params["pad_id"] = Vocabulary(serialized, f"The tokenizer of {files}").special("pad")
         self.source = WeightSource(
             self._origin,
@@ -79,6 +126,7 @@ class _HubModel:
             serialized,
             params,
             self._adapted,
+            _trained_length(base, params["max_position_embeddings"]),
         )
 
     def _disagree(self, problem: str) -> NoReturn:
@@ -86,50 +134,44 @@ class _HubModel:
 
     def _word_tables(self) -> list[str]:
         """Returns the names under which the file holds what should be one table of words."""
-        names = (self._family.body_names(self._config)[WORDS], *self._family.tied_words)
-        spellings = [start + name for name in names for start in (self._family.prefix, "")]
+        family = self._family
+        names = (family.body_names(self._config)[family.word_table], *family.tied_words)
+        spellings = [start + name for name in names for start in (family.prefix, "")]
         return [name for name in spellings if name in self._tensors.shapes]
 
     def _find_body(self) -> tuple[Names, list[str]]:
         """Returns the tensor of each weight that has one, and the paths of those that are zero."""
         stored, prefix = self._tensors.shapes, self._family.prefix * self._has_prefix
-        own = self._family.body_names(self._config)
+        body = self._family.body_names(self._config)
         absent = self._family.absent_biases(self._json)
-        zeros = [path for path in own if path.endswith(absent)]
-        wanted = {path: prefix + name for path, name in own.items() if path not in zeros}
-        wanted[WORDS] = next(iter(self._word_tables()), wanted[WORDS])
-        found = {path: name for path, name in wanted.items() if name in stored}
-        if lost := [n for p, n in wanted.items() if p not in found and "pooler/" not in p]:
+        zeros = [path for path in body if path.endswith(absent)]
+        wanted = {path: prefix + name for path, name in body.items() if path not in zeros}
+        if tables := self._word_tables():
+            wanted[self._family.word_table] = tables[0]
+        present = {path: name for path, name in wanted.items() if name in stored}
+        if lost := [name for path, name in wanted.items() if path not in present]:
             self._disagree(
                 f"lacks {len(lost)} of the tensors that its config.json calls for, such as "
                 f"{lost[0]}"
             )
-        roots = tuple({f"{prefix}{name.partition('.')[0]}." for name in own.values()})
-        known = {*found.values(), *self._word_tables()}
+        pooler = self._family.pooler_names(self._config, prefix)
+        present |= {path: name for path, name in pooler.items() if name in stored}
+        roots = tuple({f"{prefix}{name.partition('.')[0]}." for name in body.values()})
+        known = {*present.values(), *self._word_tables()}
         inside = [n for n in stored if n.startswith(roots) and not n.endswith(_BUFFERS)]
         if surplus := [name for name in inside if name not in known]:
             self._disagree(
                 f"has {len(surplus)} tensors for which its config.json has no place, such as "
                 f"{surplus[0]}"
             )
-        for path, name in found.items():
-            self._check_shape(name, self._stated_shape(path))
-        return found, zeros
-
-    def _stated_shape(self, path: str) -> tuple[int, ...]:
-        """Returns the shape that the config gives a tensor of the body, in their layout."""
-        config, width = self._config, self._config.hidden_size
-        positions = config.max_position_embeddings + self._family.position_offset(config.pad_id)
-        rows = {
-            WORDS: config.vocab_size,
-            "embeddings/token_type_embeddings": config.type_vocab_size,
-        }
-        if path.startswith("embeddings/"):
-            return rows.get(path, positions), width
-        outputs = config.intermediate_size if "/intermediate/dense/" in path else width
-        contracts = "/output/dense/" in path and "/attention/" not in path
-        inputs = config.intermediate_size if contracts else width
-        return (outputs, inputs) if path.endswith("/kernel") else (outputs,)
+        for path, name in present.items():
+            if stated := self._family.stated_shape(self._config, path):
+                self._check_shape(name, stated)
+        # A generator's file may leave out the bias of the logits, which is never trained.
+        has_other_head = any(head in str(self._json.get("architectures")) for head in OUTPUT_LAYERS)
+        generator = self._family.head_names(self._config).get(GENERATOR, {})
+        zeros += [path for path, n in generator.items() if n not in stored and not has_other_head]
+        return present, zeros
 
     def _check_shape(self, name: str, stated: tuple[int, ...]) -> None:
         if (shape := self._tensors.shapes[name]) != stated:
@@ -155,16 +197,15 @@ class _HubModel:
         return {"num_labels": count, "label_names": names if is_named else None}
 
     def _classifier_params(self) -> dict[str, Any]:
-        found, stated = self._labels(), self._json.get("problem_type")
+        labels, stated = self._labels(), self._json.get("problem_type")
         if stated not in (None, *_PROBLEM_TYPES):
             raise ValueError(
                 f"{self._origin} has the problem_type {stated!r}; use a model with one of "
                 f"{', '.join(_PROBLEM_TYPES)}."
             )
-        single, multi, regression = _PROBLEM_TYPES
-        is_score = found["num_labels"] == 1 and stated != multi
-        return found | {
-            "problem_type": regression if is_score else stated or single,
+        is_score = labels["num_labels"] == 1 and stated != MULTI_LABEL
+        return labels | {
+            "problem_type": REGRESSION if is_score else stated or SINGLE_LABEL,
             "pooler_act": self._family.pooler_activation(self._config, CLASSIFIER),
         }
 
@@ -187,9 +228,9 @@ class _HubModel:
             if spelling in stored
         }
 
-    def _adapted(self, shapes: Shapes) -> WeightSource:
+    def _adapted(self, scope: str, shapes: Shapes) -> WeightSource:
         """Returns the source under the paths of a model whose weights have these shapes."""
-        scope, names = scope_of(shapes), dict(self._body)
+        names = dict(self._body)
         if self._family.has_decoder or "cls/predictions/output_bias" in shapes:
             names |= self._language_heads()
         last = f"{OUTPUT_LAYERS.get(self._head)}/"
@@ -218,9 +259,4 @@ class _HubModel:
     def _read(self, path: str, name: str | None, shape: tuple[int, ...]) -> np.ndarray:
         if name is None:
             return np.zeros(shape, np.float32)
-        value = oriented(path, self._tensors.read(name))
-        if path.endswith("position_embeddings"):
-            # Repeating the table keeps what it has learned about neighbours (Beltagy et al., 2020).
-            used = value[self._family.position_offset(self._config.pad_id) :]
-            return np.resize(used, (shape[0], *value.shape[1:]))
-        return value
+        return self._family.loaded(self._config, path, self._tensors.read(name), shape)

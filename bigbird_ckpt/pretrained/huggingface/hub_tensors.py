@@ -26,11 +26,11 @@ class StoredTensors:
         shapes: Each tensor's shape, with `gamma` and `beta` under today's `weight` and `bias`.
     """
 
-    def __init__(self, files: ModelFiles) -> None:
-        self._origin = str(files)
+    def __init__(self, tensors: Mapping[str, StoredTensor], origin: str) -> None:
+        self._origin = origin
         self._tensors = {
             re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name)): tensor
-            for name, tensor in _list_tensors(files).items()
+            for name, tensor in tensors.items()
         }
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
@@ -50,8 +50,11 @@ class StoredTensors:
         return len(apart) < 2 or len(set(sums)) == 1
 
 
-def _list_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
-    for name, list_file in ((WEIGHTS_FILE, _list_safetensors), (TORCH_FILE, list_torch_tensors)):
+def list_tensors(
+    files: ModelFiles, names: tuple[str, str] = (WEIGHTS_FILE, TORCH_FILE)
+) -> dict[str, StoredTensor]:
+    """Returns a model's tensors, unread. `names` are those of its safetensors and PyTorch files."""
+    for name, list_file in zip(names, (_list_safetensors, list_torch_tensors), strict=True):
         if whole := files.find(name):
             return list_file(whole)
         if index := files.find(f"{name}.index.json"):
@@ -63,8 +66,7 @@ def _list_tensors(files: ModelFiles) -> dict[str, StoredTensor]:
                 )
             return {k: x for shard in shards for k, x in list_file(files.get(shard)).items()}
     raise ValueError(
-        f"{files} has no {WEIGHTS_FILE} or {TORCH_FILE} that can be had; copy or download all of "
-        "the model's files."
+        f"{files} has no {names[0]} or {names[1]}; copy or download all of the model's files."
     )
 
 

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
+from bigbird_ckpt.config.run import DataSettings
+from bigbird_ckpt.config.tasks import SummarizationSettings
 from bigbird_ckpt.files.hub import ModelFiles, read_json
 from bigbird_ckpt.files.writing import write_json
-from bigbird_ckpt.pretrained.huggingface.family import (
+from bigbird_ckpt.models.family import (
     BERT_TEMPLATES,
     ROBERTA_TEMPLATES,
     Family,
@@ -49,11 +51,11 @@ def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -
     """
     options = _read_options(files)
     their_class = str(options.get("tokenizer_class") or "")
-    kind, whole = (
+    class_name, whole = (
         their_class.removesuffix("Fast").removesuffix("Tokenizer"),
         files.find(TOKENIZER_FILE),
     )
-    if not whole and kind and kind not in family.tokenizer_classes:
+    if not whole and class_name and class_name not in family.tokenizer_classes:
         _log.warning("%s has a %s without a tokenizer.json, which is left out.", files, their_class)
         return None
     if options.get("truncation_side") == "left":
@@ -66,26 +68,26 @@ def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -
     roles = _named_tokens(options, [*_WORDPIECE_TOKENS, *["end"] * family.has_decoder])
     try:
         if whole:
-            found = _Parts(tokenizers.Tokenizer.from_buffer(whole.read_bytes()), {}, None)
+            parts = _Parts(tokenizers.Tokenizer.from_buffer(whole.read_bytes()), {}, None)
         elif family.sentencepiece_file and (path := files.find(family.sentencepiece_file)):
             model = sentencepiece_model(path.read_bytes())
             family.arrange_pieces(model, options)
             named = {**family.special_tokens, **roles}
             if not drops_types and _has_bigbirds_ids(model, path, named, options):
                 return path.read_bytes()
-            found = _Parts(_from_sentencepiece(model), family.special_tokens, family.templates)
+            parts = _Parts(_from_sentencepiece(model), family.special_tokens, family.templates)
         elif (lists := _from_word_lists(files, roles)) is not None:
-            found = lists
+            parts = lists
         else:
             return None
-        tokenizer, roles = found.tokenizer, {**found.special_tokens, **roles}
+        tokenizer, roles = parts.tokenizer, {**parts.special_tokens, **roles}
         _add_tokens(tokenizer, options)
-        if found.templates:
+        if parts.templates:
             tokenizer.add_special_tokens(list(roles.values()))
             special = [(piece, tokenizer.token_to_id(piece)) for piece in sorted({*roles.values()})]
-            single, pair = (template.format(**roles) for template in found.templates)
+            single, pair = (template.format(**roles) for template in parts.templates)
             tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
-        if kind not in _PLAIN_CLASSES:
+        if class_name not in _PLAIN_CLASSES:
             _apply_options(tokenizer, options)
         return _serialized(tokenizer, roles, params["vocab_size"], drops_types)
     except Exception as error:  # which is what the library raises
@@ -119,10 +121,10 @@ def _spelling(token: object) -> object:
 
 
 def _named_tokens(options: Json, roles: list[str]) -> dict[str, str]:
-    found = {
+    by_role = {
         role: _spelling(options.get(f"{_THEIR_ROLES.get(role, role)}_token")) for role in roles
     }
-    return {role: piece for role, piece in found.items() if isinstance(piece, str)}
+    return {role: piece for role, piece in by_role.items() if isinstance(piece, str)}
 
 
 def _has_bigbirds_ids(
@@ -178,8 +180,8 @@ def _apply_options(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
         for option in _BERT_OPTIONS.keys() & options.keys():
             setattr(tokenizer.normalizer, _BERT_OPTIONS[option], options[option])
     if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
-        own = tokenizer.pre_tokenizer.add_prefix_space
-        tokenizer.pre_tokenizer.add_prefix_space = bool(options.get("add_prefix_space", own))
+        adds_space = tokenizer.pre_tokenizer.add_prefix_space
+        tokenizer.pre_tokenizer.add_prefix_space = bool(options.get("add_prefix_space", adds_space))
     elif options.get("add_prefix_space") is False and "\u2581" in "".join(
         tokenizer.encode("a").tokens
     ):
@@ -214,7 +216,7 @@ def _processor(
         texts = [[-1 - index] for index in range(len(frame.text_types))]
         words = {-1: "$A", -2: "$B"}
         pairs = zip(*frame.around(*texts), strict=True)
-        return [f"{words.get(i) or tokenizer.id_to_token(i)}:{kind}" for i, kind in pairs]
+        return [f"{words.get(i) or tokenizer.id_to_token(i)}:{type_id}" for i, type_id in pairs]
 
     ids = {i for frame in (single, pair or single) for part in frame.ids for i in part}
     special = [(tokenizer.id_to_token(i), i) for i in sorted(ids)]
@@ -239,15 +241,15 @@ def write_tokenizer(
             _from_sentencepiece(sentencepiece_model(vocabulary.for_export())).to_str().encode()
         )
     tokenizer = HubTokenizer(serialized, "The vocabulary").for_transformers()
-    is_plain = has_decoder and params.get("text_rules", "upstream") == "upstream"
-    steps = []
-    if newline := params.get("substitute_newline"):
+    is_plain = has_decoder and SummarizationSettings.from_params(params).text_rules == "upstream"
+    reading, steps = DataSettings.from_params(params), []
+    if newline := reading.substitute_newline:
         steps.append(normalizers.Replace("\n", newline))
     if is_plain:
         steps.append(normalizers.Replace(tokenizers.Regex(SPACE_BEFORE_MARKUP), ""))
     if steps:
-        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-        tokenizer.normalizer = normalizers.Sequence([*steps, *own])
+        existing = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([*steps, *existing])
     if has_decoder:
         frame = Frame.of_text() if is_plain else vocabulary.summary_frame
         tokenizer.post_processor = _processor(tokenizer, frame)
@@ -259,7 +261,7 @@ def write_tokenizer(
     options = {
         **{f"{_THEIR_ROLES.get(role, role)}_token": piece for role, piece in pieces.items()},
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": params["max_encoder_length"],
+        "model_max_length": reading.max_encoder_length,
         "model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
         "split_special_tokens": True,
     }

@@ -110,9 +110,9 @@ class _RecordUnpickler(pickle.Unpickler):
         raise _ForeignName(f"{module}.{name}")
 
     def persistent_load(self, record: Any) -> _Storage:
-        tag, kind, key, _, length, *view = record
-        storage = _Storage(key, kind, length)
-        if tag != "storage" or kind not in _DTYPES or any(view) or not _are_counts(length):
+        tag, storage_type, key, _, length, *view = record
+        storage = _Storage(key, storage_type, length)
+        if tag != "storage" or storage_type not in _DTYPES or any(view) or not _are_counts(length):
             raise ValueError("it has a record that describes no storage")
         if self.storages.setdefault(key, storage) != storage:
             raise ValueError(f"storage {key} has two sizes")

@@ -18,6 +18,11 @@ _ELEMENTWISE = """
     Round Rsqrt SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square SquaredDifference
     StopGradient Sub Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy XlaOptimizationBarrier
 """
+_BY_EXAMPLE = """
+    AvgPool AvgPool3D Conv3D DepthToSpace ExtractImagePatches MaxPool MaxPool3D ResizeBilinear
+    ResizeNearestNeighbor SpaceToDepth
+"""
+CROSS_ENTROPIES = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
 REDUCTIONS = ("All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum")
 
 
@@ -36,8 +41,13 @@ class Axes:
 
 def axes_of(node: Node, rank: int) -> Axes:
     """Describes an op whose results have this rank."""
-    found = _RULES[node.type](node, rank) if node.type in _RULES else None
-    return found or Axes([{} for _ in range(rank)], range(rank))
+    by_rule = _RULES[node.type](node, rank) if node.type in _RULES else None
+    return by_rule or Axes([{} for _ in range(rank)], range(rank))
+
+
+def is_described(node: Node) -> bool:
+    """Tells whether an op is known here, and so known to give the same with and without XLA."""
+    return node.type in _RULES or node.type in ("Const", "Entries", "Range", "Reshaped")
 
 
 def _rank(node: Node, number: int = 0) -> int:
@@ -72,7 +82,9 @@ def _select(node: Node, rank: int) -> Axes | None:
 
 def _contraction(node: Node, rank: int) -> Axes:
     *inputs, result = node.labels
-    return Axes([{i: own.index(a) for i, own in enumerate(inputs) if a in own} for a in result])
+    return Axes(
+        [{i: labels.index(a) for i, labels in enumerate(inputs) if a in labels} for a in result]
+    )
 
 
 def _reduction(node: Node, rank: int) -> Axes | None:
@@ -173,7 +185,10 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(["Cumsum", "Cumprod", "ReverseV2", "Roll"], _along_named_axes),
     **dict.fromkeys(["Pad", "PadV2", "MirrorPad"], _pad),
     **dict.fromkeys(["Conv2D", "DepthwiseConv2dNative"], _convolution),
+    **dict.fromkeys([*CROSS_ENTROPIES, "InTopKV2"], lambda node, rank: _aligned(rank, [0, 1])),
+    **dict.fromkeys(_BY_EXAMPLE.split(), lambda node, rank: _aligned(rank, [0], range(1, rank))),
     "BiasAdd": _bias_add,
+    "Bitcast": lambda node, rank: _aligned(rank, [0]) if rank == _rank(node) else None,
     "ConcatV2": _resizing(-1, lambda node: range(len(node.inputs) - 1)),
     "GatherV2": _gather,
     "MatrixBandPart": lambda node, rank: _aligned(rank, [0]),
@@ -192,4 +207,5 @@ _RULES: dict[str, _Rule] = {
     "Contraction": _contraction,
     "Counting": lambda node, rank: _aligned(rank, []),
     "Mask": lambda node, rank: _aligned(rank, []),
+    "Redirected": _broadcast,
 }

@@ -112,12 +112,24 @@ class Computation:
     Attributes:
         nodes: The ops that the outputs need, in order.
         sources: For each symbol, the tensor and the axis whose size it stands for.
+        assumed: The tensors and axes whose sizes were unknown, and were taken to equal another.
     """
 
     nodes: list[Node]
     inputs: list[Value]
     outputs: list[Value]
     sources: dict[int, tuple[Value, int]]
+    assumed: list[tuple[Value, int]]
+
+    @property
+    def wide_outputs(self) -> list[Value]:
+        """The outputs that have more entries for each position than any input, as logits do."""
+        floats = [
+            x for x in (*self.inputs, *self.outputs) if x.is_activation and x.dtype.is_floating
+        ]
+        widths = {x: x.shape[-1].known or 0 for x in floats if x.shape}
+        widest = max((widths.get(x, 0) for x in self.inputs), default=0)
+        return [y for y in self.outputs if widths.get(y, 0) > widest]
 
     def size_sources(self, values: Iterable[Value]) -> list[Value]:
         """Lists the tensors from whose shapes the sizes of these values are read."""

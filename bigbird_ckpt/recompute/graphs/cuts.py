@@ -1,4 +1,4 @@
-"""Following a tile backwards from a result, to the parts of earlier tensors that it needs."""
+"""Following a tile backwards from a result, to the pieces of earlier tensors that it needs."""
 
 import dataclasses
 import heapq
@@ -35,7 +35,7 @@ class Cut(NamedTuple):
 Cuts = frozenset[Cut]
 
 
-class Part(NamedTuple):
+class Piece(NamedTuple):
     """What a tile holds of a tensor: all of it, apart from its cuts."""
 
     value: Value
@@ -63,16 +63,16 @@ class Part(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An op that a tile runs, with the cuts of its results and the parts that it reads."""
+    """An op that a tile runs, with the cuts of its results and the pieces that it reads."""
 
     node: Node
     cuts: Cuts
-    inputs: list[Part]
+    inputs: list[Piece]
 
 
 @dataclasses.dataclass
 class Blocked(Exception):
-    """An op cannot be computed for a part of a dimension.
+    """An op cannot be computed for a piece of a dimension.
 
     Attributes:
         inner: If the dimension spans two axes of the op's input, the size of its inner factor.
@@ -83,10 +83,10 @@ class Blocked(Exception):
     inner: Size | None = None
 
 
-def _through_reshape(part: Part, cut: Cut) -> Cut:
-    node, stride, size = part.value.node, part.stride(cut), cut.dimension.size
+def _through_reshape(piece: Piece, cut: Cut) -> Cut:
+    node, stride, size = piece.value.node, piece.stride(cut), cut.dimension.size
     shape = node.inputs[0].shape
-    if product(shape) == product(part.value.shape):
+    if product(shape) == product(piece.value.shape):
         for axis in range(len(shape)):
             step = stride.divided_by(product(shape[axis + 1 :]))
             if step and (room := shape[axis].divided_by(step)) and room != ONE:
@@ -97,18 +97,22 @@ def _through_reshape(part: Part, cut: Cut) -> Cut:
     raise Blocked(node, cut.dimension)
 
 
-def inputs_of(part: Part) -> list[Part]:
-    """Returns the parts of its inputs from which an op computes this part, or raises `Blocked`."""
-    node = part.value.node
+def inputs_of(piece: Piece) -> list[Piece]:
+    """Returns the pieces of its inputs that an op needs for this piece, or raises `Blocked`."""
+    node = piece.value.node
     if node.type == "Reshaped":
-        return [Part(node.inputs[0], frozenset(_through_reshape(part, cut) for cut in part.cuts))]
+        return [
+            Piece(node.inputs[0], frozenset(_through_reshape(piece, cut) for cut in piece.cuts))
+        ]
     cuts: list[set[Cut]] = [set() for _ in node.inputs]
-    for cut in part.cuts:
+    for cut in piece.cuts:
         if (link := node.links[cut.axis]) is None:
             raise Blocked(node, cut.dimension)
         for number, axis in link.items():
             cuts[number].add(cut._replace(axis=axis))
-    return [Part(x, frozenset(own)) for x, own in zip(node.inputs, cuts, strict=True)]
+    return [
+        Piece(x, frozenset(input_cuts)) for x, input_cuts in zip(node.inputs, cuts, strict=True)
+    ]
 
 
 @dataclasses.dataclass
@@ -119,49 +123,49 @@ class Loop:
         dimensions: The directions in which it moves, the outermost first.
         results: The tensors that it fills, each of which is cut along all dimensions.
         steps: The ops of one tile, in order.
-        reads: The parts that a tile takes from tensors which exist whole.
+        reads: The pieces that a tile takes from tensors which exist whole.
     """
 
     dimensions: list[Dimension]
-    results: list[Part]
+    results: list[Piece]
     steps: list[Step]
-    reads: list[Part]
+    reads: list[Piece]
 
 
-# expand(part, the op that reads it) gives the inputs of a part, or None to read the part.
-Expand = Callable[[Part, Node | None], list[Part] | None]
+# expand(piece, the op that reads it) gives the inputs of a piece, or None to read the piece.
+Expand = Callable[[Piece, Node | None], list[Piece] | None]
 
 
-def follow(dimensions: Sequence[Dimension], results: Sequence[Part], expand: Expand) -> Loop:
+def follow(dimensions: Sequence[Dimension], results: Sequence[Piece], expand: Expand) -> Loop:
     """Returns the loop for these results, reaching back as far as `expand` goes."""
     order = itertools.count()
-    pending: list[tuple[float, int, Part, Node | None]] = []
+    pending: list[tuple[float, int, Piece, Node | None]] = []
     steps: dict[tuple[Node, Cuts], Step] = {}
-    reads: dict[Part, None] = {}
+    reads: dict[Piece, None] = {}
 
-    def want(parts: Sequence[Part], reader: Node | None) -> None:
-        for part in parts:
-            heapq.heappush(pending, (-part.value.node.index, next(order), part, reader))
+    def want(pieces: Sequence[Piece], reader: Node | None) -> None:
+        for piece in pieces:
+            heapq.heappush(pending, (-piece.value.node.index, next(order), piece, reader))
 
     want(results, None)
     while pending:
-        *_, part, reader = heapq.heappop(pending)
-        node = part.value.node
-        if (node, part.cuts) in steps or part in reads:
+        *_, piece, reader = heapq.heappop(pending)
+        node = piece.value.node
+        if (node, piece.cuts) in steps or piece in reads:
             continue
-        is_inline = node.is_constant and not part.cuts
-        if (inputs := inputs_of(part) if is_inline else expand(part, reader)) is None:
-            reads[part] = None
+        is_inline = node.is_constant and not piece.cuts
+        if (inputs := inputs_of(piece) if is_inline else expand(piece, reader)) is None:
+            reads[piece] = None
         else:
-            steps[node, part.cuts] = Step(node, part.cuts, inputs)
+            steps[node, piece.cuts] = Step(node, piece.cuts, inputs)
             want(inputs, node)
     return Loop(list(dimensions), list(results), list(steps.values())[::-1], list(reads))
 
 
-def part_of(value: Value, axes: Mapping[Dimension, int]) -> Part:
+def cut_along(value: Value, axes: Mapping[Dimension, int]) -> Piece:
     """Cuts a tensor along these axes. Dimensions that share an axis come outermost first."""
     steps, cuts = dict.fromkeys(axes.values(), ONE), []
     for dimension, axis in reversed(list(axes.items())):
         cuts.append(Cut(dimension, axis, steps[axis]))
         steps[axis] *= dimension.size
-    return Part(value, frozenset(cuts))
+    return Piece(value, frozenset(cuts))

@@ -73,6 +73,9 @@ def _evaluate(node: Node, result: tf.Tensor) -> object:
             return product(given[0].flat)
         case "Mul":
             return given[0] * given[1]
+        case "Slice":
+            begin, size = (_number(x[0]) for x in given[1:])
+            return given[0][begin : None if size < 0 else begin + size]
         case "Range":
             return [Size(entry) for entry in range(*(_number(x.item()) for x in given))]
         case "StridedSlice" if len(given[1]) == 1 and not (
@@ -83,6 +86,6 @@ def _evaluate(node: Node, result: tf.Tensor) -> object:
                 return given[0][begin]
             first = None if node.attrs["begin_mask"].i else begin
             return given[0][first : None if node.attrs["end_mask"].i else end : stride]
-        case kind if kind in ("FloorDiv", *_ON_NUMBERS):
-            return [_combined(kind, a, b) for a, b in np.broadcast(*given)]  # type: ignore[arg-type]
+        case op_type if op_type in ("FloorDiv", *_ON_NUMBERS):
+            return [_combined(op_type, a, b) for a, b in np.broadcast(*given)]  # type: ignore[arg-type]
     raise _Unknown

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.axes import REDUCTIONS, axes_of
+from bigbird_ckpt.recompute.graphs.axes import CROSS_ENTROPIES, REDUCTIONS, axes_of, is_described
 from bigbird_ckpt.recompute.graphs.computation import (
     ONE,
     Computation,
@@ -18,12 +18,23 @@ from bigbird_ckpt.recompute.graphs.computation import (
 )
 from bigbird_ckpt.recompute.graphs.entries import SMALL, entries_of
 from bigbird_ckpt.recompute.graphs.simplifying import simplify
+from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
 
 _IDENTITIES = ("Identity", "IdentityN", "Snapshot", "EnsureShape")
 
 
 def _attributes(op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
     return {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
+
+
+def compared_shapes(op: tf.Operation) -> list[tf.Tensor]:
+    """If an op asserts that two shapes, or slices of shapes, are equal, returns those."""
+    for op_type in ("Assert", "All", "Equal"):
+        if op.type != op_type:
+            return []
+        op = op if op_type == "Equal" else op.inputs[0].op
+    makers = (x.op.inputs[0].op if x.op.type == "StridedSlice" else x.op for x in op.inputs)
+    return list(op.inputs) if all(maker.type in ("Shape", "Const") for maker in makers) else []
 
 
 def fingerprint(
@@ -61,13 +72,16 @@ def read_graph(
     for index, op in enumerate(graph.get_operations()):
         if op.outputs and op.outputs[0].name not in reader.values:
             reader.add_op(index, op)
+        elif shapes := compared_shapes(op):
+            reader.take_as_equal(op, *shapes)
     wanted = [reader.values[y.name] for y in outputs]
     reader.settle_sizes()
     needed = {y.node for y in [*wanted, *(value for value, _ in reader.sources.values())]}
     for node in reversed(reader.nodes):
         if node in needed:
             needed.update(x.node for x in node.inputs)
-    return Computation([n for n in reader.nodes if n in needed], given, wanted, reader.sources)
+    nodes = [node for node in reader.nodes if node in needed]
+    return Computation(nodes, given, wanted, reader.sources, reader.assumed)
 
 
 def _rank(tensor: tf.Tensor) -> int:
@@ -101,7 +115,9 @@ class _Reader:
         self.nodes: list[Node] = []
         self.values: dict[str, Value] = {}
         self.sources: dict[int, tuple[Value, int]] = {}
+        self.assumed: list[tuple[Value, int]] = []
         self._equal_to: dict[int, Size] = {}
+        self._sliced: set[int] = set()  # such as the length of x[:, :1], which may broadcast
 
     def _settled(self, size: Size) -> Size:
         if self._equal_to.keys().isdisjoint(size.symbols):
@@ -115,6 +131,19 @@ class _Reader:
         is_alone = later.factor == 1 and len(later.symbols) == 1
         if is_alone and earlier != ONE and later.symbols[0] not in earlier.symbols:
             self._equal_to[later.symbols[0]] = earlier
+
+    def take_as_equal(self, assertion: tf.Operation, first: tf.Tensor, second: tf.Tensor) -> None:
+        """Replaces an assertion that two shapes are equal by the check of a run."""
+        a, b = (self.values[x.name].entries for x in (first, second))
+        if a is not None and b is not None and a.shape == b.shape:
+            for pair in zip(a.flat, b.flat, strict=True):
+                self._unite(*pair)
+            if list(map(self._settled, a.flat)) == list(map(self._settled, b.flat)):
+                return
+        raise NotTileable(f"its op {assertion.name!r} checks sizes that are unknown while tracing")
+
+    def _may_broadcast(self, size: Size, linked: Sequence[Size]) -> bool:
+        return not self._sliced.isdisjoint(size.symbols) and bool({*linked} - {size, ONE})
 
     def _settle(self, value: Value) -> None:
         value.shape = tuple(map(self._settled, value.shape))
@@ -136,39 +165,50 @@ class _Reader:
 
     def add_op(self, index: int, op: tf.Operation) -> None:
         inputs = [self.values[x.name] for x in op.inputs]
-        if op.type in _IDENTITIES:
+        if op.type in _IDENTITIES and not is_redirection(op):
             self.values.update((y.name, x) for y, x in zip(op.outputs, inputs, strict=True))
             return
         for x in inputs:
             self._settle(x)
         node, rank = Node(index, op.type, op.name, inputs, _attributes(op)), _rank(op.outputs[0])
-        entries = [entries_of(node, y) for y in op.outputs]
+        if is_redirection(op):
+            node.type = "Redirected"
+        results = op.outputs[:1] if node.type in (*CROSS_ENTROPIES, "Redirected") else op.outputs
+        if any(y.consumers() for y in op.outputs[len(results) :]):
+            raise NotTileable(f"it uses the second result of its {node}")
+        entries = [entries_of(node, y) for y in results]
         if entries[0] is not None:
             node.type, node.inputs = "Entries", []
         sizes: list[Size | None] = list(simplify(node, op.outputs[0]) or [None] * rank)
         axes = axes_of(node, rank)
         for axis, link in enumerate(axes.links):
             static = op.outputs[0].shape[axis]
-            linked = [node.inputs[number].shape[own] for number, own in link.items()]
+            linked = [node.inputs[number].shape[input_axis] for number, input_axis in link.items()]
             if link and static is not None:
                 sizes[axis] = Size(static)
-            for size in (size for size in linked if size != ONE):
+            for size in (s for s in linked if s != ONE and not self._may_broadcast(s, linked)):
                 sizes[axis] = first = sizes[axis] or size
                 self._unite(first, size)
         node.links = [None if a in axes.mixed else link for a, link in enumerate(axes.links)]
-        for y, own in zip(op.outputs, entries, strict=True):
+        symbols = len(self.sources)
+        for y, known in zip(results, entries, strict=True):
             value = self.add_result(node, y, sizes if _rank(y) == rank else [None] * _rank(y))
-            value.entries, value.is_scores = own, _makes_scores(node)
+            value.entries, value.is_scores = known, _makes_scores(node)
             value.is_activation = any(x.is_activation for x in node.inputs)
-        counts = [y.shape.num_elements() for y in op.outputs]
+        if op.type in ("Slice", "StridedSlice") and all(x.integers() for x in inputs[1:]):
+            self._sliced.update(range(symbols, len(self.sources)))
+        counts = [y.shape.num_elements() for y in results]
         is_small = all(count is not None and count <= SMALL for count in counts)
-        node.is_constant = is_small and all(x.node.is_constant for x in node.inputs)
+        node.is_constant = (
+            is_small and is_described(node) and all(x.node.is_constant for x in node.inputs)
+        )
         self.nodes.append(node)
 
     def settle_sizes(self) -> None:
         """Applies all that was learned, and unlinks the axes whose sizes are not seen to agree."""
         for value in self.values.values():
             self._settle(value)
+        self.assumed = [at for s, at in self.sources.items() if s in self._equal_to]
         self.sources = {s: at for s, at in self.sources.items() if s not in self._equal_to}
         measured = {value.node for value, _ in self.sources.values()}
         for node in self.nodes:

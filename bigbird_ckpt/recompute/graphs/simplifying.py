@@ -6,6 +6,7 @@
 | Reshaped | Reshape, ExpandDims, Squeeze, and a Slice of everything |
 | Contraction | A matrix product or einsum, together with the transpositions around it |
 | Counting | The cumulative sum of a constant, from which Keras makes its causal masks |
+| Redirected | A result whose gradient goes to its surrogate, from `surrogates` |
 | Mask | Uniform random numbers that are compared with a rate, as in stock dropout |
 """
 
@@ -18,7 +19,8 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.computation import ONE, Node, Size, Value, product
 
 Shape = tuple[Size, ...]
-_MATRIX_PRODUCTS = {
+# The ops that multiply matrices, each with the attributes that transpose its two inputs.
+MATRIX_PRODUCTS = {
     "MatMul": ("transpose_a", "transpose_b"),
     "BatchMatMulV2": ("adj_x", "adj_y"),
     "BatchMatMulV3": ("adj_x", "adj_y"),
@@ -65,7 +67,7 @@ def simplify(node: Node, result: tf.Tensor) -> Shape | None:
         is_strict, is_inverted = _COMPARISONS[node.type]
         node.attrs = {"is_strict": is_strict, "is_inverted": is_inverted}
         node.type, node.inputs, shape = "Mask", [*draw.inputs[1:3], x[1]], draw.outputs[0].shape
-    elif result.dtype.is_floating:
+    elif result.dtype.is_floating or result.dtype == tf.int32:
         _as_contraction(node, result)
     return shape
 
@@ -74,10 +76,11 @@ def _sizes(value: Value) -> Shape | None:
     return None if value.entries is None else tuple(value.entries.flat)
 
 
-def _scalar(value: Value) -> float | None:
+def scalar_of(value: Value) -> float | None:
+    """Returns the value of a scalar constant, or None for any other tensor."""
     node = value.node
-    if node.type == "Sub" and _scalar(node.inputs[1]) == 0:
-        return _scalar(node.inputs[0])
+    if node.type == "Sub" and scalar_of(node.inputs[1]) == 0:
+        return scalar_of(node.inputs[0])
     is_scalar = node.type == "Const" and not value.shape
     return float(tf.make_ndarray(node.attrs["value"].tensor)) if is_scalar else None
 
@@ -85,7 +88,7 @@ def _scalar(value: Value) -> float | None:
 def _uniform_draw(value: Value) -> Node | None:
     """Returns the op behind a `tf.random.stateless_uniform` from 0 to 1 that Philox draws."""
     for op_type, neutral in (("AddV2", 0), ("Mul", 1)):
-        if value.node.type == op_type and _scalar(value.node.inputs[1]) == neutral:
+        if value.node.type == op_type and scalar_of(value.node.inputs[1]) == neutral:
             value = value.node.inputs[0]
     node = value.node
     is_philox = node.type == "StatelessRandomUniformV2" and node.inputs[3].integers() in _PHILOX
@@ -101,20 +104,20 @@ def _reshaped(node: Node, result: tf.Tensor) -> Shape | None:
         if len(unknown) != result.shape.as_list().count(None):
             return None
         asked = [unknown.pop(0) if size is None else None for size in result.shape]
-    shape = [own if n is None else Size(n) for n, own in zip(result.shape, asked, strict=True)]
-    found = [size for size in shape if size is not None and size.factor >= 0]
-    if len(found) == len(shape):
-        return tuple(found)
-    rest = product(source).divided_by(product(found))
-    if rest is None or len(found) + 1 < len(shape):
+    shape = [wish if n is None else Size(n) for n, wish in zip(result.shape, asked, strict=True)]
+    settled = [size for size in shape if size is not None and size.factor >= 0]
+    if len(settled) == len(shape):
+        return tuple(settled)
+    rest = product(source).divided_by(product(settled))
+    if rest is None or len(settled) + 1 < len(shape):
         return None
     return tuple(rest if size is None or size.factor < 0 else size for size in shape)
 
 
 def _labels(node: Node, rank: int) -> tuple[str, str, str] | None:
     """Names the axes of a product's inputs and result, as an einsum does."""
-    if node.type in _MATRIX_PRODUCTS:
-        left, right = (node.attrs[flag].b for flag in _MATRIX_PRODUCTS[node.type])
+    if node.type in MATRIX_PRODUCTS:
+        left, right = (node.attrs[flag].b for flag in MATRIX_PRODUCTS[node.type])
         terms = ["...ji" if left else "...ij", "...kj" if right else "...jk", "...ik"]
     elif node.type == "Einsum" and len(node.inputs) == 2:
         terms = node.attrs["equation"].s.decode().replace("->", ",").split(",")
@@ -123,8 +126,8 @@ def _labels(node: Node, rank: int) -> tuple[str, str, str] | None:
     spare = "".join(c for c in string.ascii_letters if c not in "".join(terms))[:rank]
     ranks = [*(len(x.shape) for x in node.inputs), rank]
     a, b, c = (
-        term.replace("...", spare[rank - (own - len(term) + 3) :])
-        for term, own in zip(terms, ranks, strict=True)
+        term.replace("...", spare[rank - (term_rank - len(term) + 3) :])
+        for term, term_rank in zip(terms, ranks, strict=True)
     )
     is_plain = len(set(a)) == len(a) and len(set(b)) == len(b) and set(a) ^ set(b) <= set(c)
     return (a, b, c) if is_plain else None
@@ -134,6 +137,11 @@ def _transposition(node: Node) -> list[int] | None:
     return node.inputs[1].integers() if node.type == "Transpose" else None
 
 
+def _holds_bytes(x: Value) -> bool:
+    """Tells whether a tensor has int8 values, whose products float32 computes as well."""
+    return bool(x.dtype == tf.int8 or (x.node.type == "Cast" and x.node.inputs[0].dtype == tf.int8))
+
+
 def _as_contraction(node: Node, result: tf.Tensor) -> None:
     """Transpositions become part of the product, so that a tile of scores needs none."""
     if (order := _transposition(node)) and (inner := node.inputs[0].node).type == "Contraction":
@@ -141,7 +149,8 @@ def _as_contraction(node: Node, result: tf.Tensor) -> None:
         node.type, node.inputs = "Contraction", list(inner.inputs)
         node.labels = a, b, "".join(c[axis] for axis in order)
     elif (labels := _labels(node, result.shape.rank)) and all(
-        x.dtype == result.dtype for x in node.inputs
+        x.dtype == result.dtype if result.dtype.is_floating else _holds_bytes(x)
+        for x in node.inputs
     ):
         terms = list(labels)
         for number in (0, 1):

@@ -22,11 +22,12 @@ from bigbird_ckpt.recompute.graphs.cuts import (
     Blocked,
     Dimension,
     Loop,
-    Part,
+    Piece,
+    cut_along,
     follow,
     inputs_of,
-    part_of,
 )
+from bigbird_ckpt.recompute.graphs.key_tiles import KeyTiles, divide_keys
 from bigbird_ckpt.recompute.graphs.reading import contracted_scores
 from bigbird_ckpt.recompute.graphs.simplifying import transpose_operand
 
@@ -39,7 +40,8 @@ class Stages:
 
     Attributes:
         loops: In order. One with no dimensions is a single op that runs whole.
-        attended: The results of attention, which the forward pass keeps for the backward pass.
+        attended: The results of attention.
+        key_tiles: For those whose mask may hide whole tiles of scores, the loop over these.
         notes: Sentences on the tensors that are held whole although they grow with the square of
             the length.
     """
@@ -47,14 +49,27 @@ class Stages:
     computation: Computation
     loops: list[Loop] = dataclasses.field(default_factory=list)
     attended: list[Value] = dataclasses.field(default_factory=list)
+    key_tiles: dict[Value, KeyTiles] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def kept(self) -> list[Value]:
+        """What the forward pass keeps: the results of attention, and a loop's single numbers.
+
+        Attention in a narrow window is left out. It takes little time to compute again.
+        """
+        results = (x for loop in self.loops if loop.dimensions for x in loop.results)
+        narrow = [y for y, tiles in self.key_tiles.items() if tiles.is_narrow]
+        costly = [y for y in self.attended if y not in narrow]
+        return list(dict.fromkeys(costly + [x.value for x in results if x.row_size == ONE]))
 
     def needs(self, loop: Loop) -> list[Value]:
         """Lists the tensors that a loop takes, for their entries or only for their shapes."""
-        values = [part.value for part in loop.reads]
+        by_keys = self.key_tiles.get(loop.results[0].value) if loop.results else None
+        values = [piece.value for piece in loop.reads + (by_keys.loop.reads if by_keys else [])]
         made = [y for step in loop.steps for y in step.node.outputs]
-        found = [*values, *self.computation.size_sources(values + made)]
-        return [x for x in dict.fromkeys(found) if x in values or x not in made]
+        with_sizes = [*values, *self.computation.size_sources(values + made)]
+        return [x for x in dict.fromkeys(with_sizes) if x in values or x not in made]
 
 
 def _mixes(node: Node) -> NotTileable:
@@ -71,28 +86,11 @@ def divide(computation: Computation) -> Stages:
     return divider.stages
 
 
-def divide_by_position(computation: Computation) -> Stages:
-    """Makes one loop over the first two axes of the first output, or raises `NotTileable`.
-
-    That succeeds only if each position's result follows from the inputs at that position. It is
-    decided from the ops alone, so the values of the weights play no part.
-    """
-    divider, y = _Divider(computation), computation.outputs[0]
-    axes = {Dimension(y.shape[a], True): a for a in (0, 1) if y.shape[a] != ONE}
-
-    def expand(part: Part, reader: Node | None) -> list[Part] | None:
-        node = part.value.node
-        if part.value.is_activation and part.dimensions != axes.keys():
-            raise NotTileable(f"at its {reader} the result depends on other positions")
-        try:
-            return None if node.type == "Input" or not part.cuts else inputs_of(part)
-        except Blocked:
-            if not part.value.is_activation:
-                return None
-            raise NotTileable(f"at its {node} the result may depend on other positions") from None
-
-    if axes and y.node.type != "Input":
-        divider.add(follow(list(axes), [part_of(y, axes)], expand))
+def around_loop(computation: Computation, loop: Loop | None) -> Stages:
+    """Returns the stages in which this loop runs, after and before all else that is needed."""
+    divider = _Divider(computation)
+    if loop is not None:
+        divider.add(loop)
     divider.provide(computation.outputs)
     return divider.stages
 
@@ -101,6 +99,7 @@ class _Divider:
     def __init__(self, computation: Computation) -> None:
         self.stages = Stages(computation)
         self._whole = set(computation.inputs)  # what the loops so far have made
+        self._token_sums: dict[tuple[Node, int], bool] = {}
         self._readers: dict[Value, set[Node]] = collections.defaultdict(set)
         for node in computation.nodes:
             for x in node.inputs:
@@ -112,9 +111,9 @@ class _Divider:
         self._append(loop)
 
     def _append(self, loop: Loop) -> None:
-        loop.results = [part for part in loop.results if part.value not in self._whole]
+        loop.results = [piece for piece in loop.results if piece.value not in self._whole]
         if loop.results:
-            self._whole.update(part.value for part in loop.results)
+            self._whole.update(piece.value for piece in loop.results)
             self.stages.loops.append(loop)
 
     def add_attention(self, node: Node, number: int) -> None:
@@ -127,31 +126,39 @@ class _Divider:
             for label in sorted(kept, key=lambda label: label not in values)
         }
         loop = self._scores_loop(y, axes)
-        for step in (step for step in loop.steps if step.node.type == "Contraction"):
-            for place, part in enumerate(step.inputs):
-                if part in loop.reads and part.value.is_activation and not part.has_positions:
-                    self._store_with_keys_last(step.node, place, part)
-        self.add(loop := self._scores_loop(y, axes))
+        if key_tiles := divide_keys(loop, number, self._by_query):
+            self.stages.key_tiles[y] = key_tiles
+        else:
+            for step in (step for step in loop.steps if step.node.type == "Contraction"):
+                for place, piece in enumerate(step.inputs):
+                    if (
+                        piece in loop.reads
+                        and piece.value.is_activation
+                        and not piece.has_positions
+                    ):
+                        self._store_with_keys_last(step.node, place, piece)
+            loop = self._scores_loop(y, axes)
+        self.add(loop)
         self.stages.attended.append(y)
         keys = product(
             size
             for label, size in zip(scores, node.inputs[number].shape, strict=True)
             if label not in kept
         )
-        returned = (Part(x, step.cuts) for step in loop.steps for x in step.node.outputs)
+        returned = (Piece(x, step.cuts) for step in loop.steps for x in step.node.outputs)
         held = [*loop.reads, *(x for x in returned if x.value in self.stages.computation.outputs)]
         operands = {x for s in loop.steps if s.node.type == "Contraction" for x in s.inputs}
-        for part in (x for x in held if x.has_positions and x.row_size.divided_by(keys)):
-            is_made = part.value.node.type not in ("Input", "Const") and part.value is not y
-            if is_made and part not in operands and not part.value.is_scores:
-                self._note(f"the result of its {part.value.node}", part.value)
+        for piece in (x for x in held if x.has_positions and x.row_size.divided_by(keys)):
+            is_made = piece.value.node.type not in ("Input", "Const") and piece.value is not y
+            if is_made and piece not in operands and not piece.value.is_scores:
+                self._note(f"the result of its {piece.value.node}", piece.value)
 
-    def _store_with_keys_last(self, node: Node, number: int, part: Part) -> None:
+    def _store_with_keys_last(self, node: Node, number: int, piece: Piece) -> None:
         """Has keys or values laid out head by head, with their longest axis last.
 
         A tile then reads one contiguous block, and its gradient needs no transposition.
         """
-        x, cut = part.value, {cut.axis for cut in part.cuts}
+        x, cut = piece.value, {cut.axis for cut in piece.cuts}
 
         def place(axis: int) -> tuple[int, ...]:
             size = x.shape[axis]
@@ -170,26 +177,26 @@ class _Divider:
         if is_large and note not in self.stages.notes:
             self.stages.notes.append(note)
 
+    def _by_query(self, piece: Piece, reader: Node | None) -> list[Piece] | None:
+        """Reaches back through the scores, and through the masks and biases that they meet."""
+        if reader is None or piece.value.is_scores:
+            inputs = inputs_of(piece)
+            if piece.value.node.type in ("Contraction", *REDUCTIONS):
+                for x in (x for x in inputs if x.value.is_scores):
+                    for dimension in piece.dimensions - x.dimensions:
+                        raise Blocked(piece.value.node, dimension)
+            return inputs
+        if piece.has_positions and reader.type != "Contraction" and self._is_made(piece):
+            with contextlib.suppress(Blocked):
+                return inputs_of(piece)
+        return None
+
     def _scores_loop(self, y: Value, axes: dict[Dimension, int]) -> Loop:
         """Gives up each dimension that an op on the scores mixes, as long as queries remain."""
-
-        def expand(part: Part, reader: Node | None) -> list[Part] | None:
-            if reader is None or part.value.is_scores:
-                inputs = inputs_of(part)
-                if part.value.node.type in ("Contraction", *REDUCTIONS):
-                    for x in (x for x in inputs if x.value.is_scores):
-                        for dimension in part.dimensions - x.dimensions:
-                            raise Blocked(part.value.node, dimension)
-                return inputs
-            if part.has_positions and reader.type != "Contraction" and self._is_made(part):
-                with contextlib.suppress(Blocked):
-                    return inputs_of(part)
-            return None
-
         axes = {dimension: axis for dimension, axis in axes.items() if dimension.size != ONE}
         while True:
             try:
-                return follow(list(axes), [part_of(y, axes)], expand)
+                return follow(list(axes), [cut_along(y, axes)], self._by_query)
             except Blocked as blocked:
                 old, inner = blocked.dimension, blocked.inner
                 mended: dict[Dimension, int] = {}
@@ -202,18 +209,19 @@ class _Divider:
                 if old.is_position and not any(dimension.is_position for dimension in axes):
                     raise _mixes(blocked.node) from None
 
-    def _is_made(self, part: Part) -> bool:
-        return part.value not in self._whole
+    def _is_made(self, piece: Piece) -> bool:
+        return piece.value not in self._whole
 
     def provide(self, values: Iterable[Value]) -> None:
         """Appends the loops that make these tensors whole, and all that those need."""
         pending, loops = dict.fromkeys(x for x in values if x not in self._whole), []
         while pending:
-            y = max(pending, key=lambda value: value.node.index)
+            # Totals go first, so that the losses and metrics behind them can share a loop.
+            y = max(pending, key=lambda x: (x.is_activation and len(x.shape) < 2, x.node.index))
             loop = self._loop_for(y, [x for x in pending if x is not y])
             loops.append(loop)
-            for part in loop.results:
-                pending.pop(part.value, None)
+            for piece in loop.results:
+                pending.pop(piece.value, None)
             pending |= dict.fromkeys(x for x in self.stages.needs(loop) if x not in self._whole)
         for loop in reversed(loops):
             self._append(loop)
@@ -228,57 +236,81 @@ class _Divider:
                 y, {Dimension(y.shape[a], a == rank - 2): a for a in range(rank - 1)}
             )
         if not (axes := self._token_axes(y)):
-            return follow([], [Part(x) for x in y.node.outputs], _one_op)
+            return follow([], [Piece(x) for x in y.node.outputs], _one_op)
         sizes = [y.shape[axis] for axis in axes]
         dimensions = [Dimension(s, i > 0 or len(sizes) == 1) for i, s in enumerate(sizes)]
-        results = [part_of(y, dict(zip(dimensions, axes, strict=True)))]
+        results = [cut_along(y, dict(zip(dimensions, axes, strict=True)))]
         for x in (x for x in others if not x.is_scores):
-            own = self._token_axes(x)
-            if [x.shape[axis] for axis in own] == sizes:
-                results.append(part_of(x, dict(zip(dimensions, own, strict=True))))
+            token_axes = self._token_axes(x)
+            if [x.shape[axis] for axis in token_axes] == sizes:
+                results.append(cut_along(x, dict(zip(dimensions, token_axes, strict=True))))
         loop = follow(dimensions, results, self._by_token)
         loop.results += self._also_needed(loop)
         return loop
 
-    def _by_token(self, part: Part, reader: Node | None) -> list[Part] | None:
+    def _by_token(self, piece: Piece, reader: Node | None) -> list[Piece] | None:
         """Reaches back through all ops that treat each token by itself.
 
         It stops at scores: a loop over examples or heads would hold those of all the queries.
         """
-        if not part.has_positions or not self._is_made(part) or part.value.is_scores:
+        if not piece.has_positions or not self._is_made(piece) or piece.value.is_scores:
             return None
         try:
-            inputs = inputs_of(part)
+            inputs = inputs_of(piece)
         except Blocked:
             return None
-        if part.value.node.type == "Contraction" and part.value.is_activation:
+        if piece.value.node.type in REDUCTIONS and self._adds_up_tokens(piece.value.node):
+            return None
+        if piece.value.node.type == "Contraction" and piece.value.is_activation:
             rows = set().union(*(x.dimensions for x in inputs if x.value.is_activation))
-            return inputs if rows == part.dimensions else None  # else it is an axis of a weight
+            return inputs if rows == piece.dimensions else None  # else it is an axis of a weight
         return inputs
 
-    def _token_axes(self, y: Value) -> list[int]:
-        """Lists the axes along which the rows of some matrix product before `y` run."""
+    def _adds_up_tokens(self, node: Node) -> bool:
+        """A loop over the examples of such a reduction would hold all the tokens of each."""
+        key = node, len(self._whole)
+        if key not in self._token_sums:
+            x = node.inputs[0]
+            reduced = [axis % len(x.shape) for axis in node.inputs[1].integers() or ()]
+            self._token_sums[key] = bool(self._token_axes(x, reduced))
+        return self._token_sums[key]
 
-        def leads_to_rows(axis: int) -> bool:
+    def _token_axes(self, y: Value, among: Iterable[int] | None = None) -> list[int]:
+        """Lists the axes along which the rows of some matrix product before `y` run.
+
+        An axis of heads is left out where the tokens' own axis leads back to further products.
+        """
+
+        def products_along(axis: int) -> set[Node]:
             dimension = Dimension(y.shape[axis], True)
-            loop = follow([dimension], [part_of(y, {dimension: axis})], self._by_token)
-            return any(s.node.type in ("Contraction", "Conv2D") and s.cuts for s in loop.steps)
+            loop = follow([dimension], [cut_along(y, {dimension: axis})], self._by_token)
+            return {
+                s.node for s in loop.steps if s.node.type in ("Contraction", "Conv2D") and s.cuts
+            }
 
-        axes = range(len(y.shape)) if y.is_activation and y.dtype.is_floating else ()
-        return [axis for axis in axes if y.shape[axis] != ONE and leads_to_rows(axis)]
+        if not (y.is_activation and y.dtype.is_floating):
+            return []
+        axes = range(len(y.shape)) if among is None else among
+        reached = {axis: products_along(axis) for axis in axes if y.shape[axis] != ONE}
+        after_batch = [products for axis, products in reached.items() if axis > 0]
+        return [
+            axis
+            for axis, products in reached.items()
+            if products and not (axis > 1 and any(products < other for other in after_batch))
+        ]
 
-    def _also_needed(self, loop: Loop) -> list[Part]:
+    def _also_needed(self, loop: Loop) -> list[Piece]:
         """Lists what later ops read too, and would need a matrix product to make again."""
-        inside, costly, found = {step.node for step in loop.steps}, set(), {}
+        inside, costly, shared = {step.node for step in loop.steps}, set(), {}
         for node, cuts, inputs in loop.steps:
             if node.type == "Contraction" or any(x.value.node in costly for x in inputs):
                 costly.add(node)
                 for y in node.outputs:
                     is_read = self._readers[y] - inside or y in self.stages.computation.outputs
                     if is_read and not y.is_scores and len(cuts) == len(loop.dimensions):
-                        found[y] = Part(y, cuts)
-        return [part for y, part in found.items() if all(y is not x.value for x in loop.results)]
+                        shared[y] = Piece(y, cuts)
+        return [piece for y, piece in shared.items() if all(y is not x.value for x in loop.results)]
 
 
-def _one_op(part: Part, reader: Node | None) -> list[Part] | None:
-    return inputs_of(part) if reader is None else None
+def _one_op(piece: Piece, reader: Node | None) -> list[Piece] | None:
+    return inputs_of(piece) if reader is None else None

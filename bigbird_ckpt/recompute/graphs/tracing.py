@@ -9,38 +9,18 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
+from bigbird_ckpt.recompute.graphs.equivalents import equivalent_forms
+from bigbird_ckpt.recompute.graphs.reading import compared_shapes, fingerprint
+from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
 from bigbird_ckpt.recompute.replay.context import new_context, recomputation_switch
 from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
+from bigbird_ckpt.recompute.replay.journal import read_variable
 from bigbird_ckpt.recompute.replay.logits import logits_of, with_logits
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_mask, tensor_id
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
-
-class Opaque(NotTileable):
-    """A call holds a part that its traced graph does not describe, such as a custom gradient."""
-
-
-class _VariablesAsTensors(keras.StatelessScope):
-    """Gives each Keras variable a placeholder when it is first used, and notes what is assigned."""
-
-    def __init__(self, graph: tf.Graph) -> None:
-        super().__init__()
-        self._graph = graph
-        self.read: list[tuple[keras.Variable, tf.Tensor]] = []
-        self.assigned: dict[int, keras.Variable] = {}
-
-    def get_current_value(self, variable: keras.Variable) -> tf.Tensor:
-        if id(variable) not in self.state_mapping:
-            with self._graph.as_default(), internals.keras_scopes([None] * 3):  # no autocast
-                stand_in = tf.compat.v1.placeholder(variable.dtype, variable.shape)
-            self.read.append((variable, stand_in))
-            self.state_mapping[id(variable)] = stand_in
-        return self.state_mapping[id(variable)]
-
-    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
-        self.assigned[id(update[0])] = update[0]
-        super().add_update(update)
+_GRAPH_NAME = "block"
 
 
 @dataclasses.dataclass
@@ -50,21 +30,33 @@ class Trace:
     Attributes:
         inputs: The graph's placeholders, for which `values` holds the caller's tensors.
         activations: The numbers of the inputs that are not weights or constants.
+        variables: The Keras variables that the last inputs stand for.
         outputs: The graph's tensors behind the result, its masks, the updates and the losses.
+        fingerprint: A digest that two traces share only if they compute the same.
+        passed_through: By id, what to return in place of tensors from outside the graph.
     """
 
     graph: tf.Graph
     inputs: list[tf.Tensor]
     values: list[tf.Tensor]
     activations: frozenset[int]
+    variables: list[keras.Variable]
     outputs: list[tf.Tensor]
     result: Any
     updates: list[tuple[keras.Variable, tf.Tensor]]
     losses: list[tuple[keras.layers.Layer, tf.Tensor]]
+    fingerprint: bytes
+    passed_through: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+
+    @property
+    def frozen(self) -> frozenset[int]:
+        """The numbers of the inputs that are weights which are not trained."""
+        numbered = enumerate(self.variables, len(self.inputs) - len(self.variables))
+        return frozenset(number for number, variable in numbered if not variable.trainable)
 
     def finish(self, computed: Sequence[tf.Tensor]) -> Any:
         """Given the values of `outputs`, makes the call's updates and returns its result."""
-        real = dict(zip(map(tensor_id, self.outputs), computed, strict=True))
+        real = self.passed_through | dict(zip(map(tensor_id, self.outputs), computed, strict=True))
 
         def value_of(y: tf.Tensor) -> tf.Tensor:
             return real.get(tensor_id(y), y)
@@ -80,6 +72,11 @@ class Trace:
         for layer, loss in self.losses:
             layer.add_loss(value_of(loss))
         return map_tensors(returned, self.result)
+
+
+def is_tracing_block() -> bool:
+    """Tells whether `trace` is running the caller, which may then leave index checks to tiles."""
+    return getattr(tf.compat.v1.get_default_graph(), "name", None) == _GRAPH_NAME
 
 
 def _is_in(graph: tf.Graph, x: object) -> bool:
@@ -117,16 +114,10 @@ def trace(
         undo.pop_all()
 
 
-def _plain_silu(_: hooks.Hook, features: tf.Tensor, beta: float = 1.0) -> tf.Tensor:
-    """TensorFlow's has a custom gradient, which equals the ordinary one and only saves memory."""
-    x = tf.convert_to_tensor(features)
-    return x * tf.sigmoid(tf.cast(beta, x.dtype) * x)
-
-
 def _trace(
     call: Callable[[], Any], given: list[tf.Tensor], layers: Sequence[keras.layers.Layer]
 ) -> Trace:
-    graph, outside = tf.__internal__.FuncGraph("block"), internals.copy_keras_scopes()
+    graph, outside = internals.FuncGraph(_GRAPH_NAME), internals.copy_keras_scopes()
     losses: list[tuple[keras.layers.Layer, tf.Tensor]] = []
 
     def add_loss(_: hooks.Hook, layer: keras.layers.Layer, loss: Any) -> None:
@@ -139,7 +130,27 @@ def _trace(
                 proceed(layer, *args)
 
     def refuse_tape(*_: Any) -> None:
-        raise Opaque("it takes a gradient of its own")
+        raise NotTileable("it takes a gradient of its own")
+
+    reads: dict[
+        int, tuple[tf.Tensor, tf.Tensor]
+    ] = {}  # a handle, and the placeholder for its value
+
+    def read_as_input(
+        proceed: hooks.Hook, op_type: str, inputs: Any, *args: Any, **options: Any
+    ) -> Any:
+        """Makes the value of a `tf.Variable`, which Keras does not know of, an input too."""
+        if op_type not in ("ReadVariableOp", "ResourceGather"):
+            return proceed(op_type, inputs, *args, **options)
+        handle = next((x for x, inner in graph.captures if inner is inputs[0]), inputs[0])
+        if tensor_id(handle) not in reads:
+            dtype, shape = internals.variable_dtype(handle), internals.variable_shape(handle)
+            stand_in = tf.compat.v1.placeholder(dtype, shape)
+            reads[tensor_id(handle)] = handle, stand_in
+        value = reads[tensor_id(handle)][1]
+        if op_type == "ReadVariableOp":
+            return tf.identity(value).op
+        return tf.gather(value, inputs[1], batch_dims=options["attrs"]["batch_dims"].i).op
 
     with contextlib.ExitStack() as stack:
         for manager in (
@@ -150,39 +161,53 @@ def _trace(
             hooks.hooked(keras.layers.Layer, "add_loss", add_loss),
             hooks.hooked(*internals.MAYBE_BUILD, build_outside),
             hooks.hooked(*internals.NEW_TAPE, refuse_tape),
-            *(hooks.hooked(tf.nn, name, _plain_silu) for name in ("silu", "swish")),
-            variables := _VariablesAsTensors(graph),
+            equivalent_forms(),
+            hooks.hooked(graph, internals.CREATE_OP, read_as_input),
+            variables := internals.VariablesAsTensors(graph),
             raw := internals.VariableWatcher(),
             graph.as_default(),
         ):
             stack.enter_context(manager)  # type: ignore[arg-type]
         try:
             result = call()
+        except NotTileable:
+            raise
         except Exception as error:  # If the call itself is wrong, its plain run raises again.
             lines = [line.strip(" \x1b[01m") for line in str(error).splitlines() if line.strip()]
             cause = next((x for x in lines if not x.startswith("Exception encountered")), "")
-            raise Opaque(f"it cannot be traced ({type(error).__name__}: {cause})") from error
+            raise NotTileable(f"it cannot be traced ({type(error).__name__}: {cause})") from error
     _check_pure(graph, raw.watched_variables(), result, layers)
 
     returned = tensors_in(result)
-    updates = [(v, variables.state_mapping[key]) for key, v in variables.assigned.items()]
-    found = [*returned, *tensors_in([get_keras_mask(y) for y in returned])]
-    found += [logits_of(y) for y in returned if _has_logits(y, graph)]
-    found += [x for _, x in (*updates, *losses)]
-    captures, arguments = list(graph.captures), by_id(given)
+    updates = variables.updates
+    escaping = [*returned, *tensors_in([get_keras_mask(y) for y in returned])]
+    escaping += [logits_of(y) for y in returned if _has_logits(y, graph)]
+    escaping += [x for _, x in (*updates, *losses)]
+    captures = [(x, inner) for x, inner in graph.captures if x.dtype != tf.resource]
+    arguments, trained = by_id(given), {tensor_id(v.handle): v for v in raw.watched_variables()}
+    raw_values = [
+        trained[key].read_value() if key in trained else read_variable(handle)
+        for key, (handle, _) in reads.items()
+    ]
+    inputs = [x for _, x in (*captures, *variables.read, *reads.values())]
+    outputs = list(by_id(y for y in escaping if _is_in(graph, y)).values())
     return Trace(
         graph,
-        [x for _, x in (*captures, *variables.read)],
-        [x for x, _ in captures] + [internals.stored_value(v) for v, _ in variables.read],
+        inputs,
+        [x for x, _ in captures]
+        + [internals.stored_value(v) for v, _ in variables.read]
+        + raw_values,
         frozenset(
             number
             for number, (x, _) in enumerate(captures)
             if tensor_id(x) in arguments or _is_computed(x)
         ),
-        list(by_id(y for y in found if _is_in(graph, y)).values()),
+        [variable for variable, _ in variables.read],
+        outputs,
         result,
         updates,
         losses,
+        fingerprint(graph, inputs, outputs),
     )
 
 
@@ -193,10 +218,12 @@ def _check_pure(
     layers: Sequence[keras.layers.Layer],
 ) -> None:
     for op in graph.get_operations():
+        if is_redirection(op) or compared_shapes(op):
+            continue
         if effect_of(op.type) is Effect.CALL:
-            raise Opaque(f"its op {op.name!r} is a loop, a branch or an inner tf.function")
+            raise NotTileable(f"its op {op.name!r} is a loop, a branch or an inner tf.function")
         if op.type == "IdentityN" or "_gradient_op_type" in op.node_def.attr:
-            raise Opaque(f"its op {op.name!r} has a custom gradient")
+            raise NotTileable(f"its op {op.name!r} has a custom gradient")
         if effect_of(op.type) is not Effect.PURE:
             names = [variable.name for variable in variables]
             what = f"{names[0]}, which is not a Keras variable" if names else f"op {op.name!r}"
@@ -204,9 +231,9 @@ def _check_pure(
     replaceable: list[tf.Tensor] = []
     map_tensors(lambda y: replaceable.append(y) or y, result)  # type: ignore[func-returns-value]
     if len(replaceable) < len(tensors_in(result)):
-        raise Opaque("it returns tensors in a dataclass")
+        raise NotTileable("it returns tensors in a dataclass")
     for layer in (inner for outer in layers for inner in (outer, *internals.sublayers(outer))):
         for name, held in vars(layer).items():
             held = list(held.values()) if isinstance(held, dict) else held
             if any(_is_in(graph, x) for x in (held if isinstance(held, list | tuple) else [held])):
-                raise Opaque(f"layer {layer.name!r} stores a tensor in its attribute {name!r}")
+                raise NotTileable(f"layer {layer.name!r} stores a tensor in its attribute {name!r}")

@@ -3,25 +3,32 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
+from bigbird_ckpt.recompute.layers import steps
 from bigbird_ckpt.recompute.layers.enable import (
     Selector,
     enable_recomputation,
+    given_policy,
     owners,
     reset_train_function,
 )
-from bigbird_ckpt.recompute.layers.layer_classes import set_class
+from bigbird_ckpt.recompute.layers.layer_classes import classes_restored
+from bigbird_ckpt.recompute.layers.report import recomputation_report
+from bigbird_ckpt.recompute.layers.structure import has_no_call, plain_class
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import recomputation_switch
-from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime import hooks, internals
+from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
 from bigbird_ckpt.recompute.runtime.memory import step_memory
-from bigbird_ckpt.recompute.tiling.blocks import BlockReport, Tiling, block_reports
 
 MODES = ("eager", "function", "jit_compile")
+_NOISE_TRIALS, _NOISE_FACTOR, _MOST_TOLERATED = 3, 4, 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +37,23 @@ class RecomputeReport:
 
     Attributes:
         gradient_difference: The largest difference of any gradient entry, divided by the largest
-            entry of all plain gradients. Infinite if only one side has a gradient, or a NaN.
+            entry of all plain gradients. Infinite if only one side has a gradient, or a NaN. In
+            16-bit precision, a gradient may also agree with that of a plain step which sums the
+            gradients of biases in float32, as tiles do.
         worst_weight: The path of the weight where that is.
         state_differences: By path, the largest difference of each variable that ended differently.
-        plain_bytes, recomputed_bytes: The step memory without and with recomputation.
-        tolerance: What `ok` allows for rounding.
+        plain_bytes: The step memory without recomputation.
+        recomputed_bytes: The step memory with recomputation.
+        tolerance: What `ok` allows for rounding: a fixed share, or a multiple of `noise`.
         blocks: What was done with each block that was to be tiled.
+        noise: How far the plain gradients move, on the same scale, when the weights change in their
+            last bit. It is measured only if the difference exceeds the fixed share.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input([4]), keras.layers.Dense(4, "tanh")])
+        >>> report = check_recomputation(model, tf.ones([2, 4]), select=keras.layers.Dense)
+        >>> report.ok, report.state_differences
+        (True, {})
     """
 
     gradient_difference: float
@@ -45,6 +63,7 @@ class RecomputeReport:
     recomputed_bytes: int
     tolerance: float
     blocks: tuple[BlockReport, ...] = ()
+    noise: float | None = None
 
     @property
     def ok(self) -> bool:
@@ -53,36 +72,15 @@ class RecomputeReport:
 
     def __str__(self) -> str:
         state = ", ".join(f"{path} ({by:.1e})" for path, by in self.state_differences.items())
+        noise = "" if self.noise is None else f"; rounding noise: {self.noise:.1e}"
         return (
             f"{'Same' if self.ok else 'DIFFERENT'} with and without recomputation.\n"
-            f"Largest gradient difference: {self.gradient_difference:.1e} ({self.worst_weight})\n"
+            f"Largest gradient difference: {self.gradient_difference:.1e} "
+            f"({self.worst_weight}){noise}\n"
             f"State that differs: {state or 'none'}\n"
             f"Step memory: {self.plain_bytes / 2**20:.1f} MiB without, "
             f"{self.recomputed_bytes / 2**20:.1f} MiB with"
         ) + "".join(f"\n{block}" for block in self.blocks)
-
-
-class BlockReports(list[BlockReport]):
-    """The reports on a model's blocks. Printing them gives a line for each."""
-
-    def __str__(self) -> str:
-        return "\n".join(map(str, self)) or "No block with granularity='tiled' has trained yet."
-
-
-def recomputation_report(model: keras.layers.Layer, x: Any = None) -> BlockReports:
-    """Says for each block with `granularity="tiled"` what was done with it, and why.
-
-    Args:
-        model: The model. Its blocks are known once it has been called in training.
-        x: A batch of inputs on which to trace such a call first. Nothing is computed or changed.
-    """
-    if x is not None:
-        x = tf.nest.map_structure(tf.convert_to_tensor, x)
-        internals.build(model, x)
-        tf.function(lambda x: model(x, training=True)).get_concrete_function(x)
-    return BlockReports(
-        report for owner in owners(model) for report in block_reports(owner).values()
-    )
 
 
 def check_recomputation(
@@ -93,8 +91,9 @@ def check_recomputation(
     loss: Callable[[Any, Any], Any] | None = None,
     select: Selector = None,
     mode: str = "function",
-    granularity: str = "full",
+    granularity: str | None = None,
     tile_size: int | None = None,
+    policy: RecomputePolicy | None = None,
 ) -> RecomputeReport:
     """Runs a training step's two passes with and without recomputation, and compares them.
 
@@ -102,68 +101,164 @@ def check_recomputation(
 
     Args:
         model: A model that recomputes already, or a plain one together with `select`.
-        x, y: One batch of inputs and, if the loss needs them, targets.
+        x: One batch of inputs.
+        y: The batch's targets, if the loss needs them.
         loss: `loss(y, outputs)`. By default the compiled loss if `y` is given, or else a fixed
-            function of all outputs. Losses from `add_loss` and regularizers are included.
+            function of all outputs. Losses from `add_loss` and regularizers are included. A
+            compiled model runs its `train_step`, if `y` is given or if that step is its own.
         select: Layers to recompute for this check only, as in `enable_recomputation`.
         mode: "eager", "function" or "jit_compile".
-        granularity, tile_size: As in `enable_recomputation`, for this check only. With "tiled",
+        granularity: As in `enable_recomputation`, for this check only. With anything but "full",
             `select` may be left out.
+        tile_size: The queries or tokens in a tile, with `granularity="tiled"`.
+        policy: A `RecomputePolicy` in place of those two, for this check only.
+
+    Returns:
+        A `RecomputeReport`, whose `ok` tells whether the gradients and the state agree.
+
+    Raises:
+        ValueError: Nothing in the model is recomputed, it has no trainable weights, `y` is given
+            without a loss, or `mode` is unknown.
+        RecomputeError: A region cannot be replayed.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input([4]), keras.layers.Dense(4, "tanh")])
+        >>> check_recomputation(model, np.ones([2, 4], "float32"), select=keras.layers.Dense).ok
+        True
     """
     if mode not in MODES:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
-    tiling = Tiling.from_arguments(granularity, tile_size)
+    require_tensorflow("check_recomputation", model)
+    is_given = select is not None or policy is not None or granularity not in (None, "full")
+    policy = given_policy(granularity, tile_size, policy)
     batch = tf.nest.map_structure(
         lambda a: tf.constant(a) if isinstance(a, np.ndarray) else a, (x, y)
     )
-    internals.build(model, batch[0])
-    with _state_kept(model):
-        model(batch[0])  # builds the layers that wait for their first call
+    overrides_step = (
+        plain_class(type(model)).train_step is not keras.Model.train_step
+        if isinstance(model, keras.Model)
+        else False
+    )
+    is_stepped = (
+        loss is None
+        and getattr(model, "compiled", False)
+        and (overrides_step or (y is not None and model.optimizer is not None))
+    )
+    if has_no_call(model) and not is_stepped:
+        raise ValueError(f"{model.name!r} has no call. Compile it, to check its train_step.")
+    weights: list[keras.Variable] = []
+
+    def gradients(x: Any, y: Any) -> list[Any]:
+        if is_stepped:
+            pairs = steps.gradients_of_step(model.train_step, x if y is None else (x, y))
+        else:
+            with tf.GradientTape() as tape:
+                total = _loss(model, loss, x, y)
+            pairs = list(
+                zip(
+                    model.trainable_weights,
+                    tape.gradient(total, model.trainable_weights),
+                    strict=True,
+                )
+            )
+        weights[:] = [weight for weight, _ in pairs]
+        return [gradient for _, gradient in pairs]
+
+    if not has_no_call(model):
+        internals.build(model, batch[0])
+    with _state_kept(model), recomputation_switch(False):  # builds what waits for its first call
+        if is_stepped:
+            steps.make_variables(lambda both: gradients(*both), batch)
+        else:
+            model(batch[0])
     if not model.trainable_weights:
         raise ValueError(
             f"{model.name!r} has no trainable weights, so it has no gradients to check."
         )
 
-    variables = _variables(model)
-
-    def gradients(x: Any, y: Any) -> list[Any]:
-        with tf.GradientTape() as tape:
-            total = _loss(model, loss, x, y)
-        return tape.gradient(total, model.trainable_weights)
-
-    def run(on: bool) -> tuple[list[Any], list[np.ndarray], int]:
+    def new_step() -> Callable[[], list[Any]]:
         step = gradients
         if mode != "eager":  # a new function, so that it is traced again
             step = tf.function(lambda *a: gradients(*a), jit_compile=mode == "jit_compile")
-        with recomputation_switch(on) as switch, internals.fixed_randomness(), _state_kept(model):
-            grads = [g if g is None else _array(g) for g in step(*batch)]
-            if not switch.asked:
-                raise ValueError(
-                    f"Nothing in {model.name!r} is recomputed. Name layers with select=..., or "
-                    "call enable_recomputation(model) first."
-                )
-            state = [_array(v) for v in variables]
-            return grads, state, step_memory(lambda: step(*batch), warm_up=False)
+        return lambda: step(*batch)
 
-    with _selected(model, select, tiling):
-        (plain, plain_state, plain_bytes), (ours, our_state, our_bytes) = run(False), run(True)
-        blocks = tuple(recomputation_report(model))
+    def memory(step: Callable[[], Any], recomputes: bool) -> int:
+        with recomputation_switch(recomputes), _state_kept(model):
+            return step_memory(step, warm_up=False)
+
     layers = [model, *internals.sublayers(model)]
-    tolerance = 2e-2 if any("16" in (layer.compute_dtype or "") for layer in layers) else 1e-4
-    scale = (
-        max(_largest(g) for g in plain if g is not None) if any(g is not None for g in plain) else 0
-    )
-    differences = [_difference(a, b) / (scale or 1) for a, b in zip(plain, ours, strict=True)]
+    is_half = any("16" in (layer.compute_dtype or "") for layer in layers)
+    tolerance, noise, plain_step = 2e-2 if is_half else 1e-4, None, new_step()
+    with _selected(model, select, policy) if is_given else contextlib.nullcontext():
+        plain = _outcome(model, plain_step, False)
+        ours = _outcome(model, our_step := new_step(), True)
+        sizes = memory(plain_step, False), memory(our_step, True)
+        blocks = tuple(recomputation_report(model))
+        differences = _gradient_differences(plain, ours)
+        if is_half and tolerance < max(differences) < np.inf:
+            with hooks.hooked(tf.nn, "bias_add", _widened):
+                precise = _outcome(model, new_step(), False)
+            differences = list(map(min, differences, _gradient_differences(precise, ours)))
+        if tolerance < max(differences) < np.inf:
+            nudged = (_outcome(model, plain_step, False, n) for n in range(_NOISE_TRIALS))
+            noise = max(max(_gradient_differences(plain, other)) for other in nudged)
+            tolerance = max(tolerance, min(_NOISE_FACTOR * noise, _MOST_TOLERATED))
     worst = int(np.argmax(differences))
     changed = {
         getattr(variable, "path", variable.name): by
-        for variable, a, b in zip(variables, plain_state, our_state, strict=True)
+        for variable, a, b in zip(_variables(model), plain.state, ours.state, strict=True)
         if (by := _difference(a, b)) > tolerance * _largest(a) * (a.dtype.kind not in "iub")
     }
-    path = model.trainable_weights[worst].path
-    return RecomputeReport(
-        differences[worst], path, changed, plain_bytes, our_bytes, tolerance, blocks
-    )
+    path = getattr(weights[worst], "path", weights[worst].name)
+    return RecomputeReport(differences[worst], path, changed, *sizes, tolerance, blocks, noise)
+
+
+class _Outcome(NamedTuple):
+    """What a step computed, and the values that it left in the model's variables."""
+
+    gradients: list[np.ndarray | None]
+    state: list[np.ndarray]
+
+
+def _outcome(
+    model: keras.layers.Layer, step: Callable[[], Any], recomputes: bool, nudge: int | None = None
+) -> _Outcome:
+    """With `nudge` as a seed, each weight first moves up or down by one unit of rounding."""
+    with (
+        recomputation_switch(recomputes) as switch,
+        internals.fixed_randomness(),
+        _state_kept(model),
+    ):
+        for weight in model.trainable_weights if nudge is not None else ():
+            signs = np.random.default_rng([nudge or 0, *weight.shape]).choice([-1, 1], weight.shape)
+            value = weight.numpy()
+            weight.assign(np.nextafter(value, (signs * np.inf).astype(value.dtype)))
+        gradients = [g if g is None else _array(g) for g in step()]
+        if recomputes and not switch.asked:
+            raise ValueError(
+                f"Nothing in {model.name!r} is recomputed. Name layers with select=..., or "
+                "call enable_recomputation(model) first."
+            )
+        return _Outcome(gradients, [_array(v) for v in _variables(model)])
+
+
+def _widened(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
+    """Runs a 16-bit op in float32, which changes no result but has its gradient summed in float32.
+
+    A CPU otherwise sums in 16 bits, and such a sum stops growing after a few hundred terms.
+    """
+    dtype = getattr(args[0], "dtype", None) if args else None
+    if not isinstance(dtype, tf.DType) or dtype not in (tf.float16, tf.bfloat16):
+        return proceed(*args, **kwargs)
+    wide = (tf.cast(x, tf.float32) if tf.is_tensor(x) and x.dtype == dtype else x for x in args)
+    return tf.cast(proceed(*wide, **kwargs), dtype)
+
+
+def _gradient_differences(plain: _Outcome, other: _Outcome) -> list[float]:
+    """Returns each weight's largest difference, over the largest entry of all plain gradients."""
+    scale = max((_largest(g) for g in plain.gradients if g is not None), default=0) or 1
+    pairs = zip(plain.gradients, other.gradients, strict=True)
+    return [_difference(a, b) / scale for a, b in pairs]
 
 
 def _loss(model: keras.layers.Layer, loss: Any, x: Any, y: Any) -> tf.Tensor:
@@ -202,9 +297,9 @@ def _difference(a: np.ndarray | None, b: np.ndarray | None) -> float:
 def _variables(model: keras.layers.Layer) -> list[keras.Variable | tf.Variable]:
     """Lists all state: Keras' variables, and TensorFlow's own, which Keras does not list."""
     tracked = tf.train.TrackableView(model).descendants()
-    found = [*model.variables, *model.metrics_variables]
-    found += [v for v in tracked if isinstance(v, keras.Variable | tf.Variable)]
-    return list({id(variable): variable for variable in found}.values())
+    variables = [*model.variables, *model.metrics_variables]
+    variables += [v for v in tracked if isinstance(v, keras.Variable | tf.Variable)]
+    return list({id(variable): variable for variable in variables}.values())
 
 
 @contextlib.contextmanager
@@ -218,16 +313,15 @@ def _state_kept(model: keras.layers.Layer) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _selected(model: keras.layers.Layer, select: Selector, tiling: Tiling | None) -> Iterator[None]:
-    classes = [(layer, type(layer)) for layer in [model, *internals.sublayers(model)]]
-    reports = [(x, dict(block_reports(x))) for x in owners(model) if select is not None or tiling]
+def _selected(
+    model: keras.layers.Layer, select: Selector, policy: RecomputePolicy
+) -> Iterator[None]:
+    reports = [(x, dict(block_reports(x))) for x in owners(model)]
     try:
-        if select is not None or tiling:
-            enable_recomputation(model, select, **(tiling.to_arguments() if tiling else {}))
-        yield
+        with classes_restored(model):
+            enable_recomputation(model, select, policy=policy)
+            yield
     finally:
-        for layer, layer_class in classes:
-            set_class(layer, layer_class)
         reset_train_function(model)
         for owner, before in reports:
             block_reports(owner).clear()

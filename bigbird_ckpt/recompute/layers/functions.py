@@ -11,6 +11,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.layers.wrapper import Recompute
 from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -29,6 +30,11 @@ def recompute_grad(f: _F, seed: Index | None = None) -> _F:
         f: Any function or Keras layer, with any arguments and results.
         seed: What `get_recompute_context().seed` gives in both passes. Random by default.
 
+    Raises:
+        TypeError: `f` cannot be called.
+        ValueError: Keras does not run on TensorFlow.
+        RecomputeError: When the gradient is taken: `f` cannot be replayed exactly.
+
     Example:
         >>> x = tf.ones([4])
         >>> with tf.GradientTape() as tape:
@@ -37,6 +43,7 @@ def recompute_grad(f: _F, seed: Index | None = None) -> _F:
         >>> bool(tf.reduce_all(tape.gradient(y, x) == y))
         True
     """
+    require_tensorflow("recompute_grad")
     if not callable(f):
         raise TypeError(f"recompute_grad needs a function or a layer, not {f!r}.")
     name = repr(getattr(f, "name", None) or getattr(f, "__qualname__", None) or f)
@@ -57,6 +64,6 @@ def recompute_grad(f: _F, seed: Index | None = None) -> _F:
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, keras.KerasTensor) for x in tf.nest.flatten([args, kwargs])):
             return as_layer()(*args, **kwargs)
-        return run_region(internals.autograph_like_caller(f), args, kwargs, name, seed, source=f)
+        return run_region(f, args, kwargs, name, seed, internals.autograph_like_caller())
 
     return cast(_F, recomputed)

@@ -4,43 +4,43 @@ Such a variant has the plain class's name, which Keras uses in layer names and w
 variants are saved under one registered name, with the plain class noted in the config.
 """
 
+import contextlib
+import dataclasses
 import functools
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import keras
 
+from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.layers import segments
+from bigbird_ckpt.recompute.layers.budget import budgeted_methods
+from bigbird_ckpt.recompute.layers.looped_stacks import run_looped_stack
+from bigbird_ckpt.recompute.layers.structure import plain_class
+from bigbird_ckpt.recompute.layers.tiled_loss import tiling_loss
+from bigbird_ckpt.recompute.policies.formats import FORMAT_VERSION, check_version
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import is_training
-from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.tiling.blocks import Tiling, run_block
+from bigbird_ckpt.recompute.runtime import heap, internals
+from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
 
-FORMAT_VERSION = 1
 CONFIG_KEY = "bigbird_ckpt_recompute"
 _L = TypeVar("_L", bound=type)
 _LOCK = threading.RLock()
-_VARIANTS: dict[tuple[type, tuple[str, ...] | None, Tiling | None], type] = {}
+# The layers that a variant recomputes. None stands for its whole call. A functional or sequential
+# model lists their names, and any other layer their places among its direct sublayers.
+Members = tuple[Any, ...] | None
+_VARIANTS: dict[tuple[type, Members, RecomputePolicy], type] = {}
 _register = keras.saving.register_keras_serializable("bigbird_ckpt", "Recomputed")
-
-
-def check_version(version: Any) -> None:
-    """Refuses a saved config that a later release wrote."""
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"This layer was saved in format {version!r}, but this release of bigbird_ckpt reads "
-            f"format {FORMAT_VERSION}. Upgrade bigbird_ckpt."
-        )
-
-
-def plain_class(layer_class: type) -> Any:
-    """Returns the class of which this is a variant, or else the class itself."""
-    return vars(layer_class).get("_plain_class", layer_class)
 
 
 def set_class(layer: keras.layers.Layer, layer_class: type) -> None:
     """Changes a layer's class in place, between a plain class and its variants."""
+    if isinstance(layer, keras.Sequential) and (graph := internals.graph_of(layer)) is not None:
+        set_class(graph, plain_class(type(graph)))
     object.__setattr__(layer, "__class__", layer_class)
 
 
@@ -57,43 +57,113 @@ class _Loader(keras.layers.Layer):
             layer = keras.saving.deserialize_keras_object({**note["class"], "config": config})
         else:
             layer = plain.from_config(config)
-        names = note["layers"]
-        tiling = Tiling.from_arguments(note.get("granularity", "full"), note.get("tile_size"))
-        set_class(layer, recomputed_class(type(layer), names and tuple(names), tiling))
+        members = None if note["layers"] is None else tuple(note["layers"])
+        if "policy" in note:
+            policy = RecomputePolicy.from_params(note["policy"])
+        else:
+            policy = RecomputePolicy(note.get("granularity", "full"), note.get("tile_size"))
+        set_class(layer, recomputed_class(type(layer), members, policy))
         return layer
 
 
-def _whole_call(plain: Any, tiling: Tiling | None) -> dict[str, Callable[..., Any]]:
+def _whole_call(plain: Any, policy: RecomputePolicy) -> dict[str, Callable[..., Any]]:
+    plan = policy.layer_plan or LayerPlan("full")
+
     @internals.unconverted
     @functools.wraps(plain.call)  # Keras reads `training` and `mask` off the signature
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        method, name = types.MethodType(plain.call, self), f"layer {self.name!r}"
-        return run_block(
-            method, args, kwargs, name=name, training=is_training(kwargs), tiling=tiling, owner=self
-        )
+        block = Block.of(self, types.MethodType(plain.call, self))
+        block = dataclasses.replace(block, falls_back=True)
+        return run_block(block, plan, args, kwargs, is_training(kwargs))
+
+    return {"call": call}
+
+
+def _looped_stack(
+    plain: Any, places: tuple[int, ...], policy: RecomputePolicy
+) -> dict[str, Callable[..., Any]]:
+    @internals.unconverted
+    @functools.wraps(plain.call)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inside = internals.sublayers(self, recursive=False)
+        layers = [inside[place] for place in places]
+        whole_call = functools.partial(plain.call, self, *args, **kwargs)
+        return run_looped_stack(whole_call, layers, policy, is_training(kwargs))
 
     return {"call": call}
 
 
 def _segments(
-    plain: Any, names: tuple[str, ...], tiling: Tiling | None
+    plain: Any, names: tuple[str, ...], policy: RecomputePolicy
 ) -> dict[str, Callable[..., Any]]:
     if not issubclass(plain, keras.Sequential):
-        return {internals.RUN_GRAPH: segments.graph_runner(plain, names, tiling)}
+        return {internals.RUN_GRAPH: segments.graph_runner(plain, names, policy)}
 
     @internals.unconverted
     @functools.wraps(plain.call)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         graph = internals.graph_of(self)  # made anew whenever the model changes
         if graph is None:
-            return _whole_call(plain, tiling)["call"](self, *args, **kwargs)
-        set_class(graph, recomputed_class(type(graph), names, tiling))
-        try:
-            return plain.call(self, *args, **kwargs)
-        finally:
-            set_class(graph, plain_class(type(graph)))
+            return _whole_call(plain, policy)["call"](self, *args, **kwargs)
+        if type(graph) is not (variant := recomputed_class(type(graph), names, policy)):
+            set_class(graph, variant)
+        return plain.call(self, *args, **kwargs)
 
     return {"call": call}
+
+
+def _inside(
+    manager: Callable[[Any], contextlib.AbstractContextManager[Any]], method: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Returns a method that runs in the context which `manager` makes for its model."""
+
+    @functools.wraps(method)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with manager(self):
+            return method(self, *args, **kwargs)
+
+    return wrapped
+
+
+@contextlib.contextmanager
+def classes_restored(model: keras.layers.Layer) -> Iterator[list[keras.layers.Layer]]:
+    """Gives a model and all its layers, each of which gets its class back after the block."""
+    layers = [model, *internals.sublayers(model)]
+    classes = list(map(type, layers))
+    try:
+        yield layers
+    finally:
+        for layer, layer_class in zip(layers, classes, strict=True):
+            set_class(layer, layer_class)
+
+
+@contextlib.contextmanager
+def _plain_classes(model: keras.layers.Layer) -> Iterator[None]:
+    with classes_restored(model) as layers:
+        for layer in layers:
+            set_class(layer, plain_class(type(layer)))
+        yield
+
+
+def _methods(plain: Any, members: Members, policy: RecomputePolicy) -> dict[str, Any]:
+    methods: dict[str, Any] = {}
+    if policy.memory_budget:
+        methods = budgeted_methods(plain, policy)
+    elif members is None:
+        methods = _whole_call(plain, policy)
+    elif members:
+        is_graph = issubclass(plain, internals.Functional | keras.Sequential)
+        methods = (_segments if is_graph else _looped_stack)(plain, members, policy)
+    if policy.is_tiled and issubclass(plain, keras.Model):
+        tiling = functools.partial(tiling_loss, tile_size=policy.tile_size)
+        for name in ("train_step", "test_step"):
+            methods[name] = _inside(tiling, getattr(plain, name))
+    if (policy.is_tiled or policy.memory_budget) and issubclass(plain, keras.Model):
+        for name in ("fit", "evaluate"):
+            methods[name] = _inside(lambda _: heap.trimmed_as_it_grows(), getattr(plain, name))
+    if hasattr(plain, "save_to_preset"):  # KerasHub loads only its own classes from a preset
+        methods["save_to_preset"] = _inside(_plain_classes, plain.save_to_preset)
+    return methods
 
 
 @functools.cache
@@ -102,21 +172,16 @@ def _follow_cloning() -> None:
 
     def finish(model: keras.Model, clone: keras.Model, new_names: dict[str, str]) -> None:
         if plain_class(type(model)) is not type(model):
-            names, tiling = model._recomputation
+            names, policy = model._recomputation
             names = names and tuple(new_names.get(name, name) for name in names)
-            set_class(clone, recomputed_class(type(clone), names, tiling))
+            set_class(clone, recomputed_class(type(clone), names, policy))
 
     internals.after_cloning(finish)
 
 
 @internals.unconverted
-def recomputed_class(
-    layer_class: type, names: tuple[str, ...] | None = None, tiling: Tiling | None = None
-) -> type:
-    """Returns the subclass that recomputes a layer's whole call; always the same one.
-
-    With `names`, it recomputes runs of those layers inside a functional or sequential model.
-    """
+def recomputed_class(layer_class: type, members: Members, policy: RecomputePolicy) -> type:
+    """Returns the subclass that recomputes these members under a policy; always the same one."""
     plain = plain_class(layer_class)
 
     @functools.wraps(plain.get_config)  # keeps Keras' mark on a config that it writes by itself
@@ -125,8 +190,8 @@ def recomputed_class(
         if type(self) is not made:  # a user's subclass, which is saved as itself
             return config
         note = {"version": FORMAT_VERSION, "class": internals.class_config(plain)}
-        note |= tiling.to_arguments() if tiling else {}
-        return config | {CONFIG_KEY: note | {"layers": names and list(names)}}
+        note |= {"policy": policy.to_params(), "layers": None if members is None else list(members)}
+        return config | {CONFIG_KEY: note}
 
     def from_config(cls: type, config: dict[str, Any]) -> Any:
         if cls is not made:
@@ -134,25 +199,23 @@ def recomputed_class(
         return _Loader.from_config(config, plain)
 
     with _LOCK:
-        if (plain, names, tiling) not in _VARIANTS:
+        if (plain, members, policy) not in _VARIANTS:
             body = {
-                **(
-                    _whole_call(plain, tiling) if names is None else _segments(plain, names, tiling)
-                ),
+                **_methods(plain, members, policy),
                 **internals.stand_in_methods(plain),
                 "get_config": get_config,
                 "from_config": classmethod(from_config),
                 "_plain_class": plain,
-                "_recomputation": (names, tiling),
+                "_recomputation": (members, policy),
                 "__module__": __name__,
                 "__doc__": plain.__doc__,
             }
             made: Any = types.new_class(plain.__name__, (plain,), None, lambda ns: ns.update(body))
-            _VARIANTS[plain, names, tiling] = _register(made)
+            _VARIANTS[plain, members, policy] = _register(made)
             _register(_Loader)
             if issubclass(plain, internals.Functional | keras.Sequential):
                 _follow_cloning()
-        return _VARIANTS[plain, names, tiling]
+        return _VARIANTS[plain, members, policy]
 
 
 def add_gradient_recomputation(
@@ -161,18 +224,32 @@ def add_gradient_recomputation(
     """Returns a subclass of any Keras layer class whose `call` is recomputed.
 
     Its layers have the same names, weights and weight files as the plain class's. It also works
-    as a class decorator. `granularity` and `tile_size` are as in `enable_recomputation`.
+    as a class decorator.
+
+    Args:
+        layer_class: A subclass of `keras.Layer`, or `keras.Model` for functional models.
+        granularity: "full" recomputes the call whole. "tiled" also runs it a few positions at a
+            time, and "selective" recomputes only the attention inside it.
+        tile_size: The queries or tokens in a tile. The default suits the device, and results do not
+            depend on it.
+
+    Raises:
+        TypeError: `layer_class` is not a class of Keras 3 layers.
+        ValueError: `granularity` is unknown, `tile_size` does not go with it, or Keras does not run
+            on TensorFlow.
 
     Example:
         >>> layer = add_gradient_recomputation(keras.layers.Dense)(4, name="dense")
         >>> isinstance(layer, keras.layers.Dense)
         True
     """
+    require_tensorflow("add_gradient_recomputation", layer_class)
     if not (isinstance(layer_class, type) and issubclass(layer_class, keras.layers.Layer)):
         raise TypeError(
             f"add_gradient_recomputation needs a Keras layer class, not {layer_class!r}. "
             "For a layer that exists use Recompute(layer), and for a function recompute_grad."
         )
+    policy = RecomputePolicy.for_each_layer(granularity, tile_size)
     # keras.Model has no call of its own: it stands for the functional model that it makes.
     plain = internals.Functional if layer_class is keras.Model else layer_class
-    return cast(_L, recomputed_class(plain, None, Tiling.from_arguments(granularity, tile_size)))
+    return cast(_L, recomputed_class(plain, None, policy))

@@ -1,5 +1,6 @@
 """Wrapper layers that leave no trace in weight paths or weight files."""
 
+import dataclasses
 import functools
 import types
 import warnings
@@ -8,10 +9,13 @@ from typing import Any
 
 import keras
 
-from bigbird_ckpt.recompute.layers.layer_classes import FORMAT_VERSION, check_version
+from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.policies.formats import FORMAT_VERSION, check_version
+from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import is_training
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.tiling.blocks import Tiling, run_block
+from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
+from bigbird_ckpt.recompute.tiling.tiles import check_tile_size
 
 _MADE: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 
@@ -44,7 +48,11 @@ class TransparentWrapper(internals.UnscopedLayer):
         wrapper = vars(cls).get("_wrapper_class", cls)
         named = cls if layer is None else _named(wrapper, type(layer).__name__)
         made = super().__new__(named, layer, *args, **kwargs)
-        if layer is None or args or kwargs.keys() - {"granularity", "tile_size"}:
+        if (
+            layer is None
+            or args
+            or kwargs.keys() - {"granularity", "tile_size", "micro_batch_size"}
+        ):
             return made
         key = (wrapper, id(layer), *sorted(kwargs.items()))
         return _MADE.setdefault(key, made)  # a shared layer must stay one layer
@@ -52,15 +60,16 @@ class TransparentWrapper(internals.UnscopedLayer):
     def __init__(self, layer: keras.layers.Layer, **kwargs: Any) -> None:
         if "wrapped" in vars(self):
             return
-        kind = type(self).__mro__[1].__name__
+        wrapper_name = type(self).__mro__[1].__name__
+        require_tensorflow(wrapper_name, layer)
         if not isinstance(layer, keras.layers.Layer):
-            raise TypeError(f"{kind} needs a Keras layer, not {layer!r}.")
+            raise TypeError(f"{wrapper_name} needs a Keras layer, not {layer!r}.")
         if any(_keeps_dropout_masks(cell) for cell in (layer, *getattr(layer, "cells", ()))):
             raise ValueError(
-                f"{kind} cannot wrap the RNN cell {layer.name!r}, whose dropout masks its RNN must "
-                "reset. Wrap the RNN layer instead."
+                f"{wrapper_name} cannot wrap the RNN cell {layer.name!r}, whose dropout masks "
+                "its RNN must reset. Wrap the RNN layer instead."
             )
-        kwargs.setdefault("name", internals.auto_name(f"{kind.lower()}_{layer.name}"))
+        kwargs.setdefault("name", internals.auto_name(f"{wrapper_name.lower()}_{layer.name}"))
         trainable = kwargs.pop("trainable", layer.trainable)
         super().__init__(autocast=False, dtype=layer.dtype_policy, **kwargs)
         self.wrapped = layer
@@ -91,9 +100,9 @@ class TransparentWrapper(internals.UnscopedLayer):
         return self.wrapped.compute_output_shape(*args, **kwargs)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        return internals.unrecorded_symbolic_call(self.wrapped, args, self._own(kwargs))
+        return internals.unrecorded_symbolic_call(self.wrapped, args, self._passed_on(kwargs))
 
-    def _own(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _passed_on(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Drops `mask=None`, which a functional model passes to layers that do not take it."""
         return {
             name: value for name, value in kwargs.items() if name != "mask" or value is not None
@@ -144,9 +153,26 @@ class TransparentWrapper(internals.UnscopedLayer):
 class Recompute(TransparentWrapper):
     """Wraps a layer or model so that its call is recomputed in the backward pass.
 
-    The wrapped layer is left as it is. Its weights keep their paths, and weight files load
-    into the model with or without the wrapper. `granularity` and `tile_size` are as in
-    `enable_recomputation`.
+    The wrapped layer is left as it is. Its weights keep their paths, and weight files load into
+    the model with or without the wrapper.
+
+    Args:
+        layer: Any Keras layer or model. The wrapper takes the arguments that it takes.
+        granularity: "full" recomputes the call whole. "tiled" also runs it a few positions at a
+            time, and "selective" recomputes only the attention inside it.
+        tile_size: The queries or tokens in a tile. The default suits the device, and results do not
+            depend on it.
+        micro_batch_size: Run both passes on this many examples at a time, so that the layer's
+            memory does not grow with the batch. Results, gradients and dropout masks stay the same.
+        **kwargs: The wrapper's `name`, and `trainable`.
+
+    Raises:
+        TypeError: `layer` is not a Keras 3 layer.
+        ValueError: `layer` is an RNN cell with dropout, the other arguments are invalid or do not
+            go together, or Keras does not run on TensorFlow.
+        RecomputeError: With `micro_batch_size`, when the layer is called: it mixes the examples of
+            a batch, as batch normalization does in training, or its ops cannot be followed along
+            the batch. In the backward pass: the layer cannot be replayed.
 
     Example:
         >>> inputs = keras.Input([4])
@@ -160,16 +186,57 @@ class Recompute(TransparentWrapper):
         layer: keras.layers.Layer,
         granularity: str = "full",
         tile_size: int | None = None,
+        micro_batch_size: int | None = None,
         **kwargs: Any,
     ) -> None:
+        check_tile_size("micro_batch_size", micro_batch_size)
+        if micro_batch_size and granularity != "full":
+            raise ValueError(f"micro_batch_size does not combine with granularity={granularity!r}.")
         super().__init__(layer, **kwargs)
-        self._tiling = Tiling.from_arguments(granularity, tile_size)
+        self._micro_batch_size = micro_batch_size and int(micro_batch_size)
+        self._policy = RecomputePolicy.for_each_layer(granularity, tile_size)
 
     @internals.unconverted
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        layer, training = self.wrapped, is_training(kwargs)
-        options = {"name": f"layer {layer.name!r}", "tiling": self._tiling, "owner": layer}
-        return run_block(layer, args, self._own(kwargs), training=training, **options)
+        block, plan = Block.of(self.wrapped), self._policy.layer_plan
+        assert plan is not None
+        plan = dataclasses.replace(plan, micro_batch_size=self._micro_batch_size)
+        return run_block(block, plan, args, self._passed_on(kwargs), is_training(kwargs))
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | (self._tiling.to_arguments() if self._tiling else {})
+        arguments = {"granularity": self._policy.granularity, "tile_size": self._policy.tile_size}
+        if self._micro_batch_size:
+            arguments["micro_batch_size"] = self._micro_batch_size
+        return super().get_config() | arguments
+
+
+@keras.saving.register_keras_serializable("bigbird_ckpt")
+class Tiled(Recompute):
+    """Wraps a layer so that it runs a few positions at a time, in both passes.
+
+    It is short for `Recompute(layer, granularity="tiled")`. A layer that cannot be tiled is
+    recomputed whole with a warning, and `recomputation_report` says why.
+
+    Args:
+        layer: Typically a feed-forward block or a transformer layer.
+        tile_size: Positions at a time. The default suits the device. Results do not depend on it.
+        **kwargs: The wrapper's `name`, and `trainable`.
+
+    Raises:
+        TypeError: `layer` is not a Keras 3 layer.
+        ValueError: `tile_size` is not a whole number from 1, or `Recompute` would refuse the layer.
+
+    Example:
+        >>> block = keras.Sequential([keras.layers.Dense(64, "gelu"), keras.layers.Dense(8)])
+        >>> tuple(Tiled(block, tile_size=16)(keras.ops.ones([2, 100, 8])).shape)
+        (2, 100, 8)
+    """
+
+    def __init__(
+        self, layer: keras.layers.Layer, tile_size: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(layer, "tiled", tile_size, **kwargs)
+        self.tile_size = tile_size
+
+    def get_config(self) -> dict[str, Any]:
+        return {key: x for key, x in super().get_config().items() if key != "granularity"}

@@ -1,1 +1,1 @@
-"""Calibration, the cost model and the planner."""
+"""The planner: it finds the blocks of a step, measures them, and chooses how each is to run."""

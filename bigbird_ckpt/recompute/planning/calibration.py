@@ -1,114 +1,221 @@
-"""Measuring what one layer costs under a plan, and remembering it between runs."""
+"""Measuring what one block costs under a plan, and remembering it between runs."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
 import os
 import pathlib
 import platform
-import random
-import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.policies.schedule import LayerPlan, Step
-from bigbird_ckpt.recompute.policies.stacks import run_stack
-from bigbird_ckpt.recompute.runtime import onednn_pool
+from bigbird_ckpt.recompute.blocks.reports import block_reports
+from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
+from bigbird_ckpt.recompute.planning import liveness, trials
+from bigbird_ckpt.recompute.runtime import capacity, internals, onednn_pool
 from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
-from bigbird_ckpt.recompute.runtime.memory import Meter, tensor_bytes
+from bigbird_ckpt.recompute.runtime.internals import tensor_id
+from bigbird_ckpt.recompute.runtime.memory import step_memory, tensor_bytes
+from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
-FORMAT_VERSION = 2  # raise it whenever a layer's program changes what it costs
-_SETTLE, _ENOUGH, _MOST_RUNS = 0.02, 0.5, 5  # seconds, seconds, runs
-_PEAK_RUNS = 3
+FORMAT_VERSION = 6  # raise it whenever a layer's program changes what it costs
+_LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
 _ALLOCATOR = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC", onednn_pool.SETTING)
 _SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", *_ALLOCATOR)
-_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """What a part of a model takes in a step. Sizes are in bytes.
+    """What a block takes in a step, besides its inputs. Sizes are in bytes.
 
     Attributes:
-        kept: Held from its forward to its backward pass, its input included.
+        kept: Held from its forward to its backward pass.
         peak: The most it holds at once: that, its working memory and its gradients.
-        gradients: Of its weights; they stay until the step ends.
         seconds: Both passes together.
     """
 
     kept: float = 0
     peak: float = 0
-    gradients: float = 0
     seconds: float = 0
 
 
-def run_isolated(function: Callable[[], _T]) -> _T:
-    """Runs a function clear of the caller's trace, tapes and scopes, and of its random stream."""
-    state = random.getstate()
-    try:
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(function).result()
-    finally:
-        random.setstate(state)
+@dataclasses.dataclass
+class BlockCall:
+    """One call of a block in a traced step, with all that is needed to make it again alone.
 
-
-def measure(
-    call: Callable[[LayerPlan, Any, Any], Any],
-    weights: Sequence[keras.Variable],
-    plan: LayerPlan,
-    x: tf.Tensor,
-    context: Any,
-    sources: Sequence[tf.Tensor] = (),
-) -> Cost:
-    """Runs `call(plan, x, context)` forward and backward in a `tf.function`. No state changes.
-
-    `sources` are the tensors of `context` that get gradients.
+    Attributes:
+        arguments: Its positional and keyword arguments, with the step's symbolic tensors.
+        inputs: Those of the tensors, and of their Keras masks, that it reads.
+        masks: By tensor id, the Keras mask that each argument had.
+        differentiated: The ids of the inputs that get a gradient.
+        weights: The weights that get a gradient.
+        scopes: Keras' scopes at the call.
+        batch: The size that stands in for one that the trace left unknown.
+        work: The floating-point operations of its plain forward pass.
+        signature: The same for calls that cost the same.
+        plain_estimate: What its plain graph shows, once that has been traced.
     """
-    meter = Meter()
 
-    def read(_: Any = None) -> bool:
-        time.sleep(_SETTLE)  # lets every op run that does not wait for the backward pass
-        meter.mark()
-        return True
+    block: Block
+    arguments: tuple[Sequence[Any], dict[str, Any]]
+    inputs: list[tf.Tensor]
+    masks: dict[int, Any]
+    differentiated: set[int]
+    weights: list[keras.Variable]
+    scopes: list[Any]
+    batch: int
+    work: float
+    signature: str
+    plain_estimate: Cost | None = None
 
-    @tf.function(autograph=False)
-    def step(x: tf.Tensor, sources: list[tf.Tensor]) -> Any:
-        swap = {id(old): new for old, new in zip(given, sources, strict=True)}
-        own = tf.nest.map_structure(lambda value: swap.get(id(value), value), context)
-        x = x * 1.5 if x.dtype.is_floating else x  # as in a stack, the step makes the input
-        inputs = [value for value in (x, *sources) if value.dtype.is_floating]
-        with tf.GradientTape() as tape, keras.StatelessScope(initialize_variables=False):
-            tape.watch(inputs)
-            y = run_stack([Step(0, plan)], lambda _, *rest: call(*rest), x, own, training=True)
-        sizes.append(tensor_bytes(y))
-        went_on = tf.numpy_function(read, [tf.reshape(y, [-1])[:1] > 0], tf.bool)
-        grad = tf.where(tf.reshape(went_on, []), y, tf.zeros([], y.dtype))
-        return tape.gradient(y, [list(weights), inputs], grad)
+    def spec_of(self, x: tf.Tensor) -> tf.TensorSpec:
+        """Returns the shape and dtype with which an input is measured."""
+        return tf.TensorSpec([self.batch if n is None else n for n in x.shape], x.dtype)
 
-    def run() -> None:
-        gradients[:] = [tensor_bytes(traced(x, given)[0])]
 
-    given = list(sources)
-    sizes: list[int] = []
-    gradients: list[int] = []
-    traced = step.get_concrete_function(x, given)  # a call would warn of retracing
-    # The order of ops, and with it the peak, differs between runs. A tiled pass is a single op.
-    tries = range(1 if plan.granularity == "tiled" else _PEAK_RUNS)
-    usage = max((meter.measure(run, warm_up=not i) for i in tries), key=lambda own: own.peak)
-    times: list[float] = []  # apart, since the meter slows a run
-    while sum(times) < _ENOUGH and len(times) < _MOST_RUNS:
+@functools.cache
+def flops_per_second() -> float:
+    """Times a matrix product. A whole step reaches about half of that rate."""
+    x, times = tf.ones([768, 768]), []
+    for _ in range(4):
         start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start - _SETTLE)
-    kept = max(usage.marks[-1] - sizes[0], 0)
-    return Cost(kept, usage.peak, gradients[0], max(statistics.median(times), 0))
+        float(tf.matmul(x, x)[0, 0])
+        times.append(time.perf_counter() - start)
+    return 768**3 / min(times)
+
+
+def _trace(call: BlockCall, plan: LayerPlan) -> tuple[Any, list[tf.Tensor], list[tf.Tensor]]:
+    """Returns both passes as a concrete function, the block's outputs and their gradients."""
+    outputs: list[tf.Tensor] = []
+    seeds: list[tf.Tensor] = []
+
+    def passes(*samples: tf.Tensor) -> Any:
+        stand_ins = dict(zip(map(tensor_id, call.inputs), samples, strict=True))
+
+        def stand_in(x: tf.Tensor) -> tf.Tensor:
+            if not tf.is_symbolic_tensor(x):
+                return x
+            key = tensor_id(x)
+            if not x.dtype.is_floating and (known := tf.get_static_value(x)) is not None:
+                stand_ins[key] = tf.constant(known)
+            elif key not in stand_ins:  # It is only handed on.
+                stand_ins[key] = tf.zeros(call.spec_of(x).shape, x.dtype)
+            if call.masks.get(key) is not None:
+                internals.set_keras_mask(stand_ins[key], map_tensors(stand_in, call.masks[key]))
+            return stand_ins[key]
+
+        args, kwargs = map_tensors(stand_in, call.arguments)
+        sources = [stand_ins[key] for key in call.differentiated]
+        scopes = [*call.scopes[:2], internals.copy_keras_scopes()[2]]
+        with tf.GradientTape() as tape, internals.keras_scopes(scopes):
+            tape.watch(sources)
+            result = run_block(call.block, plan, args, kwargs, True)
+        given = by_id(stand_ins.values())
+        made = by_id(y for y in tensors_in(result) if tensor_id(y) not in given)
+        outputs[:] = [y for y in made.values() if y.dtype.is_floating]
+        if not (outputs and (sources or call.weights)):
+            return list(made.values())
+        seeds[:] = [tf.negative(y) for y in outputs]
+        return [g for g in tape.gradient(outputs, sources + call.weights, seeds) if g is not None]
+
+    return trials.traced(passes, *map(call.spec_of, call.inputs)), outputs, seeds
+
+
+def _estimate(function: Any, outputs: list[tf.Tensor], seeds: list[tf.Tensor]) -> Cost:
+    """TensorFlow runs an op as soon as it can, so only those that follow a gradient run late."""
+    graph = function.graph
+    ops, late = liveness.needed_ops(graph), {seed.op.name for seed in seeds}
+    for op in ops:
+        if any(
+            earlier.name in late for earlier in (*(x.op for x in op.inputs), *op.control_inputs)
+        ):
+            late.add(op.name)
+    ops.sort(key=lambda op: op.name in late)
+    left_out = {liveness.buffer_of(y).name for y in outputs} | {seed.name for seed in seeds}
+    kept, peak = None, 0
+    for op, total, live in liveness.timeline(ops, graph.outputs):
+        if kept is None and op.name in late:
+            kept = sum(size for name, size in live.items() if name not in left_out)
+        peak = max(peak, total)
+    return Cost(kept or 0, peak, liveness.work(ops) / flops_per_second())
+
+
+def _run(call: BlockCall, function: Any, estimate: Cost) -> Cost:
+    samples = [trials.sample_like(call.spec_of(x)) for x in call.inputs]
+    times: list[float] = []
+
+    def run() -> Any:
+        start = time.perf_counter()
+        result = function(*samples)
+        tf.test.experimental.sync_devices()
+        times.append(time.perf_counter() - start)
+        return result
+
+    with trials.variables_kept(function):
+        returned = tensor_bytes(run())
+        peak = step_memory(run, warm_up=False, most_runs=_MOST_RUNS) + returned
+        del times[1:]  # measuring memory slows a run
+        while sum(times[1:]) < _ENOUGH and len(times) <= _MOST_RUNS:
+            run()
+    # Sampling can miss a short peak that the graph shows, but XLA needs less than its graph.
+    least = estimate.kept if _has_calls(function.graph) else estimate.peak
+    return Cost(estimate.kept, max(peak, least), min(times))
+
+
+def _has_calls(graph: tf.Graph) -> bool:
+    return any("Call" in op.type or "While" in op.type for op in liveness.needed_ops(graph))
+
+
+def cost_of(
+    call: BlockCall, plan: LayerPlan, may_run: bool = True, plain: Cost | None = None
+) -> Cost | None:
+    """Returns what a block costs under a plan, or None if it cannot run under that plan.
+
+    The block is traced alone. It is then run and measured, unless `may_run` is False or its graph
+    shows that it would take too much memory or time. In that case the graph's figures stand.
+
+    A plan that only repeats plain ops is not run either, if their cost `plain` is given.
+    Its graph says how much it adds to that, more exactly than a clock would. A replay that
+    holds less than the plain passes has other ops, as for a batch normalization, and is run.
+    """
+    key = repr([call.signature, plan])
+    if may_run and (stored := stored_cost(key)):
+        return stored
+    try:
+        function, outputs, seeds = _trace(call, plan)
+    except Exception:  # If the block itself is at fault, the real step raises that again.
+        return None
+    if plan.granularity == "tiled":
+        report = block_reports(call.block.owner).get(call.block.name)
+        if report and report.granularity == "full":
+            return None
+    cost = _estimate(function, outputs, seeds)
+    if plan.granularity is None:
+        call.plain_estimate = cost
+    elif plain and not _has_calls(function.graph):
+        base = call.plain_estimate = call.plain_estimate or _estimate(*_trace(call, LayerPlan()))
+        if plan.granularity != "full" or cost.peak >= base.peak:
+            seconds = plain.seconds * cost.seconds / base.seconds if base.seconds else plain.seconds
+            return Cost(cost.kept, cost.peak + max(plain.peak - base.peak, 0), seconds)
+    if plan.granularity == "tiled" or plan.micro_batch_size:  # whose loops were counted once
+        cost = dataclasses.replace(cost, seconds=4 * call.work / flops_per_second())
+    needed = 1.5 * cost.peak + tensor_bytes(call.inputs)
+    if not may_run or needed > capacity.free_memory() or cost.seconds > _LONGEST_RUN:
+        return cost
+    try:
+        cost = _run(call, function, cost)
+    except tf.errors.OpError:  # Made-up inputs may be invalid, and memory may still run out.
+        return cost
+    store_cost(key, cost)
+    return cost
 
 
 def _cache_file(key: str) -> pathlib.Path:
@@ -126,16 +233,18 @@ def _cache_file(key: str) -> pathlib.Path:
     return cache_folder() / f"{digest}.json"
 
 
-def cached_cost(key: str, compute: Callable[[], Cost]) -> Cost:
-    """Returns this machine's stored cost for `key`. A missing or damaged one is computed anew."""
-    path = _cache_file(key)
+def stored_cost(key: str) -> Cost | None:
+    """Returns this machine's stored cost for `key`, or None if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(_cache_file(key).read_bytes())
         values = [float(stored[field.name]) for field in dataclasses.fields(Cost)]
         if stored["version"] == FORMAT_VERSION and all(0 <= x < math.inf for x in values):
             return Cost(*values)
-    cost = compute()
-    with contextlib.suppress(OSError):  # without a cache, planning only takes longer
-        path.parent.mkdir(parents=True, exist_ok=True)
+    return None
+
+
+def store_cost(key: str, cost: Cost) -> None:
+    """Keeps a cost for later runs. Where that fails, planning only takes longer."""
+    with contextlib.suppress(OSError):
+        (path := _cache_file(key)).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(cost)}))
-    return cost

@@ -1,124 +1,262 @@
-"""Predicting a step's memory and time from the costs of its parts."""
+"""Predicting a step's memory and time from the costs of its blocks and of the rest."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
+from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Node, Step, indices
 from bigbird_ckpt.recompute.planning.calibration import Cost
-from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
-from bigbird_ckpt.recompute.policies.schedule import (
-    LayerPlan,
-    Node,
-    Step,
-    indices,
-    leading_tiled,
-    schedule,
-    steps,
-)
+
+Choice = TypeVar("Choice")
+IMPOSSIBLE = Cost(0, 2**62, math.inf)
+
+
+class HeldTensor(NamedTuple):
+    """Memory that a step holds: the layer that it belongs to, what it is, and its bytes."""
+
+    layer: str
+    description: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.size / 2**20:,.1f} MiB  {self.layer}: {self.description}"
+
+
+class SavedInput(NamedTuple):
+    """A tensor that blocks read, filed under the first of them.
+
+    Attributes:
+        producer: The number of the block that makes it, or -1 if none does.
+        last_reader: The number of the last block that reads it. Later ops count as one more.
+    """
+
+    tensor: HeldTensor
+    producer: int
+    last_reader: int
 
 
 @dataclasses.dataclass(frozen=True)
-class LayerCosts:
-    """One layer of a stack: the size of its input, and its cost under any plan.
+class BlockCosts:
+    """One call of a block in a step.
 
     Attributes:
-        sharers: The number of ranks among which a saved input is spread.
-        opening: What runs before a stack that begins with this layer.
-        around_tiled: If the stack begins with tiled layers, what runs before and after those in
-            place of `opening`.
+        under: Gives its cost under a plan. Equal blocks share this function, which measures once.
+        inputs: The tensors that it is the first block to read.
+        stack: The same for the calls of one stack.
+        joins: Whether a group may hold it together with the block before it.
+        around: What the rest of the step holds while it runs, the gradients so far included.
+        before: What the rest holds at its most, while only the earlier blocks hold anything.
+        gradients: The bytes of its weights' gradients.
+        batch: The size of its first input's first axis.
+        incoming: The bytes of its results' gradients.
+        is_looped: Whether some layer's own `call` runs it, in place of `run_stack`.
+        has_sublayers, has_products, attends: Whether it has layers within its layers, matrix
+            products, and a softmax. They tell which plans may suit it.
     """
 
-    input_bytes: float
+    name: str
     under: Callable[[LayerPlan], Cost]
-    sharers: int = 1
-    opening: Cost = Cost()
-    around_tiled: tuple[Cost, Cost] | None = None
+    inputs: Sequence[SavedInput] = ()
+    stack: int = 0
+    joins: bool = True
+    around: Sequence[HeldTensor] = ()
+    before: Sequence[HeldTensor] = ()
+    gradients: int = 0
+    batch: int = 1
+    incoming: int = 0
+    is_looped: bool = False
+    has_sublayers: bool = False
+    has_products: bool = False
+    attends: bool = False
+
+    def __post_init__(self) -> None:
+        sizes = {name: total_size(getattr(self, name)) for name in ("around", "before")}
+        sizes["inputs"] = total_size([saved.tensor for saved in self.inputs])
+        object.__setattr__(self, "_sizes", sizes)
+
+    def bytes_of(self, field: str) -> int:
+        """Returns the total size of `inputs`, `around` or `before`."""
+        return vars(self)["_sizes"][field]
+
+
+def total_size(tensors: Sequence[HeldTensor]) -> int:
+    """Adds up the bytes."""
+    return sum(tensor.size for tensor in tensors)
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A model at one input size.
+    """A training step at one input size.
 
     Attributes:
-        parts: In the order of the forward pass, stacks of layers and the fixed costs around them.
-        granularities: Those that the layers can run under.
-        scratch: Bytes that a step takes besides its tensors, but at most a fifth of theirs.
-        releases_gradients: Whether each part's gradients go when its backward pass ends. Those of
-            one part then count as step memory.
+        blocks: In the order of the forward pass.
+        head: What the rest holds at its most while all blocks hold theirs: the head and the loss.
+        gradients: The bytes of the gradients that the step ends with.
+        seconds: An estimate of the time that all but the blocks take.
+        ranks: The number of ranks among which the input of an offloaded region is spread.
+        releases_gradients: Whether each block's gradients are freed as its backward pass ends.
+        schedule: How the blocks were asked to run when the step was traced.
     """
 
-    parts: Sequence[Cost | Sequence[LayerCosts]]
-    granularities: Sequence[str] = ("tiled", "full", "selective")
-    scratch: int = 0
+    blocks: Sequence[BlockCosts]
+    head: Sequence[HeldTensor] = ()
+    gradients: int = 0
+    seconds: float = 0
+    ranks: int = 1
     releases_gradients: bool = False
+    schedule: Sequence[Node] = ()
 
-    @property
-    def stacks(self) -> list[Sequence[LayerCosts]]:
-        return [part for part in self.parts if not isinstance(part, Cost)]
+    def kept_by_group(self, first: int, last: int) -> list[HeldTensor]:
+        """Lists what a group of blocks keeps: its inputs, and what it makes for later readers."""
+        saved = (x for block in self.blocks[first : last + 1] for x in block.inputs)
+        return [x.tensor for x in saved if x.producer < first or x.last_reader > last]
+
+    def cost(self, index: int, plan: LayerPlan) -> Cost:
+        """Returns a block's cost under a plan. Offloading does not change it."""
+        plan = dataclasses.replace(plan, offload=False) if plan.offload else plan
+        return self.blocks[index].under(plan)
+
+    def working_bytes(self, index: int, plan: LayerPlan) -> float:
+        """Returns the most that a block holds besides its inputs.
+
+        A replay begins by copying its inputs. Where the block is an input's only reader, that copy
+        takes the input's place.
+        """
+        block, peak = self.blocks[index], self.cost(index, plan).peak
+        if plan.granularity != "full" or plan.micro_batch_size or plan.offload:
+            return peak
+        return max(peak - total_size([x.tensor for x in block.inputs if x.last_reader == index]), 0)
+
+    def copied_by_group(self, first: int, last: int) -> list[HeldTensor]:
+        """Lists the copies that a group's replay makes of inputs that an earlier block holds."""
+        saved = (x for block in self.blocks[:first] for x in block.inputs)
+        return [x.tensor for x in saved if first <= x.last_reader <= last]
+
+    def waiting_bytes(self, index: int, last: int | None) -> int:
+        """Returns how far the gradients that wait for a group exceed those at one of its blocks.
+
+        They are held while the replay runs that block. The group ends at `last`, if there is one.
+        """
+        if last is None or self.releases_gradients:
+            return 0
+        own, group = (self.blocks[at] for at in (index, last))
+        more = group.bytes_of("around") + group.incoming - own.bytes_of("around") - own.incoming
+        return max(more, 0)
+
+    def replay_seconds(self, first: int, last: int) -> float:
+        """Returns the time that a group of blocks takes to run forward once more.
+
+        A forward pass is a third of both plain passes. Of the last block, TensorFlow repeats only
+        what its gradient needs, as it does if that block is recomputed alone.
+        """
+        plain = [block.under(LayerPlan()).seconds for block in self.blocks[first : last + 1]]
+        alone = self.blocks[last].under(LayerPlan("full")).seconds - plain[-1]
+        return sum(plain[:-1]) / 3 + min(max(alone, 0), plain[-1] / 3)
 
 
 @dataclasses.dataclass(frozen=True)
-class Prediction:
-    """A policy with the step memory, in bytes, and the step time that it should take."""
+class Prediction(Generic[Choice]):
+    """A way to run a step, with the step memory in bytes and the step time that it should take.
 
-    policy: RecomputePolicy
+    Attributes:
+        choice: A policy, or the schedule of all blocks.
+        measured: The step memory that a trial of the whole step took, if there was one.
+    """
+
+    choice: Choice
     memory: int
     seconds: float
+    measured: int | None = None
 
 
-def _in_sequence(costs: Sequence[Cost]) -> Cost:
-    """During a part's backward pass, earlier parts hold activations and later ones gradients."""
-    total = sum(cost.gradients for cost in costs)
-    kept, later, peak = 0.0, total, 0.0
-    for cost in costs:
-        later -= cost.gradients
-        peak = max(peak, kept + later + cost.peak)
-        kept += cost.kept
-    return Cost(kept, peak, total, sum(cost.seconds for cost in costs))
+class _Moment(NamedTuple):
+    """A time in the step at which its memory may peak."""
+
+    size: float
+    holders: tuple[Node, ...]  # the nodes that keep something for their backward pass
+    running: Step | None
+    rest: Sequence[HeldTensor]
+    replayed: Sequence[HeldTensor] = ()  # what is held because groups are being replayed
 
 
-def _cost(node: Node, layers: Sequence[LayerCosts]) -> Cost:
-    cost, first = _whole_cost(node, layers), layers[indices(node)[0]]
-    if first.sharers > 1 and (node.plan.offload if isinstance(node, Step) else node.offload):
-        share = first.input_bytes / first.sharers
-        kept = max(cost.kept - first.input_bytes, 0) + share
-        return dataclasses.replace(cost, kept=kept, peak=cost.peak + share)
-    return cost
-
-
-def _whole_cost(node: Node, layers: Sequence[LayerCosts]) -> Cost:
-    if isinstance(node, Step):
-        return layers[node.index].under(dataclasses.replace(node.plan, offload=False))
-    inside = _in_sequence([_cost(inner, layers) for inner in node.nodes])
-    # A backward pass is worth two forward passes, and a recomputed layer runs a third.
-    again = sum(
-        _cost(step, layers).seconds / (4 if step.plan.granularity in ("full", "tiled") else 3)
-        for step in steps(node)
+def _kept(workload: Workload, node: Node) -> float:
+    if isinstance(node, Group):
+        members = indices(node)
+        saved = total_size(workload.kept_by_group(members[0], members[-1]))
+        return saved / (workload.ranks if node.offload else 1)
+    saved = workload.blocks[node.index].bytes_of("inputs")
+    return (
+        saved / (workload.ranks if node.plan.offload else 1)
+        + workload.cost(node.index, node.plan).kept
     )
-    size = layers[indices(node)[0]].input_bytes  # the first layer's peak counts it too
-    return Cost(size, inside.peak, inside.gradients, inside.seconds + again)
 
 
-def _stack_costs(layers: Sequence[LayerCosts], policy: RecomputePolicy) -> list[Cost]:
-    first = layers[0]
-    nodes = schedule(policy, len(layers), first.sharers > 1)
-    costs, count = [_cost(node, layers) for node in nodes], leading_tiled(nodes)
-    if count and first.around_tiled:
-        before, after = first.around_tiled
-        return [before, *costs[:count], after, *costs[count:]]
-    return [first.opening, *costs]
+def _moments(
+    workload: Workload,
+    nodes: Sequence[Node],
+    held: float = 0,
+    holders: tuple[Node, ...] = (),
+    replayed: Sequence[HeldTensor] = (),
+    group_end: int | None = None,
+) -> Iterator[_Moment]:
+    """`replayed` is what the replays of the groups around these nodes hold."""
+    for node in nodes:
+        first, last = indices(node)[0], indices(node)[-1]
+        block = workload.blocks[first]
+        waiting = workload.waiting_bytes(last, group_end)
+        beside = [*replayed, HeldTensor(block.name, "gradients that wait for its group", waiting)]
+        if isinstance(node, Group):
+            beside += workload.copied_by_group(first, last)
+            yield from _moments(workload, node.nodes, held, holders, beside, last)
+        else:
+            later = workload.blocks[first + 1 :] if workload.releases_gradients else ()
+            base = held - sum(other.gradients for other in later)
+            freed = block.gradients * workload.releases_gradients
+            size = base + total_size(replayed) + block.bytes_of("before") - freed
+            yield _Moment(size, holders, None, block.before, replayed)
+            size = base + total_size(beside) + block.bytes_of("around") + block.bytes_of("inputs")
+            size += workload.working_bytes(first, node.plan)
+            yield _Moment(size, holders, node, block.around, beside)
+        held, holders = held + _kept(workload, node), (*holders, node)
 
 
-def predict(workload: Workload, policy: RecomputePolicy) -> Prediction:
-    """Step memory is the peak, less what was held before and less the gradients.
+def _peak(workload: Workload, nodes: Sequence[Node]) -> _Moment:
+    held = sum(_kept(workload, node) for node in nodes) + total_size(workload.head)
+    moments = [*_moments(workload, nodes), _Moment(held, tuple(nodes), None, workload.head)]
+    return max(moments, key=lambda moment: moment.size)
 
-    Offloading gets no credit.
+
+def _seconds(workload: Workload, node: Node) -> float:
+    if isinstance(node, Step):
+        return workload.cost(node.index, node.plan).seconds
+    again = workload.replay_seconds(indices(node)[0], indices(node)[-1])
+    return again + sum(_seconds(workload, inner) for inner in node.nodes)
+
+
+def predict(workload: Workload, nodes: Sequence[Node], choice: Choice) -> Prediction[Choice]:
+    """Predicts a step whose blocks follow a schedule. Offloading gets no credit.
+
+    Step memory is the peak, less what was held before and less the gradients that it ends with.
     """
-    policies = iter(policy.for_stacks([len(stack) for stack in workload.stacks]))
-    costs = []
-    for part in workload.parts:
-        costs += [part] if isinstance(part, Cost) else _stack_costs(part, next(policies))
-    if workload.releases_gradients:
-        costs = [dataclasses.replace(cost, gradients=0) for cost in costs]
-    whole = _in_sequence(costs)
-    tensors = max(whole.peak - whole.gradients, 0)
-    return Prediction(policy, round(tensors + min(workload.scratch, tensors / 5)), whole.seconds)
+    gradients = 0 if workload.releases_gradients else workload.gradients
+    memory = round(max(_peak(workload, nodes).size - gradients, 0))
+    return Prediction(choice, memory, workload.seconds + sum(_seconds(workload, n) for n in nodes))
+
+
+def held_at_peak(workload: Workload, nodes: Sequence[Node]) -> list[HeldTensor]:
+    """Lists what a step holds at its predicted peak, the largest first."""
+    moment = _peak(workload, nodes)
+    held = [*moment.rest, *moment.replayed]
+    for node in (*moment.holders, *filter(None, [moment.running])):
+        if isinstance(node, Group):
+            held += workload.kept_by_group(indices(node)[0], indices(node)[-1])
+            continue
+        block, cost = workload.blocks[node.index], workload.cost(node.index, node.plan)
+        held += [saved.tensor for saved in block.inputs]
+        if node is moment.running:
+            working = round(workload.working_bytes(node.index, node.plan))
+            held.append(HeldTensor(block.name, "the tensors of its two passes", working))
+        else:
+            held.append(HeldTensor(block.name, "kept for its backward pass", round(cost.kept)))
+    return sorted((x for x in held if x.size), key=lambda tensor: -tensor.size)

@@ -1,38 +1,49 @@
-"""Choosing the fastest policy whose step fits a memory budget."""
+"""Choosing the fastest way to run a step within a memory budget."""
 
-import contextlib
-import contextvars
 import dataclasses
-import functools
+import gc
 import math
 import os
-import pathlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import psutil
+import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.planning.cost_model import Prediction, Workload, predict
-from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
-from bigbird_ckpt.recompute.policies.schedule import LayerPlan
-from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.recompute.tiling.tiles import default_tile_size
+from bigbird_ckpt.recompute.planning import trials
+from bigbird_ckpt.recompute.planning.cost_model import Choice, Prediction
+from bigbird_ckpt.recompute.planning.workloads import weight_bytes
+from bigbird_ckpt.recompute.runtime import capacity, internals
+from bigbird_ckpt.recompute.runtime.capacity import MIB
+from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 
-MIB = 2**20
-_MARGIN = 1.15  # for the model's error, and for the order in which TensorFlow happens to run ops
+# Given bytes of step memory, a search returns the fastest choice predicted to stay within them, or
+# else the leanest of all.
+Search = Callable[[float], Prediction[Choice]]
+
+_MARGIN = 1.15  # for a prediction's error, and for the order in which TensorFlow happens to run ops
+_MEASURED_MARGIN = 1.08  # for that order alone
+_TRIAL_MARGIN = 1.1  # for the first choice that is to be measured
 _LEAST_MARGIN = 9 * MIB  # from step to step, resident memory strays this far on a busy machine
-_QUICK = 1.0  # seconds for a layer, below which trying one more tile size costs little
-_CAP = contextvars.ContextVar("cap", default=math.inf)
-_CGROUPS = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "rss"),
-)
+_CLEARLY = 1.6  # a prediction this far below or above the budget needs no trial
+_LONGEST_TRIAL, _MOST_TRIALS = 30.0, 3  # seconds for a step, and trials before the leanest one's
 
 
 class BudgetError(ValueError):
-    """No policy fits. `smallest` is the least budget, in bytes, that one would."""
+    """No way to run a step fits its memory budget.
+
+    The planner raises it before any weight is updated. Catch it to try again with `smallest`.
+
+    Args:
+        message: The cause and the remedy.
+        smallest: The least budget, in bytes, that would do. It is kept as an attribute.
+
+    Example:
+        >>> BudgetError("Nothing fits.", smallest=2**20).smallest
+        1048576
+    """
 
     ag_pass_through = True  # or AutoGraph would change its type
 
@@ -41,136 +52,108 @@ class BudgetError(ValueError):
         self.smallest = smallest
 
 
-def needed(prediction: Prediction) -> int:
+def needed(prediction: Prediction[Any]) -> int:
     """Returns the smallest budget under which the planner accepts a prediction."""
-    size = prediction.memory
-    return math.ceil(max(size * _MARGIN, size + min(_LEAST_MARGIN, size / 2)) / MIB) * MIB
+    size, margin = prediction.memory, _MARGIN
+    if prediction.measured is not None:
+        size, margin = prediction.measured, _MEASURED_MARGIN
+    return math.ceil(max(size * margin, size + min(_LEAST_MARGIN, size / 2)) / MIB) * MIB
 
 
-def _mixes(
-    counts: list[int], lean: str, tile: int | None, selective: bool
-) -> Iterator[RecomputePolicy]:
-    """The leanest layers come first: what the later ones keep is gone when their turn comes."""
-    total = sum(counts)
-    yield RecomputePolicy(lean, tile)
-    for first in range(total):
-        for second in range(total - first + 1 if selective else 1):
-            own_tile = tile if first else None
-            if first and not second and len(counts) == 1:
-                yield RecomputePolicy(lean, tile, method="block", num_layers=first)
-            elif second == total:
-                yield RecomputePolicy("selective")
-            elif first or second:
-                each = [lean] * first + ["selective"] * second + [None] * (total - first - second)
-                yield RecomputePolicy(each, own_tile)
+def reserved_bytes(
+    weights: Sequence[keras.Variable], gradient_copies: int = 1, has_optimizer_state: bool = False
+) -> int:
+    """Returns what training these weights will still allocate besides a step's own memory.
+
+    That is their gradients, and Adam's two moments unless the optimizer's state exists already.
+    """
+    return (gradient_copies + 2 * (not has_optimizer_state)) * weight_bytes(weights)
 
 
-def _groupings(most: int, lean: str, tile: int | None) -> Iterator[RecomputePolicy]:
-    for size in range(2, most):
-        yield RecomputePolicy(lean, tile, method="uniform", num_layers=size)
-        if lean == "full":
-            yield RecomputePolicy(lean, nested_groups=[size])
-        for inner in range(2, size // 2 + 1):
-            if size % inner == 0:
-                yield RecomputePolicy(lean, tile, nested_groups=[size, inner])
-                if inner >= 4:
-                    yield RecomputePolicy(lean, tile, nested_groups=[size, inner, 2])
+def budget_bytes(budget: int | str | None, reserved: int) -> int:
+    """Returns a budget as a number: "auto" is the free memory, less the `reserved` bytes."""
+    return budget if isinstance(budget, int) else capacity.free_memory() - reserved
 
 
-def candidates(workload: Workload, lean: str, tile: int | None = None) -> list[Prediction]:
-    """Predicts the policies whose leanest layers have this granularity and tile size."""
-    counts = [len(stack) for stack in workload.stacks]
-    policies = [
-        *_mixes(counts, lean, tile, "selective" in workload.granularities),
-        *_groupings(max(counts), lean, tile),
-    ]
-    return [predict(workload, policy) for policy in policies]
+def trial_memory(step: Callable[[Any], Any], sample: Any, compiled: bool = False) -> int:
+    """Runs `step(sample)` in a `tf.function`, and returns its step memory. No state changes."""
+
+    def run() -> int:
+        batch = tf.nest.map_structure(
+            lambda x: trials.sample_like(x) if isinstance(x, tf.TensorSpec) else x, sample
+        )
+        function = trials.traced(step, batch, compiled=compiled)
+        with trials.variables_kept(function):
+            return step_memory(lambda: function(batch))
+
+    try:
+        return trials.isolated(run)
+    finally:
+        gc.collect()  # the trial's graph
 
 
-def choose(workload: Workload, budget: int) -> Prediction:
-    """Returns the fastest policy that fits in `budget` bytes, or raises `BudgetError`."""
-    found = [predict(workload, RecomputePolicy())]
-    if needed(found[0]) <= budget:
-        return found[0]
+def choose(
+    search: Search[Choice],
+    budget: int,
+    trial: Callable[[Choice], int] | None = None,
+    setting: str = "memory_budget",
+) -> Prediction[Choice]:
+    """Returns the fastest choice that fits in `budget` bytes of step memory.
 
-    def best() -> Prediction | None:
-        fitting = [prediction for prediction in found if needed(prediction) <= budget]
-        return min(fitting, key=lambda p: (p.seconds, p.memory), default=None)
+    Args:
+        search: Finds the choices, by their predicted costs.
+        trial: Measures the whole step under a choice. One that then takes too much is passed over,
+            and the search goes on with the prediction's error taken into account.
+        setting: The name under which the user gave the budget.
 
-    found += candidates(workload, "full")
-    if "tiled" in workload.granularities:
-        size = default_tile_size()
-        found += candidates(workload, "tiled")
-        first = workload.stacks[0][0].under(LayerPlan("tiled", size))
-        if has_accelerator() or first.seconds < _QUICK:
-            found += candidates(workload, "tiled", size * 4)
-        # Smaller tiles are slower, so they can only win against groups.
-        chosen = best()
-        if not chosen or chosen.policy.nested_groups or chosen.policy.method == "uniform":
-            found += candidates(workload, "tiled", size // 4)
-    if chosen := best():
-        return chosen
-    leanest = min(found, key=lambda p: (needed(p), p.seconds))
+    Raises:
+        BudgetError: Nothing fits.
+    """
+    target = max((budget // MIB * MIB - 1) / (_TRIAL_MARGIN if trial else _MARGIN), 0)
+    target = min(target, max(budget // MIB * MIB - _LEAST_MARGIN, budget // MIB * MIB / 1.5))
+    tried: dict[Any, Prediction[Choice]] = {}
+    for attempt in range(_MOST_TRIALS + 1):
+        best = search(target if attempt < _MOST_TRIALS else 0)
+        is_leanest = best.memory > target or attempt == _MOST_TRIALS
+        if best.choice not in tried:
+            tried[best.choice] = _tried(best, budget, trial)
+        if needed(best := tried[best.choice]) <= budget:
+            return best
+        if is_leanest:
+            break
+        target = best.memory * budget / needed(best) * 0.97
+    leanest = min(tried.values(), key=needed)
+    # Another trial of the same choice may measure a little more, or catch a peak that this missed.
+    if leanest.measured is not None:
+        leanest = dataclasses.replace(leanest, measured=max(leanest.measured, leanest.memory))
+    smallest = math.ceil(needed(leanest) * (1.0 if leanest.measured is None else 1.05) / MIB)
     raise BudgetError(
-        f"No recompute policy fits in {max(budget, 0) / MIB:,.0f} MiB of step memory. The smallest "
-        f"budget that would is {needed(leanest) // MIB}MiB, with {leanest.policy}. Raise "
-        "recompute_memory_budget, or lower the batch size or the length.",
-        needed(leanest),
+        f"No plan fits in {max(budget, 0) / MIB:,.0f} MiB of step memory. The smallest budget that "
+        f"would is {smallest}MiB. Raise {setting}, or lower the batch size or the length.",
+        smallest * MIB,
     )
 
 
-def resolve(policy: RecomputePolicy, workload: Workload, reserved: int) -> RecomputePolicy:
-    """Turns a policy with a budget into a definite one. `auto` leaves `reserved` bytes free."""
-    budget = policy.memory_budget
-    size = budget if isinstance(budget, int) else free_memory() - reserved
-    return with_offload(choose(workload, size).policy, policy.offload)
-
-
-def with_offload(policy: RecomputePolicy, offload: bool) -> RecomputePolicy:
-    """Adds offloading to a policy, if that saves any input."""
-    return dataclasses.replace(policy, offload=offload and policy.is_on)
+def _tried(
+    prediction: Prediction[Choice], budget: int, trial: Callable[[Choice], int] | None
+) -> Prediction[Choice]:
+    size = prediction.memory * _CLEARLY
+    is_safe = size < capacity.free_memory() and prediction.seconds < _LONGEST_TRIAL
+    if trial is None or size + _LEAST_MARGIN < budget or not is_safe:
+        return prediction
+    try:
+        return dataclasses.replace(prediction, measured=trial(prediction.choice))
+    except (tf.errors.ResourceExhaustedError, RecomputeError):
+        return dataclasses.replace(prediction, measured=round(max(size, budget * _MARGIN)))
+    except tf.errors.InvalidArgumentError:  # The made-up sample does not suit the model.
+        return prediction
 
 
 def warn_if_compiled(will_be: bool = False) -> None:
     """XLA lays out a compiled step's memory by itself, which the cost model does not follow."""
     if will_be or internals.in_xla_context() or "auto_jit" in os.environ.get("TF_XLA_FLAGS", ""):
         warnings.warn(
-            "recompute_memory_budget is planned for a plain tf.function, and this step may exceed "
-            "it because XLA compiles it whole. Set jit_compile=False and leave auto_jit off.",
+            "A memory budget is planned for a plain tf.function, and this step may exceed it "
+            "because XLA compiles it whole. Set jit_compile=False and leave auto_jit off.",
             stacklevel=1,
         )
-
-
-@functools.cache
-def _gpu_limit() -> int:
-    with tf.compat.v1.Session(graph=tf.Graph()) as session:
-        return next(d.memory_limit_bytes for d in session.list_devices() if d.device_type == "GPU")
-
-
-def held_memory() -> int:
-    """Returns the bytes that this process holds on the first GPU, or else on the host."""
-    if tf.config.get_visible_devices("GPU"):
-        return int(tf.config.experimental.get_memory_info("GPU:0")["current"])
-    return int(psutil.Process().memory_info().rss)
-
-
-@contextlib.contextmanager
-def capped(limit: int) -> Iterator[None]:
-    """During the block, `free_memory` offers no more than would take this process to `limit`."""
-    token = _CAP.set(limit)
-    try:
-        yield
-    finally:
-        _CAP.reset(token)
-
-
-def free_memory() -> int:
-    """Returns the bytes that the first GPU has free, or else the host or its container."""
-    if tf.config.get_visible_devices("GPU"):
-        return _gpu_limit() - held_memory()
-    free = min(psutil.virtual_memory().available, _CAP.get() - held_memory())
-    for limit_file, stat_file, field in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # no container, or no limit
-            used = dict(line.split() for line in pathlib.Path(stat_file).read_text().splitlines())
-            free = min(free, int(pathlib.Path(limit_file).read_text()) - int(used[field]))
-    return int(free)

@@ -1,1 +1,1 @@
-"""A policy as a value, its schedule, and running a stack under it."""
+"""The policy: one value that says what to recompute, whichever way it is given."""

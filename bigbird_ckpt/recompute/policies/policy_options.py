@@ -84,7 +84,7 @@ def read(given: Mapping[str, Any]) -> Options:
     return {name: value for name, value in options.items() if is_set(value)}
 
 
-def kinds(options: Options) -> set[str | None]:
+def granularities(options: Options) -> set[str | None]:
     """Returns the granularities in use, which the other options imply where none is named."""
     if "granularity" in options:
         granularity = options["granularity"]
@@ -109,22 +109,24 @@ def text(name: str, value: Any) -> Any:
     if name != "granularity":
         return ",".join(map(str, value))
     runs: list[list[Any]] = []
-    for kind in value:
-        if not runs or runs[-1][0] != kind:
-            runs.append([kind, 0])
+    for granularity in value:
+        if not runs or runs[-1][0] != granularity:
+            runs.append([granularity, 0])
         runs[-1][1] += 1
-    return ",".join(f"{kind or 'none'}*{count}".removesuffix("*1") for kind, count in runs)
+    return ",".join(
+        f"{granularity or 'none'}*{count}".removesuffix("*1") for granularity, count in runs
+    )
 
 
 def as_flags(params: Mapping[str, Any]) -> dict[str, Any]:
     """Copies `params`, with a policy's keys and values spelled as flags hold them."""
-    own = dict(params)
+    spelled = dict(params)
     for name in (*NAMES.values(), "recompute_activations", "use_gradient_checkpointing"):
-        if (hyphenated := name.replace("_", "-")) in own:
-            own[name] = own.pop(hyphenated)
-    given = {field: own[name] for field, name in NAMES.items() if name in own}
+        if (hyphenated := name.replace("_", "-")) in spelled:
+            spelled[name] = spelled.pop(hyphenated)
+    given = {field: spelled[name] for field, name in NAMES.items() if name in spelled}
     empty = {NAMES[field]: None for field, value in given.items() if isinstance(value, Sequence)}
-    return own | empty | {NAMES[field]: text(field, x) for field, x in read(given).items()}
+    return spelled | empty | {NAMES[field]: text(field, x) for field, x in read(given).items()}
 
 
 def command(options: Options) -> str:
@@ -179,7 +181,7 @@ def _bad_values(options: Options) -> Iterator[Problem]:
 
 
 def _conflicts(options: Options) -> Iterator[Problem]:
-    used, is_mix = kinds(options), isinstance(options.get("granularity"), tuple)
+    used, is_mix = granularities(options), isinstance(options.get("granularity"), tuple)
     shown = f"recompute_granularity={text('granularity', options.get('granularity', 'selective'))}"
     grouping = [name for name in ("method", "num_layers") if name in options]
     if "memory_budget" in options:

@@ -48,9 +48,20 @@ class _Seed:
 class RecomputeContext:
     """One pass through a region. Entering it with `with` makes it this thread's current one.
 
-    Attributes:
+    A region is a call that runs once in the forward pass and again in the backward pass. Each run
+    has a context, which code inside the region gets from `get_recompute_context`. You need to make
+    one yourself only to test such code.
+
+    Args:
         is_recomputing: False in the forward pass, True when the backward pass runs it again.
+        seed: What the property `seed` gives. By default it is drawn when it is first read.
         children: The contexts of the regions entered directly inside this pass, in order.
+
+    Example:
+        >>> with RecomputeContext(is_recomputing=True, seed=7):
+        ...     context = get_recompute_context()
+        >>> context.is_recomputing, context.seed
+        (True, 7)
     """
 
     def __init__(
@@ -86,8 +97,8 @@ class RecomputeContext:
 
     def drawn_seeds(self) -> list[Any]:
         """Lists the seeds of this pass and those inside it that exist so far."""
-        own = [] if self._seed.value is None else [self._seed.value]
-        return own + [seed for child in self.children for seed in child.drawn_seeds()]
+        of_this_pass = [] if self._seed.value is None else [self._seed.value]
+        return of_this_pass + [seed for child in self.children for seed in child.drawn_seeds()]
 
     def __enter__(self) -> "RecomputeContext":
         _STACK.contexts.append(self)
@@ -98,7 +109,22 @@ class RecomputeContext:
 
 
 def get_recompute_context() -> RecomputeContext | None:
-    """Returns the context of the innermost region that this thread is in, or None."""
+    """Returns the context of the innermost region that this thread is in, or None outside all.
+
+    A recomputed function runs twice. Use the context to do a Python side effect in only one of the
+    runs, or to get a seed that is the same in both.
+
+    Example:
+        >>> from bigbird_ckpt import recompute_grad
+        >>> x, runs = tf.Variable(3.0), []
+        >>> def square():
+        ...     runs.append(get_recompute_context().is_recomputing)
+        ...     return x * x
+        >>> with tf.GradientTape() as tape:
+        ...     y = recompute_grad(square)()
+        >>> float(tape.gradient(y, x)), runs
+        (6.0, [False, True])
+    """
     return _STACK.contexts[-1] if _STACK.contexts else None
 
 

@@ -125,6 +125,15 @@ def stateless_dropout(
         seed: Two integers. The same seed gives the same mask, with or without XLA.
         noise_shape: The mask's shape, broadcast against `x`. None stands for `x`'s own size.
         name: A name scope for the ops.
+
+    Raises:
+        ValueError: `x` holds no floats or has no known rank, `seed` is not two integers, or `rate`
+            is out of range.
+
+    Example:
+        >>> first, second = (stateless_dropout(tf.ones([64]), 0.5, seed=[1, 2]) for _ in range(2))
+        >>> sorted(set(first.numpy().tolist())), bool(tf.reduce_all(first == second))
+        ([0.0, 2.0], True)
     """
     with tf.name_scope(name or "stateless_dropout"):
         x = tf.convert_to_tensor(x)
@@ -150,6 +159,18 @@ class RecomputingDropout(keras.layers.Layer):
         noise_shape: The mask's shape, as in `stateless_dropout`.
         seed: An integer. By default it follows `keras.utils.set_random_seed`.
         force_recomputation: Refuse to train outside a recomputed region.
+        **kwargs: The arguments of every Keras layer, such as `name`.
+
+    Raises:
+        ValueError: `rate` is not at least 0 and below 1, or the layer trains outside a region
+            although it has `force_recomputation`.
+
+    Example:
+        >>> dropout, x = RecomputingDropout(0.5, seed=0), tf.ones([64])
+        >>> sorted(set(dropout(x, training=True).numpy().tolist()))
+        [0.0, 2.0]
+        >>> bool(tf.reduce_all(dropout(x) == x))
+        True
     """
 
     def __init__(

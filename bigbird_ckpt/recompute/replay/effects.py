@@ -67,8 +67,8 @@ class Op:
         """Says why the op cannot be replayed and what to do, or returns None if it can."""
         if self.effect is Effect.REFUSED:
             return _explain(self.type)
-        found = [name for function in self.functions for name in stateful_ops(function)]
-        return _explain(found[0]) if found else None
+        stateful = [name for function in self.functions for name in stateful_ops(function)]
+        return _explain(stateful[0]) if stateful else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -109,11 +109,11 @@ def called_functions(op_type: str, attrs: Mapping[str, Any]) -> list[str]:
 @functools.lru_cache(maxsize=256)
 def stateful_ops(function: str) -> tuple[str, ...]:
     """Lists the ops in a function that would not repeat even with its variables wound back."""
-    found: list[str] = []
+    op_types: list[str] = []
     for node in internals.function_definition(function).node_def:
         effect = effect_of(node.op)
         if effect is Effect.CALL:
-            found += [op for f in called_functions(node.op, node.attr) for op in stateful_ops(f)]
+            op_types += [op for f in called_functions(node.op, node.attr) for op in stateful_ops(f)]
         elif effect is not Effect.PURE and not node.op.startswith(_REWINDABLE):
-            found.append(node.op)
-    return tuple(found)
+            op_types.append(node.op)
+    return tuple(op_types)

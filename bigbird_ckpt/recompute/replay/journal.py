@@ -2,6 +2,7 @@
 
 Variable reads, random draws and all other stateful ops run only in the forward pass. The replay
 gets their kept results, so it sees the same numbers, advances no stream and updates nothing.
+A few small results of pure ops are kept too, because computing them again would take much memory.
 """
 
 import collections
@@ -34,9 +35,13 @@ class Result:
 
 
 class Handler(Protocol):
-    """Decides whether an op with state runs."""
+    """Decides whether an op runs."""
 
-    def handle(self, op: Op, run: Callable[[], Result]) -> Result: ...
+    def handle(self, op: Op, run: Callable[[], Result]) -> Result:
+        """Gives the result of an op with state."""
+
+    def reuse(self, recipe: _Key, run: Callable[[], Result]) -> Result:
+        """Gives the result of a pure op that is worth keeping. `recipe` says how it is computed."""
 
 
 def _variables(op: Op) -> list[tf.Tensor]:
@@ -69,6 +74,11 @@ class Journal:
             )
         return run()
 
+    def reuse(self, recipe: _Key, run: Callable[[], Result]) -> Result:
+        result = run()
+        self.entries[recipe].append(Result(list(result.outputs), result.op, replayed=True))
+        return result
+
     def tensors(self) -> list[tf.Tensor]:
         """Lists all that was kept."""
         return [x for results in self.entries.values() for r in results for x in r.outputs]
@@ -82,6 +92,7 @@ class Replay:
     """
 
     def __init__(self, journal: Journal) -> None:
+        self._entries = journal.entries
         self._unread = {key: iter(results) for key, results in journal.entries.items()}
         self.last_writes: list[Any] = []
 
@@ -108,6 +119,11 @@ class Replay:
             self.last_writes = _assign(current, finished)
         return result
 
+    def reuse(self, recipe: _Key, run: Callable[[], Result]) -> Result:
+        # Recipes do not tell all called functions apart, so one that came twice may be two things.
+        kept = self._entries.get(recipe, ())
+        return kept[0] if len(kept) == 1 else run()
+
 
 def _assign(values: list[tuple[tf.Tensor, tf.Tensor]], first: list[Any]) -> list[Any]:
     with internals.stop_recording(), tf.control_dependencies(first):
@@ -121,3 +137,6 @@ class NoWrites:
     def handle(self, op: Op, run: Callable[[], Result]) -> Result:
         is_write = op.effect is Effect.KEPT and not internals.op_definition(op.type).output_arg
         return Result([], replayed=True) if is_write and op.handles else run()
+
+    def reuse(self, recipe: _Key, run: Callable[[], Result]) -> Result:
+        return run()

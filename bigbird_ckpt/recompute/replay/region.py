@@ -6,15 +6,16 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.replay.batch_norms import lean_batch_norms
 from bigbird_ckpt.recompute.replay.context import RecomputeContext, may_recompute, new_context
 from bigbird_ckpt.recompute.replay.journal import Handler, Journal, Replay, read_variable
 from bigbird_ckpt.recompute.replay.logits import logits_of, with_logits
 from bigbird_ckpt.recompute.replay.offload import offload_marked
 from bigbird_ckpt.recompute.replay.surroundings import Surroundings
-from bigbird_ckpt.recompute.replay.watching import Watcher
+from bigbird_ckpt.recompute.replay.watching import Watcher, is_watching
 from bigbird_ckpt.recompute.replay.watching_eager import EagerWatcher
 from bigbird_ckpt.recompute.replay.watching_graph import GraphWatcher
-from bigbird_ckpt.recompute.runtime import hooks, internals
+from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import (
     RecomputeError,
     attach_gradient,
@@ -25,6 +26,7 @@ from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_m
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
 
+_Convert = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SHAPE_SIZE = 16
 _DIFFERENT = (
     "its second run computed something else than its first. The usual causes are Python or NumPy "
@@ -50,16 +52,22 @@ class Region:
     """Runs a function once, unrecorded, and keeps just enough to run it again."""
 
     def __init__(
-        self, function: Callable[..., Any], name: str, context: RecomputeContext, source: Any = None
+        self, function: Callable[..., Any], name: str, context: RecomputeContext, convert: _Convert
     ) -> None:
-        """`source` is the function as the user wrote it, if AutoGraph has rewritten `function`."""
-        self._function, self._name, self._context = function, name, context
-        self._surroundings = Surroundings(source or function)
+        self._function, self._name, self._context, self._convert = function, name, context, convert
+        self._surroundings = Surroundings(function)
         self._journal = Journal()
         self._is_eager = tf.executing_eagerly()
 
-    def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def forward(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        frozen: frozenset[int],
+        awaited: frozenset[int],
+    ) -> Any:
         """Returns the function's result, with a gradient that comes from a replay."""
+        self._awaited = frozenset() if self._is_eager else awaited
         self._arguments = map_tensors(lambda x: x, (args, kwargs))
         given = by_id(tensors_in(self._arguments))
         self._masks = {key: get_keras_mask(x) for key, x in given.items()}
@@ -67,7 +75,7 @@ class Region:
         watcher = _watcher(self._journal)
         seen = internals.VariableWatcher()
         with internals.stop_recording(), seen, self._context, watcher.watching():
-            result = self._function(*args, **kwargs)
+            result = self._convert(self._function)(*args, **kwargs)
         self._surroundings.forget_own_changes()
         outputs = self._outputs(result, watcher)
         for variable in seen.watched_variables():
@@ -76,7 +84,9 @@ class Region:
         self._inputs = given | watcher.external
         captured = (watcher.masks.keys() & watcher.external.keys()) - given.keys()
         self._surroundings.masks = [(self._inputs[key], watcher.masks[key]) for key in captured]
-        self._sources = [x for x in self._inputs.values() if is_differentiable(x)]
+        self._sources = [
+            x for key, x in self._inputs.items() if is_differentiable(x) and key not in frozen
+        ]
         watched = [x for x in self._sources if internals.is_watched([x])]
         self._needed = by_id(watched).keys() & watcher.external.keys()
         # The gradient of a loop or branch can capture only what its forward graph has.
@@ -84,13 +94,15 @@ class Region:
         self._local = {key: capture(x) for key, x in self._inputs.items()} if capture else {}
         self._fingerprint = watcher.fingerprint(outputs)
         # An input that is returned as it came keeps its own gradient.
-        own = by_id(y for y in outputs if tensor_id(y) not in self._inputs)
+        computed = by_id(y for y in outputs if tensor_id(y) not in self._inputs)
         places = {tensor_id(y): index for index, y in enumerate(outputs)}
-        self._places = [places[key] for key in own]
-        self._guard([y for y in watcher.dependents(watched) if tensor_id(y) not in own], watched)
-        if not own or not self._sources:
+        self._places = [places[key] for key in computed]
+        self._guard(
+            [y for y in watcher.dependents(watched) if tensor_id(y) not in computed], watched
+        )
+        if not computed or not self._sources:
             return result
-        result = self._connect(result, own)
+        result = self._connect(result, computed)
         if self._offloaded and self._is_eager:
             self._release_device_inputs()
         return result
@@ -130,16 +142,16 @@ class Region:
                 "Escaped", inner, watched, lambda *_: _refuse(name, _ESCAPED)
             )
 
-    def _connect(self, result: Any, own: dict[int, tf.Tensor]) -> Any:
+    def _connect(self, result: Any, computed: dict[int, tf.Tensor]) -> Any:
         with internals.stop_recording():
-            detached = [tf.identity(y) for y in own.values()]
+            detached = [tf.identity(y) for y in computed.values()]
         sources = self._sources
         if not tf.executing_eagerly():  # loops and XLA cannot pass a handle through a gradient op
             sources = [read_variable(x) if x.dtype == tf.resource else x for x in sources]
         attached = attach_gradient(detached, sources, self._backward)
-        stand_ins, replaced = dict(zip(own, attached, strict=True)), {}
+        stand_ins, replaced = dict(zip(computed, attached, strict=True)), {}
         given_back = by_id(tensors_in(result))
-        for key, old in own.items():
+        for key, old in computed.items():
             # Losses and attributes still hold the old tensor.
             internals.record_operation("Alias", [old], [stand_ins[key]], lambda grad: [grad])
             returned = key in given_back
@@ -184,8 +196,13 @@ class Region:
         used = [(outputs[i], g) for i, g in zip(self._places, grads, strict=True) if g is not None]
         if not used:
             return [None] * len(twins)
-        found = tape.gradient([y for y, _ in used], twins, [g for _, g in used])
-        return [_total(parts, last_writes) for parts in found]
+        by_source = tape.gradient([y for y, _ in used], twins, [g for _, g in used])
+        pairs = list(zip(self._sources, by_source, strict=True))
+        awaited = [g for x, parts in pairs if tensor_id(x) in self._awaited for g in parts]
+        first = [*last_writes, *(g for g in awaited if g is not None)]
+        return [
+            _total(parts, last_writes if x.dtype == tf.resource else first) for x, parts in pairs
+        ]
 
     def _replay(
         self, grads: list[Gradient]
@@ -199,14 +216,16 @@ class Region:
         replay = Replay(self._journal)
         watcher = _watcher(replay)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._surroundings.restored())
+            function = self._convert(stack.enter_context(self._surroundings.restored()))
             if isinstance(watcher, GraphWatcher):
                 watcher.substitute(copies, self._local)
                 stack.enter_context(internals.unchanged_op_seeds(tf.compat.v1.get_default_graph()))
             tape = stack.enter_context(tf.GradientTape(watch_accessed_variables=False))
             tape.watch(twins)
+            if isinstance(watcher, GraphWatcher) and not is_watching():
+                stack.enter_context(lean_batch_norms())
             with self._context.replay(), watcher.watching():
-                result = self._function(*args, **kwargs)
+                result = function(*args, **kwargs)
         outputs = self._outputs(result, watcher)
         touched = {tensor_id(x[0]) for x in twins if by_id(x).keys() & watcher.external.keys()}
         lost = tf.executing_eagerly() and not self._needed <= touched
@@ -244,18 +263,23 @@ def run_region(
     kwargs: dict[str, Any],
     name: str,
     seed: Index | None = None,
-    source: Any = None,
+    convert: _Convert = lambda function: function,
     training: bool = True,
+    frozen: frozenset[int] = frozenset(),
+    awaited: frozenset[int] = frozenset(),
 ) -> Any:
     """Calls a function as a region, or plainly where no backward pass can follow.
 
     A graph can be differentiated after it is traced, so there only `training` False, with no tape
     in sight, counts as inference. Forward mode keeps no activations and needs no region.
+    `convert` rewrites the function before each pass, as AutoGraph does. The variables whose handles
+    have an id in `frozen` get no gradient. The inputs' gradients wait for those of the variables
+    in `awaited`.
     """
     context = new_context(seed)
     may_follow = internals.is_recording() or (training and not tf.executing_eagerly())
     # Inside a region, both of its passes must run the same ops.
-    if (may_follow or hooks.any_active()) and may_recompute():
-        return Region(function, name, context, source).forward(args, kwargs)
+    if (may_follow or is_watching()) and may_recompute():
+        return Region(function, name, context, convert).forward(args, kwargs, frozen, awaited)
     with context:
-        return function(*args, **kwargs)
+        return convert(function)(*args, **kwargs)

@@ -8,11 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.replay.bindings import closure_values
 from bigbird_ckpt.recompute.replay.effects import Op
 from bigbird_ckpt.recompute.replay.journal import Handler, Journal, NoWrites, Result
 from bigbird_ckpt.recompute.runtime import hooks, internals, ranks
-from bigbird_ckpt.recompute.runtime.gradients import is_differentiable
+from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, is_differentiable
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
+from bigbird_ckpt.recompute.runtime.structures import tensors_in
 
 _WITHOUT_GRADIENT = frozenset(["StopGradient", "ZerosLike", "OnesLike"])
 
@@ -50,6 +52,10 @@ class Watcher(abc.ABC):
     def fingerprint(self, outputs: Sequence[tf.Tensor]) -> Any:
         """Returns a small summary of the outputs, whose `is_repeated_by` takes the replay's."""
 
+    @abc.abstractmethod
+    def _note_gradient(self, held: list[Any], outputs: list[tf.Tensor]) -> None:
+        """Notes that these outputs have a custom gradient, whose function holds these values."""
+
     def _merged(self, inputs: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:  # noqa: B027
         """Notes the results of a `merge_call` or an exchange, which involve other replicas."""
 
@@ -76,8 +82,8 @@ class Watcher(abc.ABC):
         wanted = 0
         for source in sources:
             wanted |= self._origins.get(tensor_id(source), 0)
-        found = (y for y in self._derived() if self._origins[tensor_id(y)] & wanted)
-        return [y for y in found if y.dtype != tf.resource]
+        dependent = (y for y in self._derived() if self._origins[tensor_id(y)] & wanted)
+        return [y for y in dependent if y.dtype != tf.resource]
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -107,6 +113,8 @@ class Watcher(abc.ABC):
                 self.losses += tf.nest.flatten(loss)
 
             wanted = self._op_hooks() + [(keras.layers.Layer, "add_loss", add_loss)]
+            for place in (internals.EAGER_CUSTOM_GRADIENT, internals.GRAPH_CUSTOM_GRADIENT):
+                wanted += [(*place, self._custom_gradient)]
             if self.is_forward:
                 wanted += [(*internals.NEW_TAPE, _resume), (*internals.NEW_ACCUMULATOR, _resume)]
                 wanted += [(*internals.CALL_FUNCTION, _announce_variables)]
@@ -120,6 +128,22 @@ class Watcher(abc.ABC):
             for owner, name, hook in wanted:
                 stack.enter_context(hooks.hooked(owner, name, hook))
             yield
+
+    def _custom_gradient(self, proceed: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """No result shows what only a gradient function uses, such as a reversal's factor."""
+        if self._busy or getattr(function, "__module__", None) == attach_gradient.__module__:
+            return proceed(function, args, kwargs)
+        held: list[Any] = []
+
+        @internals.unconverted
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            result, gradient = function(*args, **kwargs)
+            held.extend(closure_values(gradient))
+            return result, gradient
+
+        result = proceed(noting, args, kwargs)
+        self._note_gradient(held, tensors_in(result))
+        return result
 
     def _read_mask(self, proceed: Any, x: Any, attribute: str) -> Any:
         mask = proceed(x, attribute)
@@ -146,6 +170,11 @@ class Watcher(abc.ABC):
         )
         self._merged(inputs, outputs)
         return result
+
+
+def is_watching() -> bool:
+    """Tells whether this thread is inside a pass through a region."""
+    return hooks.is_hooked(*internals.EAGER_CUSTOM_GRADIENT)
 
 
 def _resume(proceed: Any, *args: Any) -> Any:

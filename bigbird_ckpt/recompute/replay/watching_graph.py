@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.replay import effects
+from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
 from bigbird_ckpt.recompute.replay.bodies import TRANSPARENT, attribute_hash, body_of
 from bigbird_ckpt.recompute.replay.effects import Effect, Op
 from bigbird_ckpt.recompute.replay.journal import Handler, Result
@@ -27,7 +29,7 @@ class _Recipes:
 
 
 class _StandIn:
-    """Takes the place of a stateful op in a replay: its attributes, but new inputs and outputs."""
+    """Takes the place of a kept op in a replay: its attributes, but new inputs and outputs."""
 
     def __init__(self, op: tf.Operation, inputs: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
         self._op, self.inputs, self.outputs = op, inputs, outputs
@@ -55,12 +57,12 @@ class GraphWatcher(Watcher):
         self._hashes.update((tensor_id(copy), key) for key, copy in copies.items())
 
     def _op_hooks(self) -> list[tuple[Any, str, hooks.Hook]]:
-        found: list[tuple[Any, str, hooks.Hook]] = [
+        op_hooks: list[tuple[Any, str, hooks.Hook]] = [
             (self._graph, internals.CREATE_OP, self._create)
         ]
         if self._graph.building_function:
-            found.append((self._graph, "capture", self._capture))
-        return found
+            op_hooks.append((self._graph, "capture", self._capture))
+        return op_hooks
 
     def _original(self, tensor: tf.Tensor) -> tf.Tensor:
         return self._captured.get(tensor_id(tensor), tensor)
@@ -109,6 +111,14 @@ class GraphWatcher(Watcher):
         if self.is_forward:
             self._made += self._propagate(name, map(self._original, inputs), outputs)
 
+    def _note_gradient(self, held: list[Any], outputs: list[tf.Tensor]) -> None:
+        values = tuple(
+            self._hash(x) if tf.is_symbolic_tensor(x) else np.asarray(x).tobytes()
+            for x in held
+            if not (isinstance(x, tf.Tensor) and x.dtype in (tf.resource, tf.variant, tf.string))
+        )
+        self._hashes.update((tensor_id(y), hash((self._hash(y), values))) for y in outputs)
+
     def _merged(self, inputs: list[tf.Tensor], outputs: list[tf.Tensor]) -> None:
         self._note_op("merge_call", inputs, outputs, tuple(map(self._hash, inputs)))
 
@@ -133,7 +143,10 @@ class GraphWatcher(Watcher):
             return run().op
         inputs = [self._delayed.get(tensor_id(self._original(x)), x) for x in inputs]
         functions = effects.called_functions(op_type, attrs or {})
-        if effects.effect_of(op_type) is Effect.PURE:
+        if is_batch_statistic(op_type, inputs):
+            key = (op_type, attribute_hash(attrs or {}), *map(self._hash, inputs))
+            result = self.handler.reuse(key, run)
+        elif effects.effect_of(op_type) is Effect.PURE:
             result = run()
         else:
             handles = [self._original(x) for x in inputs if x.dtype == tf.resource]
@@ -148,7 +161,7 @@ class GraphWatcher(Watcher):
         return op
 
     def _stand_in(self, result: Result, inputs: list[tf.Tensor]) -> Any:
-        with hooks.suspended(), internals.stop_recording():
+        with self._unwatched(), internals.stop_recording():
             if not result.outputs:
                 return tf.no_op()
             kept = [tf.identity(self._delayed.get(tensor_id(y), y)) for y in result.outputs]

@@ -1,5 +1,6 @@
 """Attaching a backward function to finished results, and making it wait its turn."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,23 @@ Backward = Callable[[list[Gradient]], Sequence[Gradient]]
 
 
 class RecomputeError(RuntimeError):
-    """A region cannot be replayed exactly. The message gives the cause and the remedy."""
+    """A region cannot be replayed exactly. The message gives the cause and the remedy.
+
+    A region is a call that is run again in the backward pass, and that second run is its replay.
+    The error is raised when the gradient is taken, in place of a gradient that would be wrong. A
+    layer that cannot run in micro-batches raises it when it is called.
+
+    Example:
+        >>> from bigbird_ckpt import recompute_grad
+        >>> x, factors = tf.Variable(1.0), iter([2.0, 3.0])
+        >>> with tf.GradientTape() as tape:
+        ...     y = recompute_grad(lambda: x * next(factors))()
+        >>> try:
+        ...     tape.gradient(y, x)
+        ... except RecomputeError as error:
+        ...     print("its second run computed something else" in str(error))
+        True
+    """
 
     ag_pass_through = True  # or AutoGraph would change its type
 
@@ -85,6 +102,36 @@ def delayed_until(grads: Sequence[Gradient], tensors: Sequence[tf.Tensor]) -> li
         first = tf.cast(tf.math.real(tf.reshape(tf.stop_gradient(values), [-1])[:1]), tf.float32)
         ready &= ~tf.reduce_any((first > 1.0) & (first < 0.0))
     return [_select(ready, tensor) for tensor in tensors]
+
+
+def in_turn(
+    earlier: Sequence[tf.Tensor], later: Sequence[tf.Tensor]
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Returns both lists' values, with the gradients of `earlier` waiting for those of `later`.
+
+    A graph runs the backward passes of parallel branches at once, and so holds the working memory
+    of them all. Give this the results of one branch and the inputs of the next.
+    """
+    with internals.stop_recording():
+        waiting, leading = [tf.identity(x) for x in earlier], [tf.identity(x) for x in later]
+    arrived: dict[int, tf.Tensor] = {}
+
+    def note(index: int, grad: Gradient) -> list[Gradient]:
+        arrived[index] = grad.values if isinstance(grad, tf.IndexedSlices) else grad
+        return [grad, *(None for _ in waiting)]
+
+    def wait(grad: Gradient) -> list[Gradient]:
+        graph = tf.compat.v1.get_default_graph()
+        first = [x for x in arrived.values() if tf.is_symbolic_tensor(x) and x.graph is graph]
+        with tf.control_dependencies(first):
+            return [tf.identity(grad)]
+
+    for x, alias in zip(earlier, waiting, strict=True):
+        internals.record_operation("Wait", [alias], [x], wait)
+    for index, (x, alias) in enumerate(zip(later, leading, strict=True)):
+        # With `waiting` among its inputs, a tape comes to this before it comes to them.
+        internals.record_operation("Lead", [alias], [x, *waiting], functools.partial(note, index))
+    return waiting, leading
 
 
 def _select(ready: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:

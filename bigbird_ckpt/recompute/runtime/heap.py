@@ -10,10 +10,25 @@ import functools
 import gc
 import os
 import sys
+import threading
 from collections.abc import Iterator
+
+import psutil
+
+from bigbird_ckpt.recompute.runtime import onednn_pool
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MIB = 2**20
+_INTERVAL, _SLACK = 0.1, 32 * _MIB  # seconds, bytes
+
+
+class _Statistics(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+_MAPPED, _IN_HEAPS = 4, 7  # the places of its `hblkhd` and `uordblks`
 
 
 @functools.cache
@@ -27,10 +42,44 @@ def can_trim() -> bool:
     return _glibc() is not None
 
 
+def bytes_in_use() -> int:
+    """Returns the bytes that glibc has handed out, or elsewhere the process's resident memory."""
+    if (read := getattr(_glibc(), "mallinfo2", None)) is None:
+        return int(psutil.Process().memory_info().rss)
+    read.restype = _Statistics
+    counts = read().counts
+    return int(counts[_MAPPED] + counts[_IN_HEAPS])
+
+
 def trim() -> None:
     """Returns the heaps' free pages to the system."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def trimmed_as_it_grows() -> Iterator[None]:
+    """Trims the heaps during the block whenever the process is about to reach a new peak.
+
+    Each of TensorFlow's threads has a heap of its own, and so has the code that traces and compiles
+    a step. What one has freed is of no use to the others until it is trimmed.
+    """
+    process, has_ended = psutil.Process(), threading.Event()
+
+    def watch() -> None:
+        needed = 0
+        while not has_ended.wait(_INTERVAL):
+            if process.memory_info().rss > needed + _SLACK:
+                trim()
+                needed = max(needed, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch, name="bigbird_ckpt trimming", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        watcher.join()
 
 
 def release() -> None:
@@ -41,10 +90,15 @@ def release() -> None:
 
 @contextlib.contextmanager
 def unpooled(from_bytes: int = 65536) -> Iterator[None]:
-    """Makes freed tensors leave the process at once. That is slow, so it ends with the block."""
+    """Makes freed tensors leave the process at once. That is slow, so it ends with the block.
+
+    glibc cannot be told to adapt its thresholds again once they have been set. So they are set
+    only in a process that runs one of our commands, and a user's program is trimmed instead.
+    """
     libc = _glibc()
-    if libc is None or "MALLOC_MMAP_THRESHOLD_" in os.environ:
+    if libc is None or "MALLOC_MMAP_THRESHOLD_" in os.environ or not onednn_pool.is_command():
         yield
+        trim()
         return
     libc.mallopt(_M_MMAP_THRESHOLD, from_bytes)
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * from_bytes)

@@ -92,9 +92,9 @@ def calling_frame() -> types.FrameType:
     return frame.f_back or frame
 
 
-def any_active() -> bool:
-    """Tells whether this thread has a hook set."""
-    return bool(_LOCAL.chains)
+def is_hooked(owner: Any, name: str) -> bool:
+    """Tells whether this thread has a hook on `owner.name`."""
+    return (id(owner), name) in _LOCAL.chains
 
 
 def _acquire(owner: Any, name: str, key: _Key) -> _Patch:

@@ -1,29 +1,36 @@
 """Every private TensorFlow and Keras name that the package relies on.
 
-A new release of either library can break only this module. Each name has a test.
+A new release of either library can break only this module. Each name has a test, and is listed
+in `versions`.
 """
+
+# ruff: noqa: E402
+from bigbird_ckpt.recompute.runtime.versions import check_versions
+
+check_versions()  # before an import below can fail with no word of the cause
 
 import contextlib
 import copy
-import ctypes
 import functools
 import inspect
 import io
-import pathlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
+from keras.src import ops as keras_ops
 from keras.src.backend.common import global_state, masking, symbolic_scope
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import current_path
 from keras.src.layers.layer import CallSpec
 from keras.src.models import cloning
 from keras.src.models.functional import Functional
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
 from keras.src.saving import serialization_lib
+from keras.src.trainers import compile_utils
 from keras.src.utils.naming import auto_name
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
@@ -31,11 +38,18 @@ from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, core, record, tape
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import op_def_registry, ops, random_seed
-from tensorflow.python.ops import control_flow_util, handle_data_util
+from tensorflow.python.ops import control_flow_util, custom_gradient, handle_data_util
 from tensorflow.python.saved_model import save_context
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-__all__ = ["Functional", "auto_name", "current_path", "get_keras_mask", "set_keras_mask"]
+__all__ = [
+    "BaseOptimizer",
+    "Functional",
+    "auto_name",
+    "current_path",
+    "get_keras_mask",
+    "set_keras_mask",
+]
 
 # The functions through which all ops and gradient records pass, as (owner, attribute).
 EAGER_FAST_PATH = (pywrap_tfe, "TFE_Py_FastPathExecute")
@@ -44,6 +58,9 @@ RECORD_OPERATION = (pywrap_tfe, "TFE_Py_TapeSetRecordOperation")
 NEW_TAPE = (pywrap_tfe, "TFE_Py_TapeSetNew")
 NEW_ACCUMULATOR = (pywrap_tfe, "TFE_Py_ForwardAccumulatorSetAdd")
 EAGER_OP_SEED = (context, "internal_operation_seed")
+# What a function under `tf.custom_gradient` is called through, with (function, args, kwargs).
+EAGER_CUSTOM_GRADIENT = (custom_gradient, "_eager_mode_decorator")
+GRAPH_CUSTOM_GRADIENT = (custom_gradient, "_graph_mode_decorator")
 CREATE_OP = "_create_op_internal"  # an attribute of each graph
 MERGE_CALL = "_merge_call"  # an attribute of each replica context
 RUN_GRAPH = "_run_through_graph"  # a method of functional models
@@ -52,10 +69,16 @@ READ_MASK = (masking, "get_tensor_attr")
 MAYBE_BUILD = (keras.layers.Layer, "_maybe_build")
 LAYER_LISTS = ("_layers", "_self_tracked_trackables")  # where a layer lists all its sublayers
 CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
+# What Keras' own layers multiply with, and what its steps call for the compiled loss and metrics.
+KERAS_MATMUL = (keras_ops, "matmul")
+KERAS_EINSUM = (keras_ops, "einsum")
+COMPILED_LOSS = (compile_utils.CompileLoss, "call")
+COMPILED_METRICS = (compile_utils.CompileMetrics, "update_state")
 
 # Raised in the fast path, this sends an op to EAGER_EXECUTE with its inputs made tensors.
 TakeSlowPath = core._FallbackException
 EagerTensor = ops.EagerTensor
+FuncGraph = tf.__internal__.FuncGraph
 Profile = xplane_pb2.XSpace  # the message in a profiler's file
 VariableWatcher = record.VariableWatcher
 pause_recording = pywrap_tfe.TFE_Py_TapeSetStopOnThread
@@ -72,33 +95,9 @@ in_symbolic_call = symbolic_scope.in_symbolic_scope
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-@contextlib.contextmanager
-def cpu_allocations_reported() -> Iterator[bool]:
-    """Has the plain CPU allocator report to the profiler. Gives False if this build cannot."""
-    try:
-        folder = pathlib.Path(tf.__file__).parent
-        library = ctypes.CDLL(str(next(folder.glob("libtensorflow_framework.*2*"))))
-        is_on, enable, disable = (
-            library[f"_ZN3tsl{len(name)}{name}Ev"]
-            for name in (
-                "CPUAllocatorStatsEnabled",
-                "EnableCPUAllocatorStats",
-                "DisableCPUAllocatorStats",
-            )
-        )
-    except (OSError, AttributeError, StopIteration):
-        is_on = None
-    if is_on is None:
-        yield False
-        return
-    is_on.restype = ctypes.c_bool
-    was_on = is_on()
-    enable()
-    try:
-        yield True
-    finally:
-        if not was_on:
-            disable()
+def is_watched_twice(tensors: Sequence[tf.Tensor]) -> bool:
+    """Tells whether a gradient through these tensors may be differentiated in its turn."""
+    return bool(pywrap_tfe.TFE_Py_TapeSetPossibleGradientTypes(list(tensors)) > 1)
 
 
 def unconverted(function: _F) -> _F:
@@ -152,17 +151,69 @@ def leave_gradients_unreduced(optimizer: keras.optimizers.Optimizer) -> None:
     optimizer._all_reduce_sum_gradients = lambda pairs: pairs
 
 
+def allow_retracing(function: Any) -> None:
+    """Keeps TensorFlow from warning that this `tf.function` is traced for many shapes."""
+    function._omit_frequent_tracing_warning = True
+
+
+def slot_index(optimizer: keras.optimizers.Optimizer, variable: keras.Variable) -> int:
+    """Returns a weight's place among those that an optimizer was built for."""
+    return int(optimizer._get_variable_index(variable))
+
+
+def optimized_variables(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
+    """Lists the weights that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def adam_moments(adam: keras.optimizers.Adam, variable: keras.Variable) -> tuple[Any, Any]:
+    """Returns the running means of a weight's gradient and of its square."""
+    index = slot_index(adam, variable)
+    return adam._momentums[index], adam._velocities[index]
+
+
 def current_device() -> str:
     """Returns the device that the enclosing `tf.device` blocks ask for, or ''."""
     return str(context.context().device_name if tf.executing_eagerly() else tf.no_op().device)
 
 
-def autograph_like_caller(function: _F) -> _F:
-    """Returns `function`, converted by AutoGraph if the calling code is."""
+def autograph_like_caller() -> Callable[[_F], _F]:
+    """Returns what converts a function with AutoGraph if the calling code is converted."""
     status = tf.__internal__.autograph.control_status_ctx()
     if tf.executing_eagerly() or status.status.name != "ENABLED":
-        return function
-    return tf.__internal__.autograph.tf_convert(function, status)
+        return lambda function: function
+    return lambda function: tf.__internal__.autograph.tf_convert(function, status)
+
+
+class VariablesAsTensors(keras.StatelessScope):
+    """Gives each Keras variable a placeholder when it is first used, and notes what is assigned.
+
+    Attributes:
+        read: Each variable that was read, with its placeholder in `graph`.
+    """
+
+    def __init__(self, graph: tf.Graph) -> None:
+        super().__init__()
+        self._graph = graph
+        self._assigned: dict[int, keras.Variable] = {}
+        self.read: list[tuple[keras.Variable, tf.Tensor]] = []
+
+    @property
+    def updates(self) -> list[tuple[keras.Variable, tf.Tensor]]:
+        """Each variable that was assigned, with its last value."""
+        return [(variable, self.state_mapping[key]) for key, variable in self._assigned.items()]
+
+    def get_current_value(self, variable: keras.Variable) -> tf.Tensor:
+        if id(variable) not in self.state_mapping:
+            with self._graph.as_default(), keras_scopes([None] * 3):  # no autocast
+                stand_in = tf.compat.v1.placeholder(variable.dtype, variable.shape)
+            self.read.append((variable, stand_in))
+            self.state_mapping[id(variable)] = stand_in
+        return self.state_mapping[id(variable)]
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        self._assigned[id(update[0])] = update[0]
+        super().add_update(update)
 
 
 def in_xla_context() -> bool:
@@ -176,6 +227,16 @@ def optimization_barrier(x: tf.Tensor) -> tf.Tensor:
     return tf.stop_gradient(gen_xla_ops.xla_optimization_barrier([tf.stop_gradient(x)])[0])
 
 
+def dynamic_slice(x: tf.Tensor, corner: tf.Tensor, sizes: Sequence[Any]) -> tf.Tensor:
+    """A slice whose place XLA need not know as it compiles. It needs XLA, and has no gradient."""
+    return gen_xla_ops.xla_dynamic_slice(x, corner, tf.stack(sizes))
+
+
+def dynamic_update_slice(x: tf.Tensor, update: tf.Tensor, corner: tf.Tensor) -> tf.Tensor:
+    """Replaces such a slice, in place where XLA can."""
+    return gen_xla_ops.xla_dynamic_update_slice(x, update, corner)
+
+
 def function_definition(name: str) -> Any:
     """Returns the `FunctionDef` that an op of the current graph or eager context names."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -187,15 +248,30 @@ def function_definition(name: str) -> Any:
     return context.context().get_function_def(name)
 
 
-def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
-    """Returns the dtype of the variable behind a resource handle; None for other resources."""
+def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
+    """Returns the traced body of a function that an op of `graph` calls, if that is still known."""
+    return getattr(graph._get_function(name), "_cached_graph", None)
+
+
+def _variable_description(handle: tf.Tensor) -> Any:
     if isinstance(handle, EagerTensor):
         data = getattr(handle, "_handle_data", None)
     else:
         data = handle_data_util.get_resource_handle_data(handle)
     if data is None or not data.is_set or len(data.shape_and_type) != 1:
         return None
-    return tf.as_dtype(data.shape_and_type[0].dtype)
+    return data.shape_and_type[0]
+
+
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """Returns the dtype of the variable behind a resource handle; None for other resources."""
+    description = _variable_description(handle)
+    return None if description is None else tf.as_dtype(description.dtype)
+
+
+def variable_shape(handle: tf.Tensor) -> tf.TensorShape:
+    """Returns the shape of the variable behind a resource handle."""
+    return tf.TensorShape(_variable_description(handle).shape)
 
 
 @contextlib.contextmanager
@@ -271,6 +347,37 @@ def keras_scopes(scopes: Sequence[Any]) -> Iterator[None]:
             global_state.set_global_attribute(name, scope)
 
 
+def model_call() -> object | None:
+    """Returns an object that stands for the outermost call of a layer that this thread is in."""
+    return global_state.get_global_attribute("current_call_ctx")
+
+
+def inherited_arguments() -> dict[str, Any]:
+    """Returns what a layer called here gets from its callers, such as `training`."""
+    autocast, call, _ = (global_state.get_global_attribute(name) for name in _KERAS_SCOPES)
+    passed_on = {
+        name: x for name, x in getattr(call, "__dict__", {}).items() if name != "entry_layer"
+    }
+    return passed_on | {"autocast": getattr(autocast, "dtype", None)}
+
+
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
+    bare = keras.layers.Layer(name="bare")
+    bare._maybe_initialize_trackable()
+    return frozenset(
+        [*vars(bare), *LAYER_LISTS, "_self_setattr_tracking", "_tracked", "_auto_config"]
+    )
+
+
+def layer_attributes(layer: keras.layers.Layer) -> dict[str, Any]:
+    """Returns the attributes that a layer's call can depend on, without Keras' bookkeeping."""
+    common = ("trainable", "autocast", "supports_masking", "dtype_policy", "activity_regularizer")
+    return {name: getattr(layer, name) for name in common} | {
+        name: value for name, value in vars(layer).items() if name not in _bookkeeping()
+    }
+
+
 def stored_value(variable: keras.Variable) -> tf.Tensor:
     """Reads a Keras variable in its own dtype, whatever the autocast scope."""
     _, call, stateless = copy_keras_scopes()
@@ -288,6 +395,11 @@ def save_losses(layer: keras.layers.Layer) -> Callable[[], None]:
         layer._loss_ids.update(ids)
 
     return restore
+
+
+def compiled_loss_and_metrics(model: keras.Model) -> tuple[Any, Any]:
+    """Returns the two objects that `compile` made of its arguments, or None for each it did not."""
+    return getattr(model, "_compile_loss", None), getattr(model, "_compile_metrics", None)
 
 
 def graph_steps(model: Functional) -> list[Any]:
@@ -315,6 +427,32 @@ def connected_operations(layer: keras.layers.Layer) -> list[Any]:
 def sublayers(layer: keras.layers.Layer, recursive: bool = True) -> list[keras.layers.Layer]:
     """Lists the layers inside a layer, each once."""
     return layer._flatten_layers(include_self=False, recursive=recursive)
+
+
+def rename_variable(variable: keras.Variable, name: str) -> None:
+    """Changes a variable's `name`, and leaves its `path` as it is."""
+    variable._name = name
+
+
+@contextlib.contextmanager
+def accepting_weights(layer: keras.layers.Layer) -> Iterator[None]:
+    """Lets a layer that is already built get further weights."""
+    layer._tracker.unlock()
+    try:
+        yield
+    finally:
+        layer._tracker.lock()
+
+
+class SelfDecayingOptimizer(keras.optimizers.Optimizer):
+    """An optimizer whose `update_step` applies `weight_decay`, so that Keras must not."""
+
+    def is_decayed(self, variable: keras.Variable) -> bool:
+        """Tells, after `build`, whether `exclude_from_weight_decay` leaves a variable to decay."""
+        return self._use_weight_decay(variable)
+
+    def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
+        pass
 
 
 def graph_of(model: keras.Sequential) -> Functional | None:
@@ -370,7 +508,17 @@ def stand_in_methods(plain: type) -> dict[str, Callable[..., Any]]:
         owner = plain._quantization_type_owner(self)  # type: ignore[attr-defined]
         return type(self) if owner is plain is type(self).__base__ else owner
 
-    return {"__reduce__": reduce, "_quantization_type_owner": type_owner}
+    def quantize(self: Any, mode: Any = None, type_check: bool = True, **options: Any) -> Any:
+        is_plain = "quantize" in vars(plain) and type(self).__base__ is plain
+        method = plain.quantize  # type: ignore[attr-defined]
+        return method(self, mode, type_check=type_check and not is_plain, **options)
+
+    if hasattr(plain, "_quantization_type_owner"):
+        return {"__reduce__": reduce, "_quantization_type_owner": type_owner}
+    # In earlier versions of Keras, each layer's own `quantize` refuses a subclass.
+    return {"__reduce__": reduce} | (
+        {} if issubclass(plain, keras.Model) else {"quantize": quantize}
+    )
 
 
 def build(layer: keras.layers.Layer, inputs: Any) -> None:
@@ -414,7 +562,14 @@ def _of_wrapped(name: str) -> property:
     return property(read, lambda self, value: setattr(self.wrapped, name, value))
 
 
-class UnscopedLayer(keras.layers.Layer):
+class LayerWithoutScope(keras.layers.Layer):
+    """A layer that adds nothing to the paths of the weights that are made inside it."""
+
+    def _open_name_scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class UnscopedLayer(LayerWithoutScope):
     """A base for wrappers: it adds nothing to weight paths and passes arguments on untouched.
 
     It is built and trainable exactly if its layer `wrapped` is, and has that layer's dtypes.
@@ -445,11 +600,11 @@ class UnscopedLayer(keras.layers.Layer):
     def _assert_input_compatibility(self, first: Any) -> None:
         pass  # the wrapped layer checks its inputs
 
+    def _check_quantize_args(self, *args: Any, **kwargs: Any) -> None:
+        pass  # and also whether it can be quantized
+
     def _maybe_build(self, call_spec: Any) -> None:
         pass  # the wrapped layer builds itself when it is called
-
-    def _open_name_scope(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def _obj_type(self) -> str:
         return str(self.wrapped._obj_type())

@@ -17,6 +17,11 @@ def allow_bypass() -> None:
     _may_bypass = True
 
 
+def is_command() -> bool:
+    """Tells whether `allow_bypass` has declared that."""
+    return _may_bypass
+
+
 def bypass() -> None:
     """Has tensors come from the C library, if that is allowed and the user has not chosen.
 

@@ -35,8 +35,8 @@ def add_weight(
     ranks = current_ranks()
     if axis is None or ranks.size == 1:
         return layer.add_weight(shape=shape, initializer=initializer, name=name)
-    own = [size // ranks.size if i == axis else size for i, size in enumerate(shape)]
-    variable = layer.add_weight(shape=own, initializer="zeros", name=name)
+    slice_shape = [size // ranks.size if i == axis else size for i, size in enumerate(shape)]
+    variable = layer.add_weight(shape=slice_shape, initializer="zeros", name=name)
     setattr(variable, _ATTRIBUTE, Sharding(axis, ranks))
     assign_whole(variable, np.asarray(keras.initializers.get(initializer)(shape, variable.dtype)))
     return variable
@@ -47,8 +47,8 @@ def shard_slots(optimizer: keras.optimizers.Optimizer, weights: Sequence[keras.V
     slots = {variable.name: variable for variable in optimizer.variables}
     for weight in weights:
         if (sharding := sharding_of(weight)) is not None:
-            stem, own = weight.path.replace("/", "_"), sharding.axis
-            axes = {"momentum": own, "velocity": own, ("rows", "columns")[own]: 0}
+            stem, cut = weight.path.replace("/", "_"), sharding.axis
+            axes = {"momentum": cut, "velocity": cut, ("rows", "columns")[cut]: 0}
             for end, axis in axes.items():
                 if f"{stem}_{end}" in slots:
                     setattr(slots[f"{stem}_{end}"], _ATTRIBUTE, Sharding(axis, sharding.ranks))
@@ -78,9 +78,9 @@ def assign_whole(variable: keras.Variable, value: np.ndarray) -> None:
         variable.assign(value)
         return
     slices = np.split(value.astype(variable.dtype), sharding.ranks.size, sharding.axis)
-    for replica, own in enumerate(_local(variable), sharding.ranks.first):
-        with tf.device(own.device):
-            own.assign(slices[replica % len(slices)])
+    for replica, component in enumerate(_local(variable), sharding.ranks.first):
+        with tf.device(component.device):
+            component.assign(slices[replica % len(slices)])
 
 
 def gather(strategy: tf.distribute.Strategy, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -93,8 +93,8 @@ def gather(strategy: tf.distribute.Strategy, arrays: Sequence[np.ndarray]) -> np
 def _gathering(strategy: tf.distribute.Strategy, spec: tf.TensorSpec) -> Callable[..., tf.Tensor]:
     def joined(*tensors: tf.Tensor) -> tf.Tensor:
         each = iter(tensors)
-        own = strategy.experimental_distribute_values_from_function(lambda _: next(each))
-        return strategy.gather(strategy.run(tf.identity, [own]), 0)
+        per_replica = strategy.experimental_distribute_values_from_function(lambda _: next(each))
+        return strategy.gather(strategy.run(tf.identity, [per_replica]), 0)
 
     specs = [spec] * len(strategy.extended.worker_devices)
     return tf.function(joined, autograph=False).get_concrete_function(*specs)
@@ -105,7 +105,7 @@ def read_whole(variable: keras.Variable) -> np.ndarray:
     sharding = sharding_of(variable)
     if sharding is None:
         return np.asarray(variable.numpy())
-    slices, size = [own.numpy() for own in _local(variable)], sharding.ranks.size
+    slices, size = [part.numpy() for part in _local(variable)], sharding.ranks.size
     if len(slices) % size:
-        slices = list(gather(variable.value.distribute_strategy, [own[None] for own in slices]))
+        slices = list(gather(variable.value.distribute_strategy, [part[None] for part in slices]))
     return np.concatenate(slices[:size], sharding.axis)

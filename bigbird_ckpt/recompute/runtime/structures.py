@@ -31,18 +31,18 @@ def map_tensors(function: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> A
 
 def tensors_in(structure: Any) -> list[tf.Tensor]:
     """Lists the tensors of a structure, and of any dataclass in it, with repeats."""
-    found: list[tf.Tensor] = []
+    tensors: list[tf.Tensor] = []
 
     def note(tensor: tf.Tensor) -> tf.Tensor:
-        found.append(tensor)
+        tensors.append(tensor)
         return tensor
 
     for value in tf.nest.flatten(structure):
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            found += tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
+            tensors += tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])
         else:
             map_tensors(note, value)
-    return found
+    return tensors
 
 
 def by_id(tensors: Iterable[tf.Tensor]) -> dict[int, tf.Tensor]:

@@ -8,6 +8,7 @@ entries anywhere in the mask follows from the counter at its start.
 import dataclasses
 from collections.abc import Callable
 
+import keras
 import tensorflow as tf
 from tensorflow import bitwise
 
@@ -36,27 +37,58 @@ class Mask:
     is_strict: bool
     like_xla: bool
 
-    def run(self, start: tf.Tensor, count: int | tf.Tensor, is_aligned: bool) -> tf.Tensor:
-        """Returns `count` entries from the int64 `start`, which 4 divides if `is_aligned`."""
+    def runs(self, starts: tf.Tensor, count: int | tf.Tensor, is_aligned: bool) -> tf.Tensor:
+        """Returns `count` entries from each int64 start. 4 divides them if `is_aligned`."""
         per_counter = 2 if self.rate.dtype == tf.float64 else 4
         counters = (count + (3 if is_aligned else 6)) // per_counter
-        first = self.counter + tf.cast(tf.stack([start // per_counter, 0]), tf.uint64)
+        firsts, rows = starts // per_counter, keras.ops.shape(starts)[0]
         if internals.in_xla_context() and per_counter == 4:
-            reached = _fused_comparisons(self.key, first, counters, self._comparison())
+            reached = _fused_comparisons(self._words(firsts, counters), self._comparison())
         else:
-            words = tf.raw_ops.StatelessRandomUniformFullIntV2(
-                shape=[4 * counters],
-                key=self.key,
-                counter=first,
-                alg=tf.random.Algorithm.PHILOX.value,
-                dtype=tf.int32,
-            )
+            words = self._drawn(firsts, counters)
             if per_counter == 2:
                 pairs = tf.reshape(words, [-1, 2])
                 words = tf.bitcast(pairs if self.like_xla else pairs[:, ::-1], tf.int64)
             reached = self._comparison()(words)
-        skipped = 0 if is_aligned else tf.cast(start % per_counter, tf.int32)
-        return tf.slice(reached, [skipped], [count])
+        reached = tf.reshape(reached, [rows, counters * per_counter])
+        run = reached[:, :count]
+        for skipped in () if is_aligned else range(1, per_counter):
+            is_skipped = tf.equal(starts % per_counter, skipped)[:, None]
+            run = tf.where(is_skipped, reached[:, skipped : skipped + count], run)
+        return run
+
+    def _drawn(self, firsts: tf.Tensor, counters: int | tf.Tensor) -> tf.Tensor:
+        """Returns the words of all runs as int32. TensorFlow's own op draws only a single run."""
+        if firsts.shape != [1]:
+            return tf.stack([tf.cast(x, tf.int32) for x in self._words(firsts, counters)], -1)
+        return tf.raw_ops.StatelessRandomUniformFullIntV2(
+            shape=[4 * counters],
+            key=self.key,
+            counter=self.counter + tf.cast(tf.stack([firsts[0], 0]), tf.uint64),
+            alg=tf.random.Algorithm.PHILOX.value,
+            dtype=tf.int32,
+        )
+
+    def _words(self, firsts: tf.Tensor, counters: int | tf.Tensor) -> list[tf.Tensor]:
+        """Runs Philox on `counters` counters from each of `firsts`, and returns the four words."""
+
+        def halves(x: tf.Tensor) -> list[tf.Tensor]:
+            return [bitwise.bitwise_and(x, _WORD), bitwise.right_shift(x, 32)]
+
+        offsets = firsts[:, None] + tf.cast(tf.range(counters), tf.int64)
+        words = halves(self.counter[0] + tf.cast(offsets, tf.uint64)) + halves(self.counter[1])
+        keys, xor = halves(self.key[0]), bitwise.bitwise_xor
+        for _ in range(_ROUNDS):
+            (low_0, high_0), (low_2, high_2) = (
+                halves(words[2 * i] * _MULTIPLIERS[i]) for i in (0, 1)
+            )
+            mixed = [xor(xor(high_2, words[1]), keys[0]), xor(xor(high_0, words[3]), keys[1])]
+            words = [mixed[0], low_2, mixed[1], low_0]
+            keys = [
+                bitwise.bitwise_and(k + step, _WORD)
+                for k, step in zip(keys, _KEY_STEPS, strict=True)
+            ]
+        return words
 
     def _comparison(self) -> Callable[[tf.Tensor], tf.Tensor]:
         """Returns the test on a random word. A uniform float is some of its bits, scaled."""
@@ -74,27 +106,11 @@ class Mask:
 
 
 def _fused_comparisons(
-    key: tf.Tensor,
-    first: tf.Tensor,
-    counters: int | tf.Tensor,
-    reaches: Callable[[tf.Tensor], tf.Tensor],
+    words: list[tf.Tensor], reaches: Callable[[tf.Tensor], tf.Tensor]
 ) -> tf.Tensor:
-    """Runs Philox as one vectorized loop that stores a byte for each word.
+    """Makes Philox one vectorized loop that stores a byte for each word.
 
     XLA's own Philox stores the words themselves, and takes several times as long.
     """
-
-    def halves(x: tf.Tensor) -> list[tf.Tensor]:
-        return [bitwise.bitwise_and(x, _WORD), bitwise.right_shift(x, 32)]
-
-    words = halves(first[0] + tf.cast(tf.range(counters), tf.uint64)) + halves(first[1])
-    keys, xor = halves(key[0]), bitwise.bitwise_xor
-    for _ in range(_ROUNDS):
-        (low_0, high_0), (low_2, high_2) = (halves(words[2 * i] * _MULTIPLIERS[i]) for i in (0, 1))
-        mixed = [xor(xor(high_2, words[1]), keys[0]), xor(xor(high_0, words[3]), keys[1])]
-        words = [mixed[0], low_2, mixed[1], low_0]
-        keys = [
-            bitwise.bitwise_and(k + step, _WORD) for k, step in zip(keys, _KEY_STEPS, strict=True)
-        ]
     flags = (tf.where(reaches(tf.cast(x, tf.int32)), 256**i, 0) for i, x in enumerate(words))
     return tf.reshape(tf.bitcast(internals.optimization_barrier(sum(flags)), tf.uint8), [-1]) > 0

@@ -1,22 +1,38 @@
 """Both passes of one loop of a traced computation.
 
 The backward pass recomputes each tile and adds up its gradients, so TensorFlow never
-differentiates the loop. The last tile along a dimension is moved back to end where the dimension
-does, so nothing is padded; the places that it shares with the one before get no second gradient.
+differentiates the loop. The places that a tile shares with the one before get no second gradient.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import Size, Value
-from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Part
+from bigbird_ckpt.recompute.graphs.cuts import Loop, Piece
+from bigbird_ckpt.recompute.graphs.loop_signatures import loop_signature
 from bigbird_ckpt.recompute.graphs.stages import Stages
-from bigbird_ckpt.recompute.runtime.tensor_types import Index
-from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, untransposed_products
-from bigbird_ckpt.recompute.tiling.tile_ops import Window, multiply, size_reader
+from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
+from bigbird_ckpt.recompute.runtime.xla_tuning import (
+    compiled_once,
+    has_accelerator,
+    untransposed_products,
+)
+from bigbird_ckpt.recompute.tiling.faults import can_fail, valid_witness
+from bigbird_ckpt.recompute.tiling.grids import (
+    Division,
+    Grid,
+    Place,
+    larger,
+    repeat,
+    smaller,
+    tile_count,
+)
+from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
 from bigbird_ckpt.recompute.tiling.tiles import (
     add_gradient,
     at_least_float32,
@@ -26,14 +42,66 @@ from bigbird_ckpt.recompute.tiling.tiles import (
 
 Gradients = list[tf.Tensor | None]
 Whole = dict[Value, tf.Tensor]
-_Body = Callable[[Window, dict[Dimension, tf.Tensor], list[tf.Tensor]], list[tf.Tensor]]
-# For each dimension that needs several tiles: its length, the size of a tile, and their number.
-_Plan = dict[Dimension, tuple[Index, Index, Index]]
+SizeReader = Callable[[Size], Index]
+_Body = Callable[[Window, Place, list[tf.Tensor]], list[tf.Tensor]]
 _ROW = 1024  # entries; by default a tile of shorter rows takes more of them
+_WIDE_ROW = 64  # times the default tile size; a tile of longer rows, such as logits, takes fewer
 
 
-def _most(a: Index, b: Index) -> Index:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
+def _dense(grad: Gradient) -> tf.Tensor:
+    """Adds up the rows of a lookup's gradient in float32, since one id may have very many."""
+    assert grad is not None
+    if not isinstance(grad, tf.IndexedSlices):
+        return grad
+    return tf.cast(tf.convert_to_tensor(tf.cast(grad, at_least_float32(grad.dtype))), grad.dtype)
+
+
+class Forward(NamedTuple):
+    """What the forward pass of a loop gives.
+
+    Attributes:
+        witnesses: For each of `LoopPasses.checked`, a sample of what it met.
+        statistics: Small tensors that its backward pass needs besides its inputs.
+    """
+
+    results: list[tf.Tensor]
+    witnesses: list[tf.Tensor]
+    statistics: list[tf.Tensor]
+
+
+class GradientSums:
+    """The running gradients of some tensors that a loop reads, as its tiles add to them.
+
+    Attributes:
+        reached: The tensors for which some tile has had a gradient.
+    """
+
+    def __init__(self, sources: Sequence[Value]) -> None:
+        self.sources = list(sources)
+        self.reached: set[Value] = set()
+
+    def of_tile(
+        self, reads: dict[Piece, tf.Tensor], results: list[tf.Tensor], grads: list[tf.Tensor]
+    ) -> list[tuple[Piece, Gradient]]:
+        """Differentiates one tile's results with respect to what it read."""
+        pieces = [piece for piece in reads if piece.value in self.sources]
+        with untransposed_products():
+            by_piece = tf.gradients(results, [reads[piece] for piece in pieces], grads)
+        return [(x, grad) for x, grad in zip(pieces, by_piece, strict=True) if grad is not None]
+
+    def added(
+        self, window: Window, sums: list[tf.Tensor], grads: Iterable[tuple[Piece, Gradient]]
+    ) -> list[tf.Tensor]:
+        """Returns the sums, in the order of `sources`, with one tile's gradients added."""
+        totals = dict(zip(self.sources, sums, strict=True))
+        for piece, grad in grads:
+            self.reached.add(x := piece.value)
+            if window.cuts(piece):
+                dense = tf.cast(_dense(grad), totals[x].dtype)
+                totals[x] = window.put(piece, totals[x], dense, add=True)
+            else:
+                totals[x] = add_gradient(totals[x], grad)
+        return list(totals.values())
 
 
 class LoopPasses:
@@ -47,129 +115,155 @@ class LoopPasses:
 
     Attributes:
         needs: The tensors that both passes take, in order.
+        checked: The ops whose invalid inputs XLA would let pass.
+        needs_results: Whether the backward pass takes the results too, before the statistics.
+        signature: What compiled loops have in common if they can share their passes, or None.
     """
+
+    needs_results = False
 
     def __init__(
         self, stages: Stages, loop: Loop, tile_size: int | None, like_xla: bool, may_compile: bool
     ) -> None:
         self.loop, self.needs = loop, stages.needs(loop)
         self._computation, self._tile_size, self._like_xla = stages.computation, tile_size, like_xla
-        made = [Part(y, step.cuts) for step in loop.steps for y in step.node.outputs]
+        made = [Piece(y, step.cuts) for step in loop.steps for y in step.node.outputs]
         self._row_sizes = list(dict.fromkeys(x.row_size for x in made if x.has_positions))
         lengths = [d.size for d in loop.dimensions if d.is_position]
         is_known = not any(size.symbols for size in (*lengths[-1:], *self._row_sizes))
         is_compiled = lengths and is_known and may_compile and not like_xla
+        nodes = dict.fromkeys(step.node for step in loop.steps if is_compiled)
+        self.checked = [] if has_accelerator() else list(filter(can_fail, nodes))
         self.forward = compiled_once(self._forward) if is_compiled else self._forward
         self.backward = compiled_once(self._backward) if is_compiled else self._backward
+        described = loop_signature(stages, loop) if is_compiled else None
+        self.signature = described and (described, tile_size, has_accelerator())
 
-    def _tile_sizes(self, size_of: Callable[[Size], Index]) -> _Plan:
+    def _grid(self, size_of: SizeReader) -> Grid:
         """Fills a tile with rows from the innermost dimension outwards."""
+        rows: Index = self._tile_size or default_tile_size()
         if self._tile_size is None:
-            longest = functools.reduce(_most, map(size_of, self._row_sizes), 1)
-            rows = default_tile_size() * _most(_ROW // longest, 1)
-        else:
-            rows = self._tile_size
-        plan: _Plan = {}
+            longest = functools.reduce(larger, map(size_of, self._row_sizes), 1)
+            most = larger(_WIDE_ROW * rows * rows // longest, rows // 4)
+            rows = smaller(rows * larger(_ROW // longest, 1), most)
+        grid: Grid = {}
         for dimension in reversed(self.loop.dimensions):
-            length = size_of(dimension.size)
-            if isinstance(rows, int) and rows == 1:
-                plan[dimension] = length, 1, length
-                continue
-            count = (length + (rows - 1)) // rows
-            if not (isinstance(count, int) and count == 1):
-                plan[dimension] = length, (length + count - 1) // _most(count, 1), count
-            rows = _most(rows // _most(length, 1), 1)
-        return plan
+            division = Division.evenly(size_of(dimension.size), rows)
+            if not (isinstance(division.tiles, int) and division.tiles == 1):
+                grid[dimension] = division
+            if not (isinstance(rows, int) and rows == 1):
+                rows = larger(rows // larger(division.length, 1), 1)
+        return grid
 
     def _each_tile(
-        self, whole: Whole, plan: _Plan, body: _Body, state: list[tf.Tensor]
-    ) -> list[tf.Tensor]:
-        def step(index: tf.Tensor, carried: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        self,
+        whole: Whole,
+        grid_of: Callable[[SizeReader], Grid],
+        body: _Body,
+        state: list[tf.Tensor],
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """Runs `state = body(window, place, state)` for each tile, and adds the witnesses."""
+        count = len(state)
+
+        def step(index: tf.Tensor, carried: list[tf.Tensor]) -> list[tf.Tensor]:
             # XLA must see the sizes of a tile follow from shapes in this very graph.
             size_of = size_reader(self._computation, whole)
-            rest, spans, first_visit = index, {}, {}
-            for dimension, (length, size, count) in self._tile_sizes(size_of).items():
-                start, rest = multiply([rest % count, size]), rest // count
-                spans[dimension] = start, size
-                if not (
-                    isinstance(size, int)
-                    and (size == 1 or (isinstance(length, int) and length % size == 0))
-                ):
-                    spans[dimension] = tf.minimum(start, length - size), size
-                    first_visit[dimension] = spans[dimension][0] + tf.range(size) >= start
-            results = body(Window(size_of, spans, self._like_xla), first_visit, carried)
-            for before, after in zip(carried, results, strict=True):
-                after.set_shape(before.shape)
-            return index + 1, results
+            place = Place.at(grid_of(size_of), index)
+            window = Window(size_of, place.spans, self._like_xla)
+            window.faults = dict(zip(self.checked, carried[count:], strict=True))
+            return body(window, place, carried[:count]) + self._witnesses(window)
 
-        total = multiply(count for *_, count in plan.values())
-        return tf.while_loop(lambda i, _: i < total, step, (0, state), parallel_iterations=1)[1]
+        total = tile_count(grid_of(size_reader(self._computation, whole)))
+        start = state + [valid_witness() for _ in self.checked]
 
-    def _forward(self, tensors: Sequence[tf.Tensor], ready: tf.Tensor) -> list[tf.Tensor]:
-        """Returns the loop's results. It cannot start before `ready`, which is True, exists."""
+        def run() -> list[tf.Tensor]:
+            return repeat(step, start, tile_count(grid_of(size_reader(self._computation, whole))))
+
+        if isinstance(total, int) or not internals.in_xla_context():
+            final = run()
+        else:  # XLA could not slice a replica's empty batch, and compiles only the chosen branch.
+            final = tf.switch_case(tf.cast(total > 0, tf.int32), [lambda: start, run], name="tiles")
+            final = tf.nest.flatten(final)
+        return final[:count], final[count:]
+
+    def _witnesses(self, window: Window) -> list[tf.Tensor]:
+        return [window.faults[node] for node in self.checked]
+
+    def _empty_results(self, whole: Whole, ready: tf.Tensor) -> list[tf.Tensor]:
+        everything = Window(size_reader(self._computation, whole), {}, self._like_xla)
+        zeros = zeros_after([x for x in whole.values() if x.dtype.is_floating][:1], ready)
+        return [zeros(everything.shape(y), y.value.dtype) for y in self.loop.results]
+
+    def _forward(self, tensors: Sequence[tf.Tensor], ready: tf.Tensor) -> Forward:
+        """It cannot start before `ready`, which is True, exists."""
         whole, loop = dict(zip(self.needs, tensors, strict=True)), self.loop
 
         def tiles(window: Window) -> list[tf.Tensor]:
-            return window.compute(loop, [window.take(x, whole[x.value]) for x in loop.reads])
+            return window.compute(loop, window.read(loop, whole))
 
-        def body(window: Window, _: object, results: list[tf.Tensor]) -> list[tf.Tensor]:
+        def body(window: Window, _: Place, results: list[tf.Tensor]) -> list[tf.Tensor]:
             return list(map(window.put, loop.results, results, tiles(window)))
 
         size_of = size_reader(self._computation, whole)
-        everything = Window(size_of, {}, self._like_xla)
-        if not (plan := self._tile_sizes(size_of)):
-            return tiles(everything)
-        zeros = zeros_after([x for x in tensors if x.dtype.is_floating][:1], ready)
-        empty = [zeros(everything.shape(y), y.value.dtype) for y in loop.results]
-        return self._each_tile(whole, plan, body, empty)
+        if not self._grid(size_of):
+            everything = Window(size_of, {}, self._like_xla)
+            return Forward(tiles(everything), self._witnesses(everything), [])
+        return Forward(
+            *self._each_tile(whole, self._grid, body, self._empty_results(whole, ready)), []
+        )
 
     def _backward(
         self,
         tensors: Sequence[tf.Tensor],
+        kept: list[tf.Tensor],
         grads: Gradients,
         wanted: Sequence[bool],
         sums: Gradients,
     ) -> Gradients:
         """Adds the gradients of the wanted tensors to `sums`, given those of the results."""
-        whole, loop = dict(zip(self.needs, tensors, strict=True)), self.loop
-        sources = [x for x, is_wanted in zip(self.needs, wanted, strict=True) if is_wanted]
-        used = [number for number, grad in enumerate(grads) if grad is not None]
-        reached: set[Value] = set()
-
-        def tile_gradients(window: Window, first_visit: dict) -> list[tuple[Part, tf.Tensor]]:
-            reads = {x: window.take(x, whole[x.value]) for x in loop.reads}
-            results = window.compute(loop, list(reads.values()))
-            incoming = [window.take(loop.results[n], grads[n], first_visit) for n in used]
-            parts = [x for x in loop.reads if x.value in sources]
-            with untransposed_products():
-                found = tf.gradients(
-                    [results[n] for n in used], [reads[x] for x in parts], incoming
-                )
-            return [(x, grad) for x, grad in zip(parts, found, strict=True) if grad is not None]
-
-        def body(window: Window, first_visit: dict, carried: list[tf.Tensor]) -> list[tf.Tensor]:
-            totals = dict(zip(sources, carried, strict=True))
-            for part, grad in tile_gradients(window, first_visit):
-                reached.add(x := part.value)
-                if window.cuts(part):
-                    grad = tf.cast(tf.convert_to_tensor(grad), totals[x].dtype)
-                    totals[x] = window.put(part, totals[x], grad, add=True)
-                else:
-                    totals[x] = add_gradient(totals[x], grad)
-            return list(totals.values())
-
+        whole = dict(zip(self.needs, tensors, strict=True))
         before = dict(zip(self.needs, sums, strict=True))
+        running = GradientSums([x for x, is_it in zip(self.needs, wanted, strict=True) if is_it])
         size_of = size_reader(self._computation, whole)
-        if not (plan := self._tile_sizes(size_of)):
-            for (x, _), grad in tile_gradients(Window(size_of, {}, self._like_xla), {}):
-                grad = tf.convert_to_tensor(grad)
+        if not (self._grid(size_of) or kept):
+            everything = Window(size_of, {}, self._like_xla)
+            for (x, _), grad in self._tile_gradients(everything, Place(), whole, grads, running):
+                grad = _dense(grad)
                 before[x] = grad if before[x] is None else before[x] + grad
             return list(before.values())
-        zeros, start = zeros_after([grads[n] for n in used]), []
-        for x in sources:  # A tensor that many tiles read gets many small terms.
-            is_shared = any(p.value is x and len(p.cuts) < len(loop.dimensions) for p in loop.reads)
-            dtype = at_least_float32(x.dtype) if is_shared else x.dtype
+        zeros, start = zeros_after([grad for grad in grads if grad is not None]), []
+        for x in running.sources:
+            dtype = at_least_float32(x.dtype) if self._is_shared(x) else x.dtype
             shape = keras.ops.shape(whole[x])
             start.append(zeros(shape, dtype) if before[x] is None else tf.cast(before[x], dtype))
-        totals = dict(zip(sources, self._each_tile(whole, plan, body, start), strict=True))
-        return [tf.cast(totals[x], x.dtype) if x in reached else before[x] for x in self.needs]
+        final = self._add_gradients(whole, kept, grads, running, start)
+        totals = dict(zip(running.sources, final, strict=True))
+        return [tf.cast(totals[x], x.dtype) if x in running.reached else before[x] for x in whole]
+
+    def _is_shared(self, x: Value) -> bool:
+        """Tells whether many tiles read the same entries, which then get many small terms."""
+        loop = self.loop
+        return any(p.value is x and len(p.cuts) < len(loop.dimensions) for p in loop.reads)
+
+    def _tile_gradients(
+        self, window: Window, place: Place, whole: Whole, grads: Gradients, running: GradientSums
+    ) -> list[tuple[Piece, Gradient]]:
+        reads = window.read(self.loop, whole)
+        results = window.compute(self.loop, reads)
+        used = [number for number, grad in enumerate(grads) if grad is not None]
+        incoming = [window.take(self.loop.results[n], grads[n], place.first_visit) for n in used]
+        return running.of_tile(reads, [results[n] for n in used], incoming)
+
+    def _add_gradients(
+        self,
+        whole: Whole,
+        kept: list[tf.Tensor],
+        grads: Gradients,
+        running: GradientSums,
+        start: list[tf.Tensor],
+    ) -> list[tf.Tensor]:
+        def body(window: Window, place: Place, sums: list[tf.Tensor]) -> list[tf.Tensor]:
+            tile_grads = self._tile_gradients(window, place, whole, grads, running)
+            return running.added(window, sums, tile_grads)
+
+        return self._each_tile(whole, self._grid, body, start)[0]

@@ -1,10 +1,12 @@
 """A traced computation that runs in tiles, with a backward pass that recomputes them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.computation import Value
+from bigbird_ckpt.recompute.graphs.computation import Value, product
+from bigbird_ckpt.recompute.graphs.cuts import Loop
+from bigbird_ckpt.recompute.graphs.entries import SMALL
 from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.replay.offload import HostCopy, offload_marked
 from bigbird_ckpt.recompute.runtime import internals
@@ -14,33 +16,59 @@ from bigbird_ckpt.recompute.runtime.gradients import (
     is_differentiable,
 )
 from bigbird_ckpt.recompute.tiling.compiled import first_order_only
-from bigbird_ckpt.recompute.tiling.loops import Gradients, LoopPasses, Whole
+from bigbird_ckpt.recompute.tiling.faults import checked
+from bigbird_ckpt.recompute.tiling.loops import Forward, Gradients, LoopPasses, Whole
+from bigbird_ckpt.recompute.tiling.masked_attention import MaskedAttentionPasses
 from bigbird_ckpt.recompute.tiling.tile_ops import size_reader
+
+_Kept = tuple[list[tf.Tensor], list[list[tf.Tensor]]]  # `Stages.kept`, and each loop's statistics
+
+
+def _passes(stages: Stages, loop: Loop) -> type[LoopPasses]:
+    return MaskedAttentionPasses if loop.results[0].value in stages.key_tiles else LoopPasses
 
 
 class TiledProgram:
     """Maps a computation's inputs to its outputs. The arguments are those of `LoopPasses`.
 
-    Between the passes it keeps its inputs and the results of attention, so the scores are computed
-    twice in all. Weights are inputs, so blocks of one shape share a program and its compilations.
+    Between the passes it keeps its inputs and `Stages.kept`, so most scores are computed twice in
+    all. Weights are inputs, so blocks of one shape share a program and its compilations. A loop
+    that one of the `earlier` programs has too is not traced or compiled again.
     """
 
     def __init__(
-        self, stages: Stages, tile_size: int | None, like_xla: bool, may_compile: bool
+        self,
+        stages: Stages,
+        tile_size: int | None,
+        like_xla: bool,
+        may_compile: bool,
+        earlier: Iterable["TiledProgram"] = (),
     ) -> None:
         self.stages, self._computation = stages, stages.computation
         self._loops = [
-            LoopPasses(stages, loop, tile_size, like_xla, may_compile) for loop in stages.loops
+            _passes(stages, loop)(stages, loop, tile_size, like_xla, may_compile)
+            for loop in stages.loops
         ]
-        self._forward = tf.function(self._forward_pass, autograph=False).get_concrete_function
-        self._backward = tf.function(self._backward_pass, autograph=False).get_concrete_function
+        compiled = {x.signature: x for program in earlier for x in program._loops if x.signature}
+        for loop in self._loops:
+            if equal := compiled.get(loop.signature):
+                loop.forward, loop.backward = equal.forward, equal.backward
+        # TensorFlow would copy both passes into the step for every layer. That pays only where it
+        # can then drop the loop behind an unused result, as `Head` needs.
+        is_shared = stages.attended and not (like_xla or self._computation.wide_outputs)
+        self._forward, self._backward = (
+            tf.function(
+                function, autograph=False, experimental_attributes={"_noinline": bool(is_shared)}
+            ).get_concrete_function
+            for function in (self._forward_pass, self._backward_pass)
+        )
 
-    def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Returns the outputs, which are differentiable once."""
+    def __call__(self, inputs: Sequence[tf.Tensor], frozen: Collection[int]) -> list[tf.Tensor]:
+        """Returns the outputs, differentiable once by the inputs whose numbers are not `frozen`."""
         inputs = list(inputs)
         with internals.stop_recording():
-            outputs, attended = self._forward(inputs)(inputs)
-        sources = [number for number, x in enumerate(inputs) if is_differentiable(x)]
+            outputs, kept = self._forward(inputs)(inputs)
+        sources = [n for n, x in enumerate(inputs) if is_differentiable(x) and n not in frozen]
         floats = [number for number, y in enumerate(outputs) if is_differentiable(y)]
         if not sources or not floats:
             return list(outputs)
@@ -56,15 +84,19 @@ class TiledProgram:
                 dict(zip(floats, dense, strict=True)),
             )
             back = [x.fetch(present) if isinstance(x, HostCopy) else x for x in saved]
-            found: dict[int, tf.Tensor | None] = {}
+            by_source: dict[int, tf.Tensor | None] = {}
             with internals.stop_recording():
                 for group in groups if present else ():
-                    arguments = back, attended, [by_output.get(n) for n in range(count)], group
-                    found.update(zip(group, self._backward(*arguments)(*arguments), strict=True))
-            if all(grad is None for grad in found.values()):
+                    arguments = back, kept, [by_output.get(n) for n in range(count)], group
+                    by_source.update(
+                        zip(group, self._backward(*arguments)(*arguments), strict=True)
+                    )
+            if all(grad is None for grad in by_source.values()):
                 return [None] * len(sources)
             floating = [x for x in back if is_differentiable(x)]
-            return first_order_only([found.get(n) for n in sources], present + floating + anchors)
+            return first_order_only(
+                [by_source.get(n) for n in sources], present + floating + anchors
+            )
 
         attached = attach_gradient(
             [outputs[n] for n in floats], [inputs[n] for n in sources], backward
@@ -86,42 +118,53 @@ class TiledProgram:
             return [watched]
         if not internals.is_recording():
             return [tuple(sources)]
-        return [own for own in (watched, tuple(n for n in sources if n not in watched)) if own]
+        return [
+            group for group in (watched, tuple(n for n in sources if n not in watched)) if group
+        ]
 
-    def _forward_pass(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    def _forward_pass(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], _Kept]:
         whole = dict(zip(self._computation.inputs, inputs, strict=True))
-        with tf.control_dependencies(self._shape_checks(whole)):
-            for loop in self._loops:
-                _run(loop, whole, [whole[x] for x in loop.needs], tf.constant(True))
-        outputs = [tf.identity(whole[y]) for y in self._computation.outputs]
-        return outputs, [whole[y] for y in self.stages.attended]
+        checks, statistics = self._shape_checks(whole, self._computation.inputs), []
+        arrived = [x for v, x in whole.items() if v.is_activation and x.dtype.is_floating][:1]
+        for loop in self._loops:
+            with tf.control_dependencies(checks):
+                forward = _run(loop, whole, arrived, lambda x: not x.is_activation)
+            checks = []
+            if failures := list(map(checked, loop.checked, forward.witnesses)):
+                made = [y.value for y in loop.loop.results]
+                results = delayed_until(failures, [whole[y] for y in made])
+                whole.update(zip(made, results, strict=True))
+            if not loop.loop.dimensions:
+                checks += self._shape_checks(whole, [y.value for y in loop.loop.results])
+            statistics.append(forward.statistics)
+        with tf.control_dependencies(checks):
+            outputs = [tf.identity(whole[y]) for y in self._computation.outputs]
+        return outputs, ([whole[y] for y in self.stages.kept], statistics)
 
-    def _shape_checks(self, whole: Whole) -> list[tf.Operation]:
+    def _shape_checks(self, whole: Whole, values: Sequence[Value]) -> list[tf.Operation]:
         """Sizes that were unknown while tracing, and met in an op, were taken to be equal."""
         size_of = size_reader(self._computation, whole)
         message = (
             "Tiled recomputation cannot broadcast an axis of size 1 whose size was unknown while "
-            "tracing. Give that axis its size in the input's shape, or use granularity='full'."
+            "tracing. Give that axis its size in the tensor's shape, or use granularity='full'."
         )
         return [
-            tf.debugging.assert_equal(tf.shape(x)[axis], size_of(size), message)
-            for value, x in whole.items()
+            tf.debugging.assert_equal(tf.shape(whole[value])[axis], size_of(size), message)
+            for value in values
             for axis, size in enumerate(value.shape)
-            if x.shape[axis] is None and (value, axis) not in self._computation.sources.values()
+            if (value, axis) in self._computation.assumed
         ]
 
     def _backward_pass(
         self,
         inputs: list[tf.Tensor],
-        attended: list[tf.Tensor],
+        kept: _Kept,
         output_grads: Gradients,
         numbers: Collection[int],
     ) -> Gradients:
         """Returns the gradients of the inputs of these numbers."""
         computation = self._computation
-        whole = dict(
-            zip([*computation.inputs, *self.stages.attended], inputs + attended, strict=True)
-        )
+        whole = dict(zip([*computation.inputs, *self.stages.kept], inputs + kept[0], strict=True))
         sources = [computation.inputs[number] for number in numbers]
         leads_back = set(sources)
         for node in computation.nodes:
@@ -130,6 +173,11 @@ class TiledProgram:
                     y for y in node.outputs if y.dtype.is_floating or y.dtype.is_complex
                 )
         grads: dict[Value, tf.Tensor | None] = {}
+        # A loss's gradient does not depend on the loss, so both passes could hold a tile at once.
+        losses = [whole[x] for x in self.stages.kept if x not in self.stages.attended]
+        output_grads = [
+            g if g is None or not losses else delayed_until(losses, [g])[0] for g in output_grads
+        ]
         for y, grad in zip(computation.outputs, output_grads, strict=True):
             if grad is not None and y in leads_back:
                 grads[y] = grad + grads[y] if y in grads else grad
@@ -137,9 +185,11 @@ class TiledProgram:
             incoming = [grads.pop(part.value, None) for part in loop.loop.results]
             wanted = tuple(x in leads_back for x in loop.needs)
             if (present := [g for g in incoming if g is not None]) and any(wanted):
-                self._recompute(loop.needs, self._loops[:place], whole, present)
-                tensors = [whole[x] for x in loop.needs]
-                sums = loop.backward(tensors, incoming, wanted, [grads.get(x) for x in loop.needs])
+                made = [y.value for y in loop.loop.results if loop.needs_results]
+                self._recompute(loop.needs + made, self._loops[: place + 1], whole, present)
+                tensors, results = [whole[x] for x in loop.needs], [whole[y] for y in made]
+                so_far = [grads.get(x) for x in loop.needs]
+                sums = loop.backward(tensors, results + kept[1][place], incoming, wanted, so_far)
                 grads.update(zip(loop.needs, sums, strict=True))
         return [grads.get(x) for x in sources]
 
@@ -152,18 +202,33 @@ class TiledProgram:
             if missing.intersection(part.value for part in loop.loop.results):
                 loops.append(loop)
                 missing |= set(loop.needs) - whole.keys()
-        ready = delayed_until(grads, [tf.constant(True)])[0]
         for loop in reversed(loops):
-            tensors = [whole[x] for x in loop.needs]
-            if not loop.loop.dimensions:  # or it would be merged with its twin in the forward pass
-                tensors = [
-                    delayed_until(grads, [x])[0] if v.is_activation and x.dtype.is_floating else x
-                    for v, x in zip(loop.needs, tensors, strict=True)
-                ]
-            _run(loop, whole, tensors, ready)
+            _run(loop, whole, grads, lambda _: True)
 
 
-def _run(loop: LoopPasses, whole: Whole, tensors: list[tf.Tensor], ready: tf.Tensor) -> None:
-    for part, y in zip(loop.loop.results, loop.forward(tensors, ready), strict=True):
-        y.set_shape(part.value.static_shape)
-        whole.setdefault(part.value, y)
+def _run(
+    loop: LoopPasses, whole: Whole, after: list[tf.Tensor], waits: Callable[[Value], bool]
+) -> Forward:
+    """Adds a loop's results to `whole`. They are made only once the tensors `after` exist.
+
+    An op that runs whole gets that delay through those of its inputs that `waits` chooses. Without
+    it, all layers would cast or expand their weights as a step starts, and keep them to its end.
+    """
+    tensors = [whole[x] for x in loop.needs]
+    if not loop.loop.dimensions:
+        tensors = [
+            delayed_until(after, [x])[0] if waits(value) and _is_worth_a_delay(value) else x
+            for value, x in zip(loop.needs, tensors, strict=True)
+        ]
+    forward = loop.forward(tensors, delayed_until(after, [tf.constant(True)])[0])
+    for piece, y in zip(loop.loop.results, forward.results, strict=True):
+        y.set_shape(piece.value.static_shape)
+        whole.setdefault(piece.value, y)
+    return forward
+
+
+def _is_worth_a_delay(x: Value) -> bool:
+    if x.is_activation:
+        return bool(x.dtype.is_floating)
+    # Tables that follow from positions would otherwise be folded into a constant for each layer.
+    return x.node.type in ("Input", "Range") and (product(x.shape).known or 0) > SMALL

@@ -9,12 +9,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Size, Value, product
-from bigbird_ckpt.recompute.graphs.cuts import Cut, Dimension, Loop, Part, Step
+from bigbird_ckpt.recompute.graphs.axes import CROSS_ENTROPIES
+from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Node, Size, Value, product
+from bigbird_ckpt.recompute.graphs.cuts import Cut, Dimension, Loop, Piece, Step
+from bigbird_ckpt.recompute.graphs.surrogates import redirected
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
+from bigbird_ckpt.recompute.tiling.faults import (
+    can_fail,
+    indexed_axis,
+    invalid_entries,
+    valid_witness,
+    witness_after,
+)
 from bigbird_ckpt.recompute.tiling.tiles import at_least_float32
 
 
@@ -46,7 +55,7 @@ def _reshaped(x: tf.Tensor, shape: Sequence[Index]) -> tf.Tensor:
 
 def _scatter_dtype(dtype: tf.DType) -> tf.DType:
     """Outside XLA, a GPU scatters neither 16-bit floats, booleans nor short integers."""
-    if not has_accelerator() or internals.in_xla_context() or dtype.is_complex:
+    if not has_accelerator() or dtype.is_complex:
         return dtype
     return at_least_float32(dtype) if dtype.is_floating else tf.int64
 
@@ -55,180 +64,250 @@ class Window:
     """One tile of a loop: where it lies in each tensor, and how to compute it.
 
     Args:
-        size: What `size_reader` returns for the tensors that the loop takes.
+        size_of: What `size_reader` returns for the tensors that the loop takes.
         spans: The tile's first place and its size along each dimension that it does not cover.
         like_xla: Whether the plain computation would draw its random numbers under XLA.
+
+    Attributes:
+        faults: The witness of each op that was computed so far and may have met an invalid input.
     """
 
     def __init__(
         self,
-        size: Callable[[Size], Index],
+        size_of: Callable[[Size], Index],
         spans: Mapping[Dimension, tuple[Index, Index]],
         like_xla: bool,
     ) -> None:
-        self._size, self._spans, self._like_xla = size, spans, like_xla
+        self.size_of, self._spans, self._like_xla = size_of, spans, like_xla
+        self.faults: dict[Node, tf.Tensor] = {}
         self._places = functools.cache(self._number_places)
         self._length = functools.cache(self._axis_length)
 
-    def cuts(self, part: Part) -> list[Cut]:
+    def cuts(self, piece: Piece) -> list[Cut]:
         """Lists the cuts that leave something out, the outermost first."""
-        cuts = (cut for cut in part.cuts if cut.dimension in self._spans)
+        cuts = (cut for cut in piece.cuts if cut.dimension in self._spans)
         return sorted(cuts, key=lambda c: (c.axis, -len(c.step.symbols), -c.step.factor))
 
     def _axis_length(self, size: Size, dimensions: tuple[Dimension, ...]) -> Index:
         rest = size.divided_by(product(d.size for d in dimensions)) or ONE
-        return multiply([self._size(rest), *(self._spans[d][1] for d in dimensions)])
+        return multiply([self.size_of(rest), *(self._spans[d][1] for d in dimensions)])
 
-    def shape(self, part: Part) -> list[Index]:
-        """Returns the shape that a part has in this tile."""
-        cuts = self.cuts(part)
+    def shape(self, piece: Piece) -> list[Index]:
+        """Returns the shape that a piece has in this tile."""
+        cuts = self.cuts(piece)
         return [
             self._length(size, tuple(cut.dimension for cut in cuts if cut.axis == axis))
-            for axis, size in enumerate(part.value.shape)
+            for axis, size in enumerate(piece.value.shape)
         ]
 
-    def _number_places(self, total: Size, cuts: tuple[tuple[Dimension, Size], ...]) -> tf.Tensor:
-        """Numbers the tile's entries among `total`, where each dimension has the given stride.
+    def _split_axes(
+        self, total: Size, cuts: Iterable[tuple[Dimension, Size]]
+    ) -> list[tuple[Size, Size, Dimension | None]]:
+        """Views `total` entries as axes, given each dimension's stride from the outermost on.
 
-        The result has two axes for each cut, the second for its dimension, and one more at the end.
+        Each axis has a size, a stride, and the dimension that cuts it, if any. Every second does.
         """
-        axes: list[tuple[Index, Size]] = []  # the count and the stride of each
+        axes: list[tuple[Size, Size, Dimension | None]] = []
         for dimension, stride in cuts:
             block = dimension.size * stride
-            axes.append((self._size(total.divided_by(block) or ONE), block))
-            axes.append((self._spans[dimension][1], total := stride))
-        axes.append((self._size(total), ONE))
+            axes += [
+                (total.divided_by(block) or ONE, block, None),
+                (dimension.size, stride, dimension),
+            ]
+            total = stride
+        return [*axes, (total, ONE, None)]
+
+    def _number_places(self, total: Size, cuts: tuple[tuple[Dimension, Size], ...]) -> tf.Tensor:
+        """Numbers the tile's entries among `total`, in the shape that `_split_axes` gives."""
+        axes = [
+            (self._spans[dimension][1] if dimension else self.size_of(size), stride)
+            for size, stride, dimension in self._split_axes(total, cuts)
+        ]
         known = np.zeros([1] * len(axes), np.int32)
         terms: list[Index] = []
         for place, (count, stride) in enumerate(axes):
-            shape, step = [-1 if a == place else 1 for a in range(len(axes))], self._size(stride)
+            shape, step = [-1 if a == place else 1 for a in range(len(axes))], self.size_of(stride)
             if isinstance(count, int) and (count == 1 or isinstance(step, int)):
                 known = known + np.arange(count, dtype=np.int32).reshape(shape) * (
                     count > 1 and step
                 )
             else:
                 terms.append(multiply([tf.reshape(tf.range(count), shape), step]))
-        starts = [multiply([self._spans[d][0], self._size(stride)]) for d, stride in cuts]
+        starts = [multiply([self._spans[d][0], self.size_of(stride)]) for d, stride in cuts]
         return functools.reduce(operator.add, [*starts, *terms, tf.constant(known)])
 
-    def positions(self, part: Part, axis: int) -> tf.Tensor:
+    def positions(self, piece: Piece, axis: int) -> tf.Tensor:
         """Returns where the tile's entries lie along an axis, shaped to broadcast against it."""
-        axis %= len(part.value.shape)
-        cuts = tuple((cut.dimension, cut.step) for cut in self.cuts(part) if cut.axis == axis)
-        places = self._places(part.value.shape[axis], cuts)
-        return tf.reshape(places, [-1] + [1] * (len(part.value.shape) - axis - 1))
+        axis %= len(piece.value.shape)
+        cuts = tuple((cut.dimension, cut.step) for cut in self.cuts(piece) if cut.axis == axis)
+        places = self._places(piece.value.shape[axis], cuts)
+        return tf.reshape(places, [-1] + [1] * (len(piece.value.shape) - axis - 1))
 
-    def _rows(self, part: Part) -> tuple[list[Index], tf.Tensor]:
+    def _rows(self, piece: Piece) -> tuple[list[Index], tf.Tensor]:
         """Views a tensor as rows that no cut divides. Returns that shape, and the tile's rows."""
-        row = part.stride(self.cuts(part)[-1])
-        count = product(part.value.shape).divided_by(row) or ONE
-        cuts = tuple((c.dimension, part.stride(c).divided_by(row) or ONE) for c in self.cuts(part))
-        return [self._size(count), self._size(row)], self._places(count, cuts)
+        row = piece.stride(self.cuts(piece)[-1])
+        count = product(piece.value.shape).divided_by(row) or ONE
+        cuts = tuple(
+            (c.dimension, piece.stride(c).divided_by(row) or ONE) for c in self.cuts(piece)
+        )
+        return [self.size_of(count), self.size_of(row)], self._places(count, cuts)
+
+    def _box(self, piece: Piece) -> tuple[list[Index], tf.Tensor, list[Index]]:
+        """Returns a shape in which the tile is one slice, and that slice's corner and size."""
+        cuts = [(cut.dimension, piece.stride(cut)) for cut in self.cuts(piece)]
+        axes = self._split_axes(product(piece.value.shape), cuts)
+        shape = [self.size_of(size) for size, _, _ in axes]
+        spans = [self._spans[d] if d else (0, n) for (_, _, d), n in zip(axes, shape, strict=True)]
+        return shape, tf.stack([start for start, _ in spans]), [size for _, size in spans]
+
+    def read(self, loop: Loop, whole: Mapping[Value, tf.Tensor]) -> dict[Piece, tf.Tensor]:
+        """Cuts out all that a loop's tile reads."""
+        return {piece: self.take(piece, whole[piece.value]) for piece in loop.reads}
 
     def take(
-        self, part: Part, x: tf.Tensor, first_visit: Mapping[Dimension, tf.Tensor] | None = None
+        self, piece: Piece, x: tf.Tensor, first_visit: Mapping[Dimension, tf.Tensor] | None = None
     ) -> tf.Tensor:
-        """Cuts the part out of a whole tensor, with zeros where `first_visit` is False."""
-        if not (cuts := self.cuts(part)):
+        """Cuts the piece out of a whole tensor, with zeros where `first_visit` is False.
+
+        The reshape fails unless the sizes are as assumed.
+        """
+        if not (cuts := self.cuts(piece)):
             return tf.identity(x)
-        shape, numbers = self._rows(part)  # The reshape fails unless the sizes are as assumed.
-        rows = tf.gather_nd(_reshaped(x, shape), numbers)
+        if internals.in_xla_context():
+            shape, corner, box = self._box(piece)
+            rows = tf.reshape(internals.dynamic_slice(_reshaped(x, shape), corner, box), box)
+        else:
+            shape, numbers = self._rows(piece)
+            rows = tf.gather_nd(_reshaped(x, shape), numbers)
         sizes = keras.ops.shape(rows)
         for number, cut in enumerate(reversed(cuts)):
             if first_visit and cut.dimension in first_visit:  # Kernels broadcast only a few axes.
                 span, *inner = sizes[-2 * number - 2 :]
                 rows = tf.reshape(rows, [-1, span, multiply(inner)])
                 rows = tf.where(first_visit[cut.dimension][:, None], rows, tf.zeros([], x.dtype))
-        return _reshaped(rows, self.shape(part))
+        return _reshaped(rows, self.shape(piece))
 
-    def put(self, part: Part, x: tf.Tensor, tile: tf.Tensor, add: bool = False) -> tf.Tensor:
-        """Writes or adds a part that has cuts to a whole tensor."""
+    def put(self, piece: Piece, x: tf.Tensor, tile: tf.Tensor, add: bool = False) -> tf.Tensor:
+        """Writes or adds a piece that has cuts to a whole tensor."""
+        if internals.in_xla_context():
+            shape, corner, box = self._box(piece)
+            tile = _reshaped(tile + self.take(piece, x) if add else tile, box)
+            changed = internals.dynamic_update_slice(_reshaped(x, shape), tile, corner)
+            return _reshaped(changed, self.shape(Piece(piece.value)))
         scatter = tf.tensor_scatter_nd_add if add else tf.tensor_scatter_nd_update
-        shape, numbers = self._rows(part)
+        shape, numbers = self._rows(piece)
         rows = tf.reshape(tile, [-1, shape[1]])
         wide = _scatter_dtype(x.dtype)
         whole, rows = tf.cast(_reshaped(x, shape), wide), tf.cast(rows, wide)
         changed = tf.cast(scatter(whole, tf.reshape(numbers, [-1, 1]), rows), x.dtype)
-        return _reshaped(changed, self.shape(Part(part.value)))
+        return _reshaped(changed, self.shape(Piece(piece.value)))
 
-    def compute(self, loop: Loop, reads: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Returns the tile of each of a loop's results, from the tiles of what it reads."""
-        tiles = dict(zip(loop.reads, reads, strict=True))
+    def compute(
+        self,
+        loop: Loop,
+        reads: Mapping[Piece, tf.Tensor],
+        replaced: Mapping[Node, Callable[[tf.Tensor], tf.Tensor]] | None = None,
+        constants: Mapping[Node, int] | None = None,
+    ) -> list[tf.Tensor]:
+        """Returns the tile of each of a loop's results, from the tiles of what it reads.
+
+        Args:
+            replaced: Functions that compute the entries of some ops' results in their place.
+            constants: Numbers that fill the results of some ops.
+        """
+        tiles = dict(reads)
         for step in loop.steps:
-            results = self._run(step, [tiles[part] for part in step.inputs])
+            node, inputs = step.node, [tiles[piece] for piece in step.inputs]
+            first = Piece(node.outputs[0], step.cuts)
+            if constants and node in constants:
+                results = [tf.fill(self.shape(first), tf.cast(constants[node], first.value.dtype))]
+            elif replaced and node in replaced:
+                entries = tf.cast(replaced[node](*inputs), first.value.dtype)
+                results = [_reshaped(entries, self.shape(first))]
+            else:
+                results = self._run(step, inputs)
             cut = {cut.axis for cut in step.cuts}
             for value, y in zip(step.node.outputs, results, strict=True):
                 y.set_shape([None if a in cut else n for a, n in enumerate(value.static_shape)])
-                tiles[Part(value, step.cuts)] = y
-        return [tiles[part] for part in loop.results]
+                tiles[Piece(value, step.cuts)] = y
+        return [tiles[piece] for piece in loop.results]
 
     def _run(self, step: Step, x: list[tf.Tensor]) -> list[tf.Tensor]:
         node = step.node
-        part = Part(node.outputs[0], step.cuts)
-        dtype = part.value.dtype
+        piece = Piece(node.outputs[0], step.cuts)
+        dtype = piece.value.dtype
         match node.type:
             case "Entries":
                 return [self._entries(value) for value in node.outputs]
             case "Reshaped":
-                return [_reshaped(x[0], self.shape(part))]
+                return [_reshaped(x[0], self.shape(piece))]
             case "Broadcast":
                 source = x[0] if x else tf.cast(node.attrs["number"], dtype)
-                return [tf.broadcast_to(source, self.shape(part))]
+                return [tf.broadcast_to(source, self.shape(piece))]
+            case "Contraction" if dtype.is_integer:  # of int8, which has no fast kernels
+                return [tf.cast(self._contract(step, [tf.cast(a, tf.float32) for a in x]), dtype)]
             case "Contraction":
                 return [self._contract(step, x)]
+            case "Redirected":
+                return [redirected(*x)]
             case "Counting":
-                counts = self.positions(part, node.attrs["axis"]) + node.attrs["first"]
-                return [tf.broadcast_to(tf.cast(counts, dtype) * x[0], self.shape(part))]
+                counts = self.positions(piece, node.attrs["axis"]) + node.attrs["first"]
+                return [tf.broadcast_to(tf.cast(counts, dtype) * x[0], self.shape(piece))]
             case "Mask":
                 mask = Mask(x[0], x[1], x[2], node.attrs["is_strict"], self._like_xla)
-                reached = _reshaped(self._draw(part, mask), self.shape(part))
+                reached = _reshaped(self._draw(piece, mask), self.shape(piece))
                 return [~reached if node.attrs["is_inverted"] else reached]
             case "MatrixBandPart":
-                below = self.positions(part, -2) - self.positions(part, -1)
+                below = self.positions(piece, -2) - self.positions(piece, -1)
                 lower, upper = (tf.cast(width, tf.int32) for width in x[1:])
                 inside = ((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper))
                 return [tf.where(inside, x[0], tf.zeros([], dtype))]
-        dtypes = [value.dtype for value in node.outputs]
+        dtypes = [y.dtype for y in node.outputs] * (2 if node.type in CROSS_ENTROPIES else 1)
         graph = tf.compat.v1.get_default_graph()
-        return list(graph.create_op(node.type, x, dtypes, attrs=node.attrs).outputs)
+        results = list(graph.create_op(node.type, x, dtypes, attrs=node.attrs).outputs)
+        del results[len(node.outputs) :]
+        is_compiled_by_us = internals.in_xla_context() and not self._like_xla
+        if is_compiled_by_us and can_fail(node):
+            if not has_accelerator():
+                self.faults[node] = witness_after(self.faults.get(node, valid_witness()), node, x)
+            elif node.type == "GatherV2":  # A GPU's own kernel gives zeros.
+                return [_zero_where_invalid(node, invalid_entries(node, x), results[0])]
+        return results
 
     def _entries(self, value: Value) -> tf.Tensor:
         assert value.entries is not None
-        sizes = [self._size(size) for size in value.entries.flat]
+        sizes = [self.size_of(size) for size in value.entries.flat]
         if value.integers() is not None:
             return tf.constant(sizes, value.dtype, value.entries.shape)
         return tf.cast(tf.reshape(tf.stack(sizes), value.entries.shape), value.dtype)
 
-    def _draw(self, part: Part, mask: Mask) -> tf.Tensor:
-        if not (cuts := self.cuts(part)):
-            starts, count, is_aligned = tf.zeros([1], tf.int64), multiply(self.shape(part)), True
+    def _draw(self, piece: Piece, mask: Mask) -> tf.Tensor:
+        if not (cuts := self.cuts(piece)):
+            starts, count, is_aligned = tf.zeros([1], tf.int64), multiply(self.shape(piece)), True
         else:  # Along the innermost cut the tile's rows adjoin.
-            (_, row), numbers = self._rows(part)
+            (_, row), numbers = self._rows(piece)
             rows = self._spans[cuts[-1].dimension][1]
             firsts = tf.reshape(numbers, [-1, rows])[:, 0]
             starts, count = (
                 tf.cast(firsts, tf.int64) * tf.cast(row, tf.int64),
                 multiply([rows, row]),
             )
-            is_aligned = part.stride(cuts[-1]).factor % 4 == 0
-
-        def run(start: tf.Tensor) -> tf.Tensor:
-            return mask.run(start, count, is_aligned)
-
-        starts = tf.reshape(starts, [-1])
-        if starts.shape == [1]:
-            return run(starts[0])
-        return tf.map_fn(run, starts, fn_output_signature=tf.bool)
+            stride, size = piece.stride(cuts[-1]), cuts[-1].dimension.size
+            steps = [stride.factor * n for n in (rows, size.known) if isinstance(n, int)]
+            is_aligned = stride.factor % 4 == 0 or [n % 4 for n in steps] == [0, 0]
+        return mask.runs(tf.reshape(starts, [-1]), count, is_aligned)
 
     def _contract(self, step: Step, x: list[tf.Tensor]) -> tf.Tensor:
         """Computes an einsum as one matrix product, in the order that needs no transposition."""
         sizes: dict[str, Index] = {}
         operands = []
-        for labels, part, tensor in zip(step.node.labels, step.inputs, x, strict=False):
-            own = dict(zip(labels, self.shape(part), strict=True))
-            own = {label: n for label, n in own.items() if not (isinstance(n, int) and n == 1)}
-            operands.append((_reshaped(tensor, list(own.values())), "".join(own)))
-            sizes |= own
+        for labels, piece, tensor in zip(step.node.labels, step.inputs, x, strict=False):
+            by_label = dict(zip(labels, self.shape(piece), strict=True))
+            by_label = {
+                label: n for label, n in by_label.items() if not (isinstance(n, int) and n == 1)
+            }
+            operands.append((_reshaped(tensor, list(by_label.values())), "".join(by_label)))
+            sizes |= by_label
         result = "".join(label for label in step.node.labels[2] if label in sizes)
         if result and result[-1] not in operands[1][1]:
             operands.reverse()
@@ -247,14 +326,21 @@ class Window:
             is_flipped = have != batch + first + second and have == batch + second + first
             groups = [batch] * bool(batch) + ([second, first] if is_flipped else [first, second])
             y = _ordered(y, have, "".join(groups))
-            return _reshaped(y, [multiply(sizes[c] for c in own) for own in groups]), is_flipped
+            return _reshaped(y, [multiply(sizes[c] for c in group) for group in groups]), is_flipped
 
         (a, flip_a), (b, flip_b) = matrix(a, of_a, rows, summed), matrix(b, of_b, summed, columns)
         made = batch + rows + columns
         y = _reshaped(tf.matmul(a, b, flip_a, flip_b), [sizes[label] for label in made])
         return _reshaped(
-            _ordered(y, made, result), self.shape(Part(step.node.outputs[0], step.cuts))
+            _ordered(y, made, result), self.shape(Piece(step.node.outputs[0], step.cuts))
         )
+
+
+def _zero_where_invalid(node: Node, invalid: tf.Tensor, gathered: tf.Tensor) -> tf.Tensor:
+    axis, batch = indexed_axis(node), node.attrs["batch_dims"].i
+    sizes, after = list(keras.ops.shape(invalid)), len(node.inputs[0].shape) - axis - 1
+    shape = [*sizes[:batch], *[1] * (axis - batch), *sizes[batch:], *[1] * after]
+    return tf.where(tf.reshape(invalid, shape), tf.zeros([], gathered.dtype), gathered)
 
 
 def _ordered(x: tf.Tensor, have: str, wanted: str) -> tf.Tensor:

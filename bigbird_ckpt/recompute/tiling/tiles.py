@@ -30,7 +30,7 @@ class Tile:
     start: Index = 0
     is_whole: bool = True
 
-    def own(self, per_example: tf.Tensor) -> tf.Tensor:
+    def rows_of(self, per_example: tf.Tensor) -> tf.Tensor:
         """Returns the rows of a batch-major tensor that belong to this tile's examples."""
         return per_example if self.is_whole else tf.gather(per_example, [self.example])
 

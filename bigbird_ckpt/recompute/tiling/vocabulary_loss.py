@@ -29,16 +29,22 @@ def vocabulary_loss(
 ) -> tf.Tensor:
     """Returns the cross-entropy of `hidden @ transpose(table) + bias` at each position.
 
+    The logits are computed a tile at a time in both passes, and never all held at once.
+
     The result has the shape of `labels` and is at least float32. A label outside the vocabulary
     gives NaN, so give padding a valid label and weigh it by zero.
 
     Args:
-        hidden: (..., width).
-        table: (vocabulary, width), such as the word embeddings.
-        labels: Integers, (...).
-        bias: (vocabulary,), if any.
+        hidden: The vectors to score, of shape (..., width).
+        table: A vector for each id, of shape (vocabulary, width), such as the word embeddings.
+        labels: The right id at each position, as integers of shape (...).
+        bias: What is added to each id's score, of shape (vocabulary,), if anything.
         label_smoothing: The weight taken from the right id and spread evenly over the others.
         tile_size: At most this many positions and this many ids are scored at a time.
+
+    Raises:
+        ValueError: The shapes do not fit each other, the labels are not integers, `label_smoothing`
+            is not at least 0 and below 1, or `tile_size` is not a whole number from 1.
 
     Example:
         >>> labels = tf.ones([2, 5], tf.int32)
@@ -171,15 +177,15 @@ def _backward(
     tile_size: int,
 ) -> list[tf.Tensor]:
     def step(rows: tf.Tensor, ids: tf.Tensor, exists: tf.Tensor, totals: Any) -> Any:
-        own, words = tf.gather(hidden, rows), tf.cast(tf.gather(table, ids), hidden.dtype)
-        logits = _logits(own, words, tf.gather(bias, ids))
+        states, words = tf.gather(hidden, rows), tf.cast(tf.gather(table, ids), hidden.dtype)
+        logits = _logits(states, words, tf.gather(bias, ids))
         wanted = _targets(tf.gather(labels, rows), ids, table.shape[0], smoothing, logits.dtype)
         errors = tf.exp(logits - tf.gather(log_total, rows)[:, None]) - wanted
         errors = tf.where(exists, errors * tf.gather(grad, rows)[:, None], 0)
         narrow = tf.cast(errors, hidden.dtype)
         parts = (
             tf.matmul(narrow, words),
-            tf.matmul(narrow, own, transpose_a=True),
+            tf.matmul(narrow, states, transpose_a=True),
             tf.reduce_sum(errors, 0),
         )
         return [

@@ -4,9 +4,6 @@ Measuring a layer leaves compiled programs behind, so a process of its own does 
 """
 
 import bisect
-import contextlib
-import dataclasses
-import itertools
 import json
 import logging
 import subprocess
@@ -15,13 +12,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from bigbird_ckpt.config.settings import Settings
-from bigbird_ckpt.recompute.planning import planner
-from bigbird_ckpt.recompute.planning.planner import MIB, BudgetError
+from bigbird_ckpt.recompute.planning.cost_model import Prediction
+from bigbird_ckpt.recompute.planning.planner import BudgetError
 from bigbird_ckpt.recompute.policies import policy_options
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.runtime import capacity
+from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.training.sizing.peak import COMPILER, Peak, Specimen, caveat
-from bigbird_ckpt.training.stepping import pressure
+from bigbird_ckpt.training.sizing.peak import Forecast, Peak, caveat
+from bigbird_ckpt.training.stepping.guard import TIGHT, Guard, Setting
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.task import Task, task_class
 
@@ -29,7 +28,7 @@ MARGIN = 1.05  # on a predicted peak, for the prediction's error
 
 _log = logging.getLogger(__name__)
 _TILED = RecomputePolicy("tiled")
-_LEAN = (_TILED, RecomputePolicy("full"))
+_LEAN = (_TILED, RecomputePolicy("full"))  # tiles may free gradients, and `full` compiles nothing
 
 
 def limit_bytes(settings: Settings) -> int | None:
@@ -51,11 +50,15 @@ def limit_bytes(settings: Settings) -> int | None:
     return size
 
 
-def within_limit(task: Task, layout: Layout) -> Task:
-    """Returns the task with the chosen settings, or raises `BudgetError` with what would fit."""
+def within_limit(task: Task, layout: Layout) -> tuple[Task, Guard | None]:
+    """Returns the task with the chosen settings, and the guard that is to watch its run.
+
+    Raises:
+        BudgetError: Nothing fits. The message says what would.
+    """
     limit = limit_bytes(task.settings)
     if limit is None or not task.settings.run.do_train:
-        return task
+        return task, None
     if layout.strategy:
         raise ValueError(
             "--memory_limit bounds a process with one device, and this run has more; give "
@@ -68,14 +71,15 @@ def within_limit(task: Task, layout: Layout) -> Task:
     _log.info("%s", answer["report"])
     if doubt := caveat():
         _log.warning("%s", doubt)
-    return task.updated(**answer["flags"])
+    settings = [Setting(*setting) for setting in answer["settings"]]
+    return task.updated(**settings[0].flags), Guard(limit, settings)
 
 
 def _answer_of_child(task: Task, limit: int) -> dict[str, Any]:
     script = (
         f"from bigbird_ckpt import cli; cli.import_tensorflow(); import {__name__} as m; m._serve()"
     )
-    question = json.dumps([task.name, dict(task.settings.params), limit, planner.held_memory()])
+    question = json.dumps([task.name, dict(task.settings.params), limit, capacity.held_memory()])
     command = [sys.executable, "-c", f"import bigbird_ckpt_launcher; {script}"]
     child = subprocess.run(command, input=question, capture_output=True, text=True)
     if child.returncode:
@@ -86,23 +90,37 @@ def _answer_of_child(task: Task, limit: int) -> dict[str, Any]:
 
 def _serve() -> None:
     name, params, limit, parent = json.load(sys.stdin)
-    with planner.capped(limit - parent):
+    with capacity.capped(limit - parent):
         print(json.dumps(_answer(task_class(name)(params), limit)))
 
 
 def _answer(task: Task, limit: int) -> dict[str, Any]:
+    forecast = Forecast(task)
     try:
-        chosen, peak = choose(Specimen(task), limit)
+        chosen, peak = choose(forecast, limit)
     except BudgetError as error:
         return {"refusal": str(error), "smallest": error.smallest}
     size, policy = chosen.settings.micro_batch_size, chosen.settings.policy
-    flags = policy.to_params() | {"jit_compile": False}
-    flags |= {"micro_batch_size": chosen.settings.memory.micro_batch_size}
     report = (
         f"To stay within {limit / MIB:,.0f} MiB: {policy}, and {size} example(s) in a pass. The "
         f"predicted peak is {peak.total / MIB:,.0f} MiB."
     )
-    return {"flags": flags, "report": report}
+    return {"settings": list(_ever_leaner(forecast, chosen)), "report": report}
+
+
+def _ever_leaner(forecast: Forecast, chosen: Task) -> Iterator[Setting]:
+    """Yields the chosen setting, and then those to which the run can retreat."""
+    *_, smallest = _batch_sizes(chosen)
+    offload, previous = chosen.settings.policy.offload, None
+    options = [(chosen, chosen.settings.policy)]
+    options += [(task, lean.with_offload(offload)) for task in (chosen, smallest) for lean in _LEAN]
+    peaks = [(forecast.peak(policy, task), task, policy) for task, policy in options]
+    for peak, task, policy in [peaks[0], *sorted(peaks[1:], key=lambda x: -x[0].total)]:
+        if previous is None or peak.total < previous:
+            flags = policy.to_params() | {"jit_compile": False}
+            flags |= {"micro_batch_size": task.settings.memory.micro_batch_size}
+            yield Setting(flags, peak.activations + peak.gradients)
+            previous = peak.total
 
 
 def _batch_sizes(task: Task) -> Iterator[Task]:
@@ -114,70 +132,75 @@ def _batch_sizes(task: Task) -> Iterator[Task]:
             yield task.updated(micro_batch_size=size)
 
 
-def choose(specimen: Specimen, limit: int) -> tuple[Task, Peak]:
-    """Keeps a policy that the user gave if it fits. Otherwise takes the fastest that does."""
-    given = specimen.task.settings.policy
+def choose(forecast: Forecast, limit: int) -> tuple[Task, Peak]:
+    """Keeps a policy that the user gave if it fits. Otherwise takes the fastest that does.
 
-    def fits(peak: Peak) -> bool:
-        return peak.total * MARGIN <= limit
+    Near the limit, the guard has freed memory leave the process at once. On a CPU that slows all
+    but tiled layers several times, so those count as the fastest unless another plan stays clear.
 
-    for task in _batch_sizes(specimen.task) if given.is_on else ():
-        if fits(peak := specimen.peak(given, pressure.step_size(task.settings), task)):
-            return task, peak
-    found: list[tuple[float, Task, Peak]] = []
-    for task in _batch_sizes(specimen.task):
-        size = pressure.step_size(task.settings)
-        room = room_for_step(specimen, limit, task)
-        for budget in (room, room - COMPILER):  # a compiled policy needs room for that too
-            with contextlib.suppress(BudgetError):
-                best = planner.choose(specimen.workload(size), budget) if budget > 0 else None
-                if best and fits(peak := specimen.peak(best.policy, size, task)):
-                    policy = planner.with_offload(best.policy, given.offload).to_params()
-                    found.append((best.seconds / size.batch, task.updated(**policy), peak))
-                    break
-    if (
-        not found
-    ):  # the planner knows only steps: tiles may free gradients, and `full` compiles none
-        for own, lean in itertools.product(_batch_sizes(specimen.task), _LEAN):
-            if fits(peak := specimen.peak(lean, pressure.step_size(own.settings), own)):
-                return own.updated(**lean.to_params()), peak
-        raise _refusal(specimen, task, limit)
-    fastest = min(seconds for seconds, *_ in found)
-    return next((task, peak) for seconds, task, peak in found if seconds <= 1.05 * fastest)
+    Raises:
+        BudgetError: Nothing fits.
+    """
+    given = forecast.task.settings.policy
+
+    def fits(policy: RecomputePolicy, task: Task) -> bool:
+        return forecast.peak(policy, task).total * MARGIN <= limit
+
+    for task in _batch_sizes(forecast.task) if given.is_on and not given.memory_budget else ():
+        if fits(given, task):
+            return task, forecast.peak(given, task)
+    tiled = ((task, _TILED) for task in _batch_sizes(forecast.task) if fits(_TILED, task))
+    found = None
+    if not has_accelerator():
+        found = _fastest(forecast, int(TIGHT * limit)) or next(tiled, None)
+    if not (found := found or _fastest(forecast, limit)):
+        raise refusal(forecast, limit)
+    task, policy = found
+    chosen = task.updated(**policy.with_offload(given.offload).to_params())
+    return chosen, forecast.peak(policy, task)
 
 
-def room_for_step(specimen: Specimen, limit: int, task: Task) -> int:
-    """Returns the step memory that the other parts leave, to the MiB."""
-    size = pressure.step_size(task.settings)
+def _fastest(forecast: Forecast, limit: int) -> tuple[Task, RecomputePolicy] | None:
+    options: list[tuple[float, Task, RecomputePolicy]] = []
+    for task in _batch_sizes(forecast.task):
 
-    def is_over(mib: int) -> bool:
-        return specimen.around(mib * MIB, size, task).total * MARGIN > limit
+        def is_within(prediction: Prediction[RecomputePolicy], task: Task = task) -> bool:
+            return forecast.peak(prediction.choice, task).total * MARGIN <= limit
 
-    return max(bisect.bisect_left(range(limit // MIB + 1), True, key=is_over) - 1, 0) * MIB
+        # Once something fits, smaller passes can only be faster if they recompute nothing.
+        search = forecast.search(task)
+        best = search.predict(RecomputePolicy()) if options else search.fastest(is_within)
+        if is_within(best):
+            options.append((best.seconds / task.settings.micro_batch_size, task, best.choice))
+            if not best.choice.is_on:
+                break
+    fastest = min((seconds for seconds, *_ in options), default=0)
+    return next(((task, x) for seconds, task, x in options if seconds <= 1.05 * fastest), None)
 
 
-def _refusal(specimen: Specimen, task: Task, limit: int) -> BudgetError:
-    """`task` has the smallest micro-batches. The remedies are predicted with tiled layers."""
-    settings, size = task.settings, pressure.step_size(task.settings)
+def refusal(forecast: Forecast, limit: int) -> BudgetError:
+    """Names the smallest limit, and remedies that are predicted with tiled layers."""
+    # The smallest passes need not be the leanest, because several hold the gradients twice.
+    tasks = list(_batch_sizes(forecast.task))
+    task = min(tasks, key=lambda task: forecast.peak(_TILED, task).total)
+    settings, tiled = task.settings, forecast.peak(_TILED, task).total
+    growth = forecast.growth(_TILED, task)
 
-    def needs(peak: Peak) -> int:
-        return -int(-peak.total * MARGIN // MIB)
+    def needs(total: float) -> int:
+        return -int(-total * MARGIN // MIB)
 
     def is_too_long(length: int) -> bool:
-        return (
-            needs(specimen.peak(_TILED, dataclasses.replace(size, length=length), task)) * MIB
-            > limit
-        )
+        return needs(tiled + growth.added_to_peak(length)) * MIB > limit
 
-    remedies, lengths = {}, range(64, size.length, 64)
+    remedies, lengths = {}, range(64, settings.data.max_encoder_length, 64)
     if count := bisect.bisect_left(lengths, True, key=is_too_long):
-        shorter = dataclasses.replace(size, length=lengths[count - 1])
-        remedies[f"--max_encoder_length={shorter.length}"] = specimen.peak(_TILED, shorter, task)
+        shorter = lengths[count - 1]
+        remedies[f"--max_encoder_length={shorter}"] = tiled + growth.added_to_peak(shorter)
     if not settings.optimizer.lora_rank:
         leaner = task.updated(optimizer="AdamW8bit")
-        remedies["--optimizer=AdamW8bit"] = specimen.peak(_TILED, size, leaner)
-        remedies["--lora_rank=8"] = Specimen(task.updated(lora_rank=8)).peak(_TILED, size)
-    smallest = min(needs(specimen.peak(policy, size, task)) for policy in _LEAN)
+        remedies["--optimizer=AdamW8bit"] = forecast.peak(_TILED, leaner).total
+        remedies["--lora_rank=8"] = Forecast(task.updated(lora_rank=8)).peak(_TILED).total
+    smallest = min(needs(forecast.peak(policy, x).total) for policy in _LEAN for x in tasks)
     fitting = [
         f"{flag} ({needs(x):,} MiB)" for flag, x in remedies.items() if needs(x) * MIB <= limit
     ]

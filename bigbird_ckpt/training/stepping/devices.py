@@ -35,7 +35,9 @@ def _has_nvidia_card() -> bool:
     """The bus shows a card that has no driver, and the driver's tool one that the system hides."""
     for device in _PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
-            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
-            if vendor == _NVIDIA and kind.startswith(_DISPLAY_CLASS):
+            vendor, device_class = (
+                (device / name).read_text().strip() for name in ("vendor", "class")
+            )
+            if vendor == _NVIDIA and device_class.startswith(_DISPLAY_CLASS):
                 return True
     return shutil.which("nvidia-smi") is not None

@@ -3,12 +3,14 @@
 The gradient of an embedding table stays a list of rows for as long as that is smaller.
 """
 
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import tensorflow as tf
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 Gradients = dict[str, Gradient]  # by weight path
+Result = tuple[tf.Tensor, Gradients]  # a loss and its gradients
 
 
 def compact(gradient: Gradient) -> Gradient:
@@ -20,11 +22,19 @@ def compact(gradient: Gradient) -> Gradient:
     return gradient if is_smaller else tf.convert_to_tensor(gradient)
 
 
+def kept(gradients: Mapping[str, Gradient | None], may_be_rows: bool) -> Gradients:
+    """Returns the gradients that exist, in the form in which they are added up."""
+    keep = compact if may_be_rows else tf.convert_to_tensor
+    return {path: keep(gradient) for path, gradient in gradients.items() if gradient is not None}
+
+
 def add_into(total: Gradients, more: Gradients) -> None:
     """Adds `more` to `total`, and empties it on the way."""
-    for path in total:
-        old, new = total[path], more.pop(path)
-        if not isinstance(new, tf.IndexedSlices):
+    for path in list(more):
+        old, new = total.get(path), more.pop(path)
+        if old is None:
+            total[path] = new
+        elif not isinstance(new, tf.IndexedSlices):
             total[path] = tf.convert_to_tensor(old) + new
         elif isinstance(old, tf.IndexedSlices):
             parts = [

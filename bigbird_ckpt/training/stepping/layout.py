@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.config.settings import DeviceSettings
-from bigbird_ckpt.recompute.runtime import shards
+from bigbird_ckpt.config.run import DeviceSettings
+from bigbird_ckpt.recompute.runtime import internals, shards
 from bigbird_ckpt.recompute.runtime.ranks import Ranks, assign_ranks
+from bigbird_ckpt.recompute.tiling.program_cache import compiling_every_shape
 from bigbird_ckpt.training.stepping.strategies import choose_strategy
 from bigbird_ckpt.training.task import Batch
 
@@ -90,24 +91,28 @@ class Layout:
 
         With `any_shape`, arguments whose shapes vary lead to one more trace, not to one for each.
         """
-        strategy = self.strategy
+        strategy, function = self.strategy, compiling_every_shape()(function)
         if strategy is None:
             alone = tf.function(
                 function, jit_compile=compiled, autograph=False, reduce_retracing=any_shape
             )
+            internals.allow_retracing(alone)  # once for each length of a pass
             return lambda *lists: [alone(*(values[0] for values in lists))]
         inner = tf.function(function, jit_compile=True) if compiled else function
 
-        @tf.function(autograph=False)
+        @tf.function(autograph=False, reduce_retracing=any_shape)
         def everywhere(*lists: Sequence[Any]) -> Any:
             assign_ranks(strategy, self.ranks)
             # Given a `tf.function`, the strategy would compile all replicas as one program.
-            results = strategy.run(lambda *own: inner(*own), tuple(map(self._spread, lists)))
+            results = strategy.run(
+                lambda *arguments: inner(*arguments), tuple(map(self._spread, lists))
+            )
             parts = [strategy.experimental_local_results(x) for x in tf.nest.flatten(results)]
             # A result that is the same object on all devices comes only once.
             each = ([x[i % len(x)] for x in parts] for i in range(self.devices))
-            return [tf.nest.pack_sequence_as(results, own) for own in each]
+            return [tf.nest.pack_sequence_as(results, values) for values in each]
 
+        internals.allow_retracing(everywhere)
         return everywhere
 
     def _spread(self, values: Sequence[Any]) -> Any:

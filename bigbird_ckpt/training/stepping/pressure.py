@@ -1,49 +1,51 @@
 """Choosing a run's recompute policy from its budget, and a leaner one when memory runs short."""
 
+import functools
 import logging
 
 import keras
 import tensorflow as tf
 
 from bigbird_ckpt.config.settings import Settings
-from bigbird_ckpt.core.model_base import BigBirdModel, backbone_of
-from bigbird_ckpt.layers import costs
+from bigbird_ckpt.models.backbone import Backbone, backbone_of
 from bigbird_ckpt.recompute.planning import planner
-from bigbird_ckpt.recompute.planning.cost_model import Prediction, Workload, predict
-from bigbird_ckpt.recompute.planning.planner import MIB, BudgetError, needed
+from bigbird_ckpt.recompute.planning.cost_model import Prediction
+from bigbird_ckpt.recompute.planning.planner import needed
+from bigbird_ckpt.recompute.policies.budgets import PolicySearch, PolicyStep, under_policy
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.runtime import capacity
+from bigbird_ckpt.recompute.runtime.capacity import MIB
+from bigbird_ckpt.recompute.runtime.ranks import Ranks
+from bigbird_ckpt.training.stepping import gradient_sums
+from bigbird_ckpt.training.stepping.guard import current_guard
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.task import Task
 
 _log = logging.getLogger(__name__)
 _RETREAT = 0.7  # of the step memory that proved too much
+_SETTING = "recompute_memory_budget"
 
 
-def backbone(task: Task, model: keras.layers.Layer) -> BigBirdModel:
-    """Returns the BigBird inside a task's model, set to plan for the trainer's gradients."""
-    found = backbone_of(model)
-    found.word_gradient = task.word_gradient
-    return found
-
-
-def step_size(settings: Settings) -> costs.Size:
-    """Returns the size of one forward and backward pass."""
-    target_length = settings.params.get("max_decoder_length", 0)
-    return costs.Size(settings.micro_batch_size, settings.data.max_encoder_length, target_length)
+def policy_step(task: Task, model: keras.layers.Layer, ranks: Ranks) -> PolicyStep[RecomputePolicy]:
+    """Describes one forward and backward pass of a run for the planner."""
+    size, config = task.settings.micro_batch_size, task.settings.model
+    ids, *rest = (tf.zeros([size, *shape], tf.int32) for shape in task.field_shapes())
+    sample = (ids + (config.pad_id + 1) % config.vocab_size, *rest)
+    forward = under_policy(backbone_of(model), lambda batch: task.loss(model, batch))
+    weights = task.trained_weights(model)
+    return PolicyStep(forward, weights, sample, RecomputePolicy, gradient_sums.compact, ranks)
 
 
 def gradient_copies(settings: Settings) -> int:
     """Several passes for one update hold the sum so far beside a pass's own gradients."""
-    own = settings.optimizer
-    return (
-        2
-        if own.train_batch_size * own.gradient_accumulation_steps > settings.micro_batch_size
-        else 1
-    )
+    return 1 if settings.takes_one_pass else 2
 
 
 class Pressure:
     """Sets a model's policy. Make it once the optimizer's state exists.
+
+    Attributes:
+        task: The run's task. Under a `memory_limit` its micro-batches may shrink.
 
     Raises:
         BudgetError: If the run has a budget that no policy meets.
@@ -52,11 +54,13 @@ class Pressure:
     def __init__(self, task: Task, model: keras.layers.Layer, layout: Layout) -> None:
         """The budget is each device's. The devices of a CPU share the machine's memory."""
         settings = task.settings
-        self._sharers = 1 if tf.config.get_visible_devices("GPU") else layout.devices
-        self._task, self._model, self._size = task, model, step_size(settings)
-        self._reserved = gradient_copies(settings) * costs.weight_bytes(task.trained_weights(model))
-        self._held = planner.held_memory()
-        self._planned: Prediction | None = None
+        self._replicas_in_memory = 1 if tf.config.get_visible_devices("GPU") else layout.devices
+        self.task, self._model, self._ranks = task, model, layout.ranks
+        self._reserved = planner.reserved_bytes(
+            task.trained_weights(model), gradient_copies(settings), has_optimizer_state=True
+        )
+        self._held = capacity.held_memory()
+        self._planned: Prediction[RecomputePolicy] | None = None
         if settings.policy.memory_budget:
             if layout.devices % layout.ranks.size:
                 raise ValueError(
@@ -64,62 +68,62 @@ class Pressure:
                     "give the flags that `bigbird-ckpt plan` chooses."
                 )
             planner.warn_if_compiled(bool(settings.memory.jit_compile))
-            budget = backbone(task, model).policy.memory_budget
-            self._adopt(
-                planner.choose(
-                    self._workload(), budget if isinstance(budget, int) else self._room()
-                )
-            )
+            budget = settings.policy.memory_budget
+            size = budget if isinstance(budget, int) else self._room()
+            step = policy_step(task, model, self._ranks)
+            self._adopt(step.choose(size, _SETTING, self._search))
             _log.info("Planned %s.", self._described())
 
     def after_out_of_memory(self) -> bool:
         """Moves to a leaner policy. Returns False if there is none."""
-        try:
-            now = predict(self._workload(), backbone(self._task, self._model).policy)
-            return self._retreat(now, int(needed(now) * _RETREAT), "Out of memory")
-        except tf.errors.ResourceExhaustedError:  # there is no room to measure a plain layer
-            model = backbone(self._task, self._model)
-            if model.policy.is_tiled:
-                return False
-            model.policy = RecomputePolicy("tiled", offload=model.policy.offload)
-            _log.warning("Out of memory; going on with %s.", model.policy)
-            return True
+        now = self._search.predict(self._backbone.policy)
+        return self._retreat(now, int(needed(now) * _RETREAT), "Out of memory")
 
     def before_step(self) -> bool:
-        """In a run with a budget, moves to a leaner policy if other programs took its memory."""
+        """Moves to leaner settings if a limit is near, or other programs took a budget's memory."""
+        if (guard := current_guard()) and (flags := guard.leaner_flags()):
+            self.task = self.task.updated(**flags)
+            self._backbone.policy = self.task.settings.policy
+            _log.warning(
+                "The process is close to --memory_limit; going on with %s, and %d example(s) in a "
+                "pass.",
+                *(self._backbone.policy, self.task.settings.micro_batch_size),
+            )
+            return True
         if self._planned is None or (room := self._room()) >= needed(self._planned):
             return False
-        if self._retreat(
-            self._planned, room, f"Only {max(room, 0) // MIB} MiB are left for a step"
-        ):
+        cause = f"Only {max(room, 0) // MIB} MiB are left for a step"
+        if self._retreat(self._planned, room, cause):
             return True
         self._planned = None  # nothing is leaner, so there is no use in looking again
         return False
 
-    def _workload(self) -> Workload:
-        return backbone(self._task, self._model).workload(self._size)
+    @functools.cached_property
+    def _backbone(self) -> Backbone:
+        return backbone_of(self._model)
+
+    @functools.cached_property
+    def _search(self) -> PolicySearch[RecomputePolicy]:
+        return policy_step(self.task, self._model, self._ranks).search()
 
     def _room(self) -> int:
         """What the process has taken since the start is its steps' memory, and will be reused."""
-        free = planner.free_memory() + max(planner.held_memory() - self._held, 0)
-        return free // self._sharers - self._reserved
+        free = capacity.free_memory() + max(capacity.held_memory() - self._held, 0)
+        return free // self._replicas_in_memory - self._reserved
 
-    def _retreat(self, now: Prediction, budget: int, cause: str) -> bool:
-        try:
-            chosen = planner.choose(self._workload(), budget)
-        except BudgetError as error:
-            chosen = planner.choose(self._workload(), error.smallest)
-        if needed(chosen) >= needed(now):
+    def _retreat(self, now: Prediction[RecomputePolicy], budget: int, cause: str) -> bool:
+        chosen = self._search.fastest(lambda prediction: needed(prediction) <= budget)
+        if chosen.memory >= now.memory:
             return False
         self._adopt(chosen)
         _log.warning("%s; going on with %s.", cause, self._described())
         return True
 
-    def _adopt(self, chosen: Prediction) -> None:
-        model = backbone(self._task, self._model)
-        model.policy = planner.with_offload(chosen.policy, model.policy.offload)
+    def _adopt(self, chosen: Prediction[RecomputePolicy]) -> None:
+        self._backbone.policy = chosen.choice.with_offload(self._backbone.policy.offload)
         self._planned = chosen
 
     def _described(self) -> str:
         assert self._planned is not None
-        return f"{self._planned.policy}, for about {self._planned.memory / MIB:,.0f} MiB a step"
+        size = self._planned.measured or self._planned.memory
+        return f"{self._planned.choice}, for about {size / MIB:,.0f} MiB a step"

@@ -1,23 +1,23 @@
 """The compiled training step."""
 
-import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.optimizers.registry import get_optimizer
+from bigbird_ckpt.optimizers.registry import make_optimizer
 from bigbird_ckpt.optimizers.schedules import get_schedule
 from bigbird_ckpt.recompute.replay.dropout import first_example
 from bigbird_ckpt.recompute.runtime import heap, internals, shards
 from bigbird_ckpt.training.stepping import gradient_sums
-from bigbird_ckpt.training.stepping.gradient_sums import Gradients
+from bigbird_ckpt.training.stepping.gradient_sums import Result
 from bigbird_ckpt.training.stepping.layout import Layout
+from bigbird_ckpt.training.stepping.passes import Pass, may_take_single_rows
 from bigbird_ckpt.training.stepping.pressure import Pressure
+from bigbird_ckpt.training.stepping.window_passes import WindowPasses, passes_of_documents
 from bigbird_ckpt.training.task import Batch, Task
-
-Result = tuple[tf.Tensor, Gradients]  # a loss and its gradients
 
 
 def copy_to(layout: Layout, task: Task, model: keras.layers.Layer) -> keras.layers.Layer:
@@ -29,36 +29,44 @@ def copy_to(layout: Layout, task: Task, model: keras.layers.Layer) -> keras.laye
     return other
 
 
-@dataclasses.dataclass(frozen=True)
-class _MicroBatch:
-    """Each device's rows for one pass, which start at row `first` of that device's batch."""
-
-    parts: list[Batch]
-    first: int
-
-
 class TrainStep:
     """Updates a model from the mean gradient of one or more batches on each device.
 
-    When memory runs short it goes on under a leaner recompute policy, with the same results.
+    The commands and the `fit` of the Keras models on strings both take this step. When memory runs
+    short it goes on under a leaner recompute policy, with the same results.
+
+    Args:
+        task: The task, whose settings say how the step runs.
+        model: The task's model, built in the layout's scope.
+        layout: The devices. By default there is one.
+        optimizer: One to use in place of that of the settings.
+        loss: A function of a batch to use in place of `task.loss`.
     """
 
-    def __init__(self, task: Task, model: keras.layers.Layer, layout: Layout | None = None) -> None:
-        """`model` was built in the layout's scope."""
+    def __init__(
+        self,
+        task: Task,
+        model: keras.layers.Layer,
+        layout: Layout | None = None,
+        optimizer: keras.optimizers.Optimizer | None = None,
+        loss: Callable[[Batch], tf.Tensor] | None = None,
+    ) -> None:
         settings = task.settings
         self.task, self._model, self.layout = task, model, layout or Layout()
+        self._loss = loss or functools.partial(task.loss, model)
         self._weights = {weight.path: weight for weight in task.trained_weights(model)}
         weights = set(map(id, model.weights))
         self._seeds = [v for v in model.variables if id(v) not in weights]
         self.schedule = get_schedule(settings.optimizer, settings.model.hidden_size)
+        # An optimizer that is given adds up the replicas' gradients, which are the total already.
+        self._summed_again = 1 if optimizer is None else self.layout.copies
         with self.layout.scope():
-            self.optimizer = get_optimizer(settings.params, self.schedule)
-            internals.leave_gradients_unreduced(self.optimizer)
-            if settings.memory.precision == "mixed_float16":
-                self.optimizer = keras.optimizers.LossScaleOptimizer(self.optimizer)
-            self.optimizer.build(list(self._weights.values()))
+            self.optimizer = self._new_optimizer() if optimizer is None else optimizer
+            if not self.optimizer.built:
+                self.optimizer.build(list(self._weights.values()))
         shards.shard_slots(self.optimizer, list(self._weights.values()))
         self._passes = self.layout.on_devices(self._gradients, settings.compiles_whole_step)
+        self._window_passes = self._new_window_passes(settings.compiles_whole_step)
         self._reduce = self.layout.on_devices(self._all_reduced, False)
         self._norm = self.layout.on_devices(self._global_norm, False, any_shape=True)
         self._update = self.layout.on_devices(self._apply, False, any_shape=True)
@@ -67,6 +75,22 @@ class TrainStep:
             self._passes_and_update = self.layout.on_devices(self._release_gradients, False)
         self._is_first = True
         self._pressure = Pressure(task, model, self.layout)
+
+    def _new_optimizer(self) -> keras.optimizers.Optimizer:
+        optimizer = make_optimizer(self.task.settings.optimizer, self.schedule)
+        internals.leave_gradients_unreduced(optimizer)
+        is_half = self.task.settings.memory.precision == "mixed_float16"
+        return keras.optimizers.LossScaleOptimizer(optimizer) if is_half else optimizer
+
+    def _new_window_passes(self, is_compiled: bool) -> WindowPasses:
+        of_step = self._loss, self._weights, self.optimizer.scale_loss
+        return WindowPasses(self.task, self._model, self.layout, *of_step, is_compiled)
+
+    @property
+    def _divides_batches(self) -> bool:
+        settings = self.task.settings
+        is_asked_for = settings.memory.micro_batch_size or settings.data.has_long_documents
+        return bool(is_asked_for) or may_take_single_rows(settings)
 
     def __call__(self, batches: Sequence[Batch]) -> float:
         """Takes one step and returns the loss before it: that of all the batches as one.
@@ -80,11 +104,13 @@ class TrainStep:
         return loss
 
     def _step(self, batches: Sequence[Batch]) -> float:
-        if self._passes_and_update and len(batches) == 1:
-            return float(self._passes_and_update(batches)[0])
         if self._pressure.before_step():
             self._trace_again()
-        micro_batches = [part for batch in batches for part in self._micro_batches(batch)]
+        micro_batches = [
+            x for batch in batches for x in passes_of_documents(self.task, self.layout, batch)
+        ]
+        if self._passes_and_update and len(micro_batches) == 1:
+            return float(self._passes_and_update(micro_batches[0].parts)[0])
         shares, seeds = self._shares(micro_batches), self._read_seeds()
         while (results := self._attempt(micro_batches, shares)) is None:
             # The other ranks' collective ops do not outlive one's failure.
@@ -114,21 +140,12 @@ class TrainStep:
         each = self.layout.devices
         return self._passes(self.layout.split(batch), [tf.ones([])] * each, [tf.constant(0)] * each)
 
-    def _micro_batches(self, batch: Batch) -> list[_MicroBatch]:
-        parts = self.layout.split(batch)
-        rows = len(parts[0][0])
-        size = self.task.settings.memory.micro_batch_size or rows
-        return [
-            _MicroBatch([tuple(x[first : first + size] for x in own) for own in parts], first)
-            for first in range(0, rows, size)
-        ]
-
-    def _shares(self, micro_batches: list[_MicroBatch]) -> list[list[tf.Tensor]]:
+    def _shares(self, micro_batches: list[Pass]) -> list[list[tf.Tensor]]:
         """Returns the weight of each pass on each device in the mean over all of them."""
         counts = np.array([list(map(self.task.counts, x.parts)) for x in micro_batches], np.float64)
         total = self.layout.gathered(counts.sum(0)[:, None]).sum(0) / self.layout.ranks.size
         shares = counts / np.maximum(total, 1)
-        return [[tf.constant(share, tf.float32) for share in own] for own in shares]
+        return [[tf.constant(share, tf.float32) for share in of_pass] for of_pass in shares]
 
     def _read_seeds(self) -> list[tf.Tensor]:
         return [tf.identity(variable.value) for variable in self._seeds]
@@ -139,23 +156,21 @@ class TrainStep:
             variable.assign(value)
 
     def _trace_again(self) -> None:
+        self.task, self._passes_and_update = self._pressure.task, None
+        if self.task.settings.releases_gradients and not self.layout.strategy:
+            self._passes_and_update = self.layout.on_devices(self._release_gradients, False)
         is_compiled = bool(self.task.settings.memory.jit_compile)
         self._passes = self.layout.on_devices(self._gradients, is_compiled)
+        self._window_passes = self._new_window_passes(is_compiled)
+        heap.release()  # the graphs of the former functions
 
     def _attempt(
-        self, micro_batches: list[_MicroBatch], shares: list[list[tf.Tensor]]
+        self, micro_batches: list[Pass], shares: list[list[tf.Tensor]]
     ) -> list[Result] | None:
         """Returns None if memory ran out, and has then let go of all that the attempt held."""
         totals: list[Result] = []
-        seeds: list[tf.Tensor] = []
         try:
-            for micro, own_shares in zip(micro_batches, shares, strict=True):
-                if micro.first:  # the parts of a batch each draw their rows of its masks
-                    self._rewind(seeds)
-                elif self.task.settings.memory.micro_batch_size:
-                    seeds = self._read_seeds()
-                firsts = [tf.constant(micro.first)] * self.layout.devices
-                results = self._passes(micro.parts, own_shares, firsts)
+            for results in self._each_pass(micro_batches, shares):
                 for device, (so_far, total) in enumerate(totals):
                     with tf.device(so_far.device):
                         gradient_sums.add_into(total, results[device][1])
@@ -165,14 +180,31 @@ class TrainStep:
             return None
         return totals
 
+    def _each_pass(
+        self, micro_batches: list[Pass], shares: list[list[tf.Tensor]]
+    ) -> Iterator[list[Result]]:
+        seeds: list[tf.Tensor] = []
+        for micro, pass_shares in zip(micro_batches, shares, strict=True):
+            if micro.first:  # the parts of a batch each draw their rows of its masks
+                self._rewind(seeds)
+            elif self._divides_batches:
+                seeds = self._read_seeds()
+            if micro.has_windows:
+                rewind = functools.partial(self._rewind, seeds)
+                yield from self._window_passes.results(
+                    micro.parts, pass_shares, micro.first, rewind
+                )
+            else:
+                firsts = [tf.constant(micro.first)] * self.layout.devices
+                yield self._passes(micro.parts, pass_shares, firsts)
+
     def _gradients(self, batch: Batch, share: tf.Tensor, first: tf.Tensor) -> Result:
-        with first_example(first if self.task.settings.memory.micro_batch_size else None):
+        with first_example(first if self._divides_batches else None):
             with tf.GradientTape() as tape:
-                loss = tf.reduce_sum(share * self.task.loss(self._model, batch))
+                loss = tf.reduce_sum(share * self._loss(batch))
                 scaled = self.optimizer.scale_loss(loss)
             gradients = tape.gradient(scaled, self._weights)
-        keep = tf.convert_to_tensor if self.layout.strategy else gradient_sums.compact
-        return loss, {path: keep(g) for path, g in gradients.items() if g is not None}
+        return loss, gradient_sums.kept(gradients, self.layout.strategy is None)
 
     def _release_gradients(self, batch: Batch) -> tf.Tensor:
         """In one graph, each update waits only for its own gradient, which is then freed."""
@@ -182,6 +214,8 @@ class TrainStep:
         loss, total = result
         weights = [self._weights[path] for path in total]
         dense = [tf.ensure_shape(tf.convert_to_tensor(total[w.path]), w.shape) for w in weights]
+        if self._summed_again > 1:
+            dense = [gradient / self._summed_again for gradient in dense]
         self.optimizer.apply(dense, weights)
         return loss
 
@@ -189,8 +223,8 @@ class TrainStep:
         """Leaves out the loss scale, and counts the slices of all ranks."""
         whole, split = [tf.zeros([])], [tf.zeros([])]
         for path, gradient in result[1].items():
-            own = split if shards.sharding_of(self._weights[path]) else whole
-            own.append(gradient_sums.squared_norm(gradient))
+            squares = split if shards.sharding_of(self._weights[path]) else whole
+            squares.append(gradient_sums.squared_norm(gradient))
         total = tf.add_n(whole)
         if len(split) > 1:
             total += self.layout.ranks.all_reduce(tf.add_n(split))
@@ -198,13 +232,13 @@ class TrainStep:
 
     def _all_reduced(self, result: Result) -> Result:
         """Adds up the copies' results. Each rank of a copy has the same ones for a whole weight."""
-        (loss, own), ranks = result, self.layout.ranks
+        (loss, local), ranks = result, self.layout.ranks
         split = {
-            path: ranks.all_reduce(own[path], across_groups=True)
-            for path in sorted(own)
+            path: ranks.all_reduce(local[path], across_groups=True)
+            for path in sorted(local)
             if shards.sharding_of(self._weights[path])
         }
-        whole = {path: own[path] for path in sorted(own) if path not in split}
+        whole = {path: local[path] for path in sorted(local) if path not in split}
         if split and self.task.settings.memory.precision == "mixed_float16":
             # All ranks must skip an update if one overflows. Infinity times zero is not finite.
             whole[min(whole)] += tf.add_n([tf.reduce_sum(g * 0) for g in split.values()])

@@ -8,8 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.config.settings import DeviceSettings
+from bigbird_ckpt.config.run import DeviceSettings, TpuSettings
 
 _log = logging.getLogger(__name__)
 
@@ -18,6 +17,22 @@ class MultiWorkerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
     """A `MultiWorkerMirroredStrategy` under which Keras 3 can `fit` and `evaluate` any model.
 
     Keras reduces whole batches, and scalars along an axis. TensorFlow's own class takes neither.
+
+    Args:
+        cluster_resolver, communication_options: As in TensorFlow's class. By default the workers
+            are those of the environment variable `TF_CONFIG`.
+
+    Raises:
+        RuntimeError: If the program has already used TensorFlow's devices.
+
+    Example:
+        Make the strategy first in each worker, and build and compile the model in its scope::
+
+            strategy = bigbird_ckpt.MultiWorkerStrategy()
+            with strategy.scope():
+                model = keras.Sequential([keras.Input([8]), keras.layers.Dense(1)])
+                model.compile("adam", "mse")
+            model.fit(dataset)
     """
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
@@ -41,7 +56,7 @@ def choose_strategy(settings: DeviceSettings) -> tuple[tf.distribute.Strategy | 
             if clashes:
                 raise ValueError(f"--use_tpu and {name} both choose the devices; give one of them.")
         return _tpu_strategy(settings), 0
-    for flag in flag_table.GROUPS["TPU"]:
+    for flag in TpuSettings.declared().values():
         if getattr(settings, flag.name) != flag.default:
             raise ValueError(f"--{flag.name} has no effect without --use_tpu; leave it out.")
     if workers > 1:
@@ -92,15 +107,15 @@ def _cluster() -> tuple[int, int]:
         if not all(isinstance(addresses, list) for addresses in jobs.values()):
             raise ValueError("each job needs a list of addresses")
         tasks = [(job, i) for job in ("chief", "worker") for i in range(len(jobs.get(job, [])))]
-        own = config["task"]["type"], int(config["task"]["index"])
-        if own not in tasks:
-            raise ValueError(f"the cluster has no {own[0]} {own[1]}")
+        this_task = config["task"]["type"], int(config["task"]["index"])
+        if this_task not in tasks:
+            raise ValueError(f"the cluster has no {this_task[0]} {this_task[1]}")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"TF_CONFIG is not valid ({type(error).__name__}: {error}); write it as in "
             '{"cluster": {"worker": ["a:1234", "b:1234"]}, "task": {"type": "worker", "index": 0}}.'
         ) from error
-    return len(tasks), tasks.index(own)
+    return len(tasks), tasks.index(this_task)
 
 
 @functools.cache  # a process can join a cluster only once

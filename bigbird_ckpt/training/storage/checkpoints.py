@@ -2,22 +2,26 @@
 
 import collections
 import dataclasses
-import functools
+import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import keras
 import numpy as np
 
+from bigbird_ckpt.data.holdout import Ledger
+from bigbird_ckpt.layers.lora import adapted_layers, base_weights
 from bigbird_ckpt.pretrained import archive
 from bigbird_ckpt.pretrained.loading import assign_each, weights_by_path
 from bigbird_ckpt.recompute.runtime.shards import read_whole
 from bigbird_ckpt.text.vocabulary import Vocabulary
+from bigbird_ckpt.training.storage import run_folder
 from bigbird_ckpt.training.task import Results, Task
 
 _log = logging.getLogger(__name__)
 _RANDOM, _LOSS_SCALE = "random/", "loss_scale/"
+_TRAINED, _HELD_OUT = "documents/trained", "documents/held_out"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +52,7 @@ class CheckpointWriter:
     """Writes the checkpoints of one run into `folder`, keeping only the newest and their best.
 
     A worker that does not write has no folder. It still takes part in joining split variables.
+    The variables named in `frozen` are written once, into a file of their own.
     """
 
     folder: Path | None
@@ -55,46 +60,60 @@ class CheckpointWriter:
     vocabulary: Vocabulary
     task: Task
     data_fingerprint: str
-
-    @functools.cached_property
-    def _frozen(self) -> list[str]:
-        """The weights that LoRA leaves alone. They are written once, into a file of their own."""
-        if not self.task.settings.optimizer.lora_rank:
-            return []
-        weights = (name for name in self.variables if name.startswith(archive.WEIGHTS))
-        return [name for name in weights if not self.variables[name].trainable]
+    validation_fingerprint: str | None = None
+    ledger: Ledger | None = None
+    frozen: Sequence[str] = ()
 
     def save(self, position: Position) -> None:
         """Raises `ValueError`, and writes no checkpoint, if any value is not finite."""
-        folder, names = self.folder, [n for n in self.variables if n not in self._frozen]
+        folder, names = self.folder, [n for n in self.variables if n not in self.frozen]
         files = []
         if position.best and position.best.step == position.step:
             files.append((archive.best_path, [n for n in names if n.startswith(archive.WEIGHTS)]))
         files.append((archive.archive_path, names))
         if folder is None:
-            for _, own in files:
-                collections.deque(self._arrays(own, position), maxlen=0)
+            for _, members in files:
+                collections.deque(self._arrays(members, position), maxlen=0)
             return
         manifest = {
             **dataclasses.asdict(position),
             "task": self.task.name,
             "params": dict(self.task.settings.params),
             "data_fingerprint": self.data_fingerprint,
+            "validation_fingerprint": self.validation_fingerprint,
         }
-        if self._frozen:
-            arrays = self._arrays(self._frozen, position)
+        ledger = self.ledger
+        documents = [(_TRAINED, ledger.trained), (_HELD_OUT, ledger.held_out)] if ledger else []
+        run_folder.keep_vocabulary(folder.parent, self.vocabulary)
+        if self.frozen:
+            arrays = self._arrays(self.frozen, position)
             manifest["frozen"] = archive.keep_frozen(folder, arrays, self.vocabulary)
-        for path_of, own in files:
-            arrays = self._arrays(own, position)
+        for path_of, members in files:
+            arrays = itertools.chain(self._arrays(members, position), documents)
             archive.write_archive(path_of(folder, position.step), arrays, manifest, self.vocabulary)
         archive.prune(folder, self.task.settings.run.keep_checkpoint_max)
 
-    def _arrays(self, names: list[str], position: Position) -> Iterator[tuple[str, np.ndarray]]:
+    def _arrays(self, names: Sequence[str], position: Position) -> Iterator[tuple[str, np.ndarray]]:
         for name in names:
             value = read_whole(self.variables[name])
             if not np.isfinite(value).all():
                 raise diverged(f"{name} is not finite", position.step)
             yield name, value
+
+
+def frozen_names(model: keras.layers.Layer) -> list[str]:
+    """Names the weights that LoRA leaves alone, as `named_state` does, if the model has LoRA."""
+    if not adapted_layers(model):
+        return []
+    frozen = {id(weight) for weight in base_weights(model) if not weight.trainable}
+    return [name for name, weight in named_state(model).items() if id(weight) in frozen]
+
+
+def read_ledger(checkpoint: archive.Archive) -> Ledger | None:
+    """Returns the documents that a checkpoint trained on and held out, if it lists them."""
+    if _TRAINED not in checkpoint.names:
+        return None
+    return Ledger(checkpoint.read(_TRAINED), checkpoint.read(_HELD_OUT))
 
 
 def set_aside_after(folder: Path, step: int) -> None:

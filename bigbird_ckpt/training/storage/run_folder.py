@@ -1,18 +1,22 @@
-"""Keeps a run's folder to one process, and lets that process save before it is stopped."""
+"""Guards a run's folder: one process at a time, a save before it stops, and no file lost."""
 
 import contextlib
 import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from bigbird_ckpt.files.writing import write_atomically
+from bigbird_ckpt.text.vocabulary import Vocabulary
+
 _log = logging.getLogger(__name__)
 _LOCK = ".lock"
+_MARKS_OF_A_RUN = (b'"format_version": ', b'"config_version": ')
 
 
 @contextlib.contextmanager
@@ -40,6 +44,39 @@ def locked(folder: Path) -> Iterator[None]:
                 (folder / _LOCK).unlink(missing_ok=True)
                 for path in made:
                     path.rmdir()
+
+
+def check_replaceable(folder: Path, names: Iterable[str]) -> None:
+    """Refuses to go on if a JSON file that the run will write exists, and no run wrote it."""
+    for path in (folder / name for name in names):
+        content = path.read_bytes() if path.exists() else b""
+        if content.strip() and not any(mark in content for mark in _MARKS_OF_A_RUN):
+            raise _in_the_way(path)
+
+
+def check_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
+    """Refuses to start a run beside another vocabulary that has the name of the run's own."""
+    path = folder / vocabulary.file_name
+    if not path.exists():
+        return
+    with contextlib.suppress(ValueError):
+        if Vocabulary(path.read_bytes()).for_export() == vocabulary.for_export():
+            return
+    raise _in_the_way(path)
+
+
+def keep_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
+    """Writes the vocabulary into the run's folder, unless a file of its name is there."""
+    if not (path := folder / vocabulary.file_name).exists():
+        with write_atomically(path) as file:
+            file.write(vocabulary.serialized)
+
+
+def _in_the_way(path: Path) -> ValueError:
+    return ValueError(
+        f"The run would replace {path}, which is not its own; move that file away, or choose "
+        "another --output_dir."
+    )
 
 
 class Stopped(KeyboardInterrupt):

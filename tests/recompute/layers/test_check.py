@@ -40,7 +40,7 @@ class Moody(layers.Layer):
         context = bb.get_recompute_context()
         if context and context.is_recomputing:
             self.replays.assign_add(1.0)
-            return x * (2 * self.w - tf.stop_gradient(self.w))
+            return x * (self.w + self.w - tf.stop_gradient(self.w))
         return x * self.w
 
 
@@ -57,6 +57,22 @@ def test_reports_a_difference():
 def test_refuses_a_check_that_could_not_fail():
     with pytest.raises(ValueError, match="Nothing .* is recomputed"):
         bb.check_recomputation(deep_model(), X[:4], mode="eager")
+
+
+@pytest.mark.slow
+def test_a_tiled_bias_in_bfloat16_is_not_blamed_for_the_plain_steps_rounding(uncompiled):
+    half, ids = {"dtype": "mixed_bfloat16"}, np.random.default_rng(0).integers(0, 3, (2, 2, 600))
+    embedding, head = layers.Embedding(3, 4, **half), layers.Dense(16, **half)
+    model = keras.Sequential([keras.Input([600], dtype="int32"), embedding, head])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    assert bb.check_recomputation(model, *ids, granularity="tiled").ok
+
+
+def test_a_fault_is_still_found_in_bfloat16():
+    half = {"dtype": "mixed_bfloat16"}
+    model = keras.Sequential([keras.Input([8]), layers.Dense(2, **half), bb.Recompute(Moody())])
+    report = bb.check_recomputation(model, X[:4], mode="eager")
+    assert report.gradient_difference > report.tolerance and "moody" in report.worst_weight
 
 
 class Counting(layers.Layer):
@@ -86,3 +102,22 @@ def test_stateful_layers_are_judged_rightly_and_keep_their_state(how, is_built, 
     report = bb.check_recomputation(model, x, select=[layers.LSTM, Counting], mode=how)
     assert report.ok, report
     assert_same(state(), before, 0)
+
+
+class Touchy(layers.Layer):
+    """Its gradient moves by far more than 1e-4 when a weight's last bit does."""
+
+    def build(self, _):
+        self.w = self.add_weight(shape=(), initializer="ones", name="w")
+
+    def call(self, x):
+        w, context, error = self.w, bb.get_recompute_context(), 3e-4
+        if context and context.is_recomputing:  # as if the backward pass rounded differently
+            w = w + error * (w - tf.stop_gradient(w))
+        return tf.sin(2e4 * x * w) + error
+
+
+def test_a_difference_within_the_models_own_noise_is_no_fault():
+    model = keras.Sequential([keras.Input([8]), bb.Recompute(Touchy())])
+    report = bb.check_recomputation(model, X[:4], mode="eager")
+    assert report.ok and report.gradient_difference > 1e-4 and "rounding noise" in str(report)

@@ -35,7 +35,8 @@ def make_model(way, recomputed):
 
 def through_file(model, path, save):
     save(model, path)
-    return keras.saving.load_model(path)
+    # Keras 3.13 cannot read back the loss of any model in HDF5.
+    return keras.saving.load_model(path, compile=path.suffix != ".h5")
 
 
 def from_own_config(model, _):

@@ -272,16 +272,17 @@ def test_bad_choices_are_explained():
 
 
 @settings(max_examples=50)
-@given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 50)), min_size=1, max_size=7))
+@given(st.lists(st.tuples(*[st.integers(1, 50)] * 3), min_size=1, max_size=7))
 def test_cuts_are_within_a_percent_of_the_best(steps):
-    made, crossing = map(list, zip(*steps, strict=True))
+    saved, working, crossing = map(list, zip(*steps, strict=True))
 
     def peak(cuts):
         return max(
-            sum(crossing[c] for c in cuts[: i + 1]) + sum(made[cuts[i] : cuts[i + 1]])
+            sum(crossing[c] for c in cuts[: i + 1]) + sum(saved[cuts[i] : k + 1]) + working[k]
             for i in range(len(cuts) - 1)
+            for k in range(cuts[i], cuts[i + 1])
         )
 
-    inner = range(1, len(made))
-    every = ([0, *(c for c in inner if bits >> c & 1), len(made)] for bits in range(2 ** len(made)))
-    assert peak(best_cuts(made, crossing)) <= 1.011 * min(map(peak, every))
+    inner = range(1, len(saved))
+    every = ([0, *(c for c in inner if n >> c & 1), len(saved)] for n in range(2 ** len(saved)))
+    assert peak(best_cuts(saved, working, crossing)) <= 1.011 * min(map(peak, every))

@@ -69,20 +69,35 @@ def test_holds_one_tile_of_the_wide_activations():
 OUTSIDE = tf.Variable(2.0, name="outside")
 
 
+def same_as_plain(make, assert_same, tolerance=1e-5):
+    def run(wrap):
+        keras.utils.set_random_seed(0)
+        layer = wrap(make())
+        results = stepper(layer)(tf.random.stateless_normal([2, 10, 4], [0, 0]))
+        return results, layer.losses, [v.numpy() for v in layer.variables]
+
+    ours, plain = run(lambda layer: bb.Tiled(layer, 4)), run(lambda layer: layer)
+    assert ours[0][0].dtype == plain[0][0].dtype
+    assert_same(ours, plain, tolerance if plain[0][0].dtype == tf.float32 else 5e-2)
+
+
 @pytest.mark.parametrize(
-    "make, message",
+    "make",
     [
-        (lambda: layers.Conv1D(4, 3, padding="causal"), "other positions"),
-        (lambda: layers.Dropout(0.5), "Use RecomputingDropout"),
-        (layers.BatchNormalization, "updates.*moving_mean"),
-        (lambda: layers.Dense(4, activity_regularizer="l2"), "adds a loss"),
-        (layers.GlobalMaxPooling1D, "one tensor of shape"),
-        (lambda: layers.Lambda(lambda x: x * OUTSIDE), "outside"),
+        lambda: layers.Conv1D(4, 3, padding="causal"),
+        lambda: keras.Sequential([layers.Dense(4), layers.Dropout(0.5)]),
+        lambda: keras.Sequential([layers.Dense(4), layers.BatchNormalization()]),
+        lambda: layers.Dense(4, activity_regularizer="l2"),
+        layers.GlobalMaxPooling1D,
     ],
+    ids=["mixes", "stock dropout", "state", "added loss", "pools"],
 )
-def test_refuses_what_tiles_would_change(make, message):
-    with pytest.raises(bb.RecomputeError, match=message):
-        bb.Tiled(make(), 4)(tf.ones([2, 12, 4]), training=True)
+def test_takes_layers_that_do_more_than_map_positions(uncompiled, make, assert_same):
+    same_as_plain(make, assert_same)
+
+
+def test_a_variable_that_is_not_keras_own_gets_its_gradient(assert_same):
+    same_as_plain(lambda: layers.Lambda(lambda x: x * OUTSIDE), assert_same)
 
 
 class Residual(layers.Layer):
@@ -107,15 +122,12 @@ BRANCHES = {
 }
 
 
-@pytest.mark.parametrize(
-    "branch, scale, policy",
-    [("attention", 1e-5, "float32"), ("attention", 1.0, "mixed_bfloat16")]
-    + [(branch, 0.0, "float32") for branch in BRANCHES],
-)
-def test_refuses_mixing_whatever_the_weights_are(branch, scale, policy):
-    keras.mixed_precision.set_global_policy(policy)
-    with pytest.raises(bb.RecomputeError, match="other positions.*granularity='tiled'"):
-        bb.Tiled(Residual(BRANCHES[branch], scale), 4)(tf.ones([2, 12, 4]), training=True)
+@pytest.mark.parametrize("branch", BRANCHES)
+def test_a_branch_that_mixes_positions_gets_its_gradient(uncompiled, branch, assert_same):
+    def make():
+        return keras.Sequential([Residual(BRANCHES[branch], 0.0), layers.Dense(4)])
+
+    same_as_plain(make, assert_same)
 
 
 @pytest.mark.parametrize(
@@ -131,14 +143,7 @@ def test_refuses_mixing_whatever_the_weights_are(branch, scale, policy):
     ids=["bfloat16", "float16", "convolution of one position", "depends on the length"],
 )
 def test_takes_what_treats_each_position_by_itself(make, assert_same):
-    def run(wrap):
-        keras.utils.set_random_seed(0)
-        layer = wrap(make())
-        return stepper(layer)(tf.random.stateless_normal([2, 10, 4], [0, 0]))
-
-    ours, plain = run(lambda layer: bb.Tiled(layer, 4)), run(lambda layer: layer)
-    assert ours[0].dtype == plain[0].dtype
-    assert_same(ours, plain, 1e-5 if plain[0].dtype == tf.float32 else 5e-2)
+    same_as_plain(make, assert_same)
 
 
 def test_a_custom_gradient_is_kept_by_recomputing_whole(replays):

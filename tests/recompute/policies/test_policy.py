@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from bigbird_ckpt import RecomputePolicy
 from bigbird_ckpt.config import flag_parsing, flag_table
-from bigbird_ckpt.recompute.policies.schedule import Step, schedule
+from bigbird_ckpt.recompute.blocks.schedule import Step
 
 FLAGS = {"": flag_table.GROUPS["Memory and speed"]}
 
@@ -48,7 +48,7 @@ def sketch(nodes):
     ],
 )
 def test_commands_mean_what_they_do_in_megatron(command, regions):
-    assert sketch(schedule(parse(command, 7), 7)) == regions
+    assert sketch(parse(command, 7).schedule(7)) == regions
 
 
 @pytest.mark.parametrize(

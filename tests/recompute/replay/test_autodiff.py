@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import pathlib
 import traceback
+import types
 import weakref
 
 import keras
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 
-from bigbird_ckpt import RecomputingDropout, recompute_grad
+from bigbird_ckpt import RecomputingDropout, get_recompute_context, recompute_grad
 from bigbird_ckpt.recompute.runtime import hooks
 from bigbird_ckpt.recompute.runtime.gradients import delayed_until
 
@@ -247,3 +248,53 @@ def test_50_retraces_keep_no_graph_alive(x):
     gc.collect()
     assert len(graphs) == 50
     assert sum(graph() is not None for graph in graphs) <= 1
+
+
+SCALE = 2.0
+
+
+def test_a_replay_leaves_other_threads_their_variables(x, monkeypatch):
+    """One thread calls a function while another is in the middle of replaying it."""
+    offset = 1.0
+
+    def helper(x):
+        return SCALE * offset * x
+
+    def f(x):
+        if getattr(get_recompute_context(), "is_recomputing", False):
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                meanwhile.append(pool.submit(shared.f, 1.0).result())
+        return helper(x)
+
+    meanwhile, shared = [], types.SimpleNamespace(f=f)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = recompute_grad(f)(x)
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    offset = 10.0
+    assert np.all(tape.gradient(y, x) == 2)
+    assert meanwhile == [30.0]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_region_takes_the_gradient_of_regions_inside_it(depth, compare):
+    def scenario(wrap):
+        dense, dropout = layers.Dense(4, "tanh"), layers.Dropout(0.3, seed=1)
+        dense.build([None, 4])
+        calls = tf.Variable(1.0, trainable=False)
+
+        def critic(x):
+            return tf.sin(dropout(dense(x), training=True) * calls.assign_add(1.0))
+
+        for _ in range(depth):
+            critic = wrap(critic)
+
+        def penalty(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = critic(x)
+            return y, *(g**2 for g in tape.gradient(y, [x, dense.kernel]))
+
+        return wrap(penalty), [*dense.weights, calls]
+
+    compare(scenario, 1e-4)

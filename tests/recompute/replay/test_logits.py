@@ -1,11 +1,10 @@
 """Keras' losses use the logits behind a softmax or sigmoid. Without them they would clip."""
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt import RecomputeError, Tiled, recompute_grad
+from bigbird_ckpt import Tiled, recompute_grad
 
 LOGITS = tf.constant([[30.0, -30.0], [0.5, 1.0]])  # the first row is confidently wrong
 LABELS = tf.constant([[0.0, 1.0], [1.0, 0.0]])
@@ -37,6 +36,11 @@ def test_a_confident_mistake_keeps_its_loss_and_gradient(loss, compiled, assert_
     assert_same(run(recompute_grad), run(lambda f: f))
 
 
-def test_tiles_refuse_to_hide_the_logits():
-    with pytest.raises(RecomputeError, match="ends in a softmax"):
-        Tiled(keras.layers.Dense(2, "softmax"), 2)(np.ones([1, 4, 2], "float32"))
+def test_tiles_hand_the_logits_on(uncompiled, assert_same):
+    dense = keras.layers.Dense(2, "softmax", kernel_initializer="identity")
+    losses = [
+        tf.function(lambda x, f=f: CATEGORICAL(LABELS, f(x, training=True)))(LOGITS)
+        for f in (dense, Tiled(dense, 1))
+    ]
+    assert_same(*losses)
+    assert losses[1][0] == 60

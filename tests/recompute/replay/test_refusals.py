@@ -126,3 +126,44 @@ def test_an_error_leaves_no_hook_behind(x):
         recompute_grad(lambda x: 1 / 0)(x)
     assert not hooks._PATCHES
     np.testing.assert_allclose(gradient(lambda f: f, tf.square, x), 2 * x)
+
+
+def reversed_by_closure(x, factor):
+    return tf.custom_gradient(lambda x: (tf.identity(x), lambda grad: -factor * grad))(x)
+
+
+def reversed_by_argument(x, factor):
+    @tf.custom_gradient
+    def reverse(x, factor):
+        return tf.identity(x), lambda grad: (-factor * grad, None)
+
+    return reverse(x, tf.constant(factor))
+
+
+@pytest.mark.parametrize("mode", ["eager", "function"])
+@pytest.mark.parametrize(
+    "reverse",
+    [
+        reversed_by_closure,
+        reversed_by_argument,
+        lambda x, factor: tf.stop_gradient((1 + factor) * x) - factor * x,
+        lambda x, factor: x - (factor + 1) * (x - tf.stop_gradient(x)),
+    ],
+    ids=["closure", "argument", "stop_gradient", "zero branch"],
+)
+def test_attribute_that_only_the_gradient_sees(compiled, x, reverse):
+    holder = types.SimpleNamespace()
+    region = recompute_grad(lambda x: reverse(x, holder.factor))
+
+    def twice(factors):
+        def f(x):
+            total = 0
+            for holder.factor in factors:
+                total += region(x)
+            return total
+
+        return f
+
+    np.testing.assert_allclose(gradient(compiled, twice([3.0, 3.0]), x), -6)
+    with pytest.raises(RecomputeError, match="changed in between"):
+        gradient(compiled, twice([1.0, 5.0]), x)

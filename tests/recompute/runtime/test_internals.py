@@ -1,8 +1,10 @@
 """What each private TensorFlow and Keras name must do. After an upgrade, look here first."""
 
 import ast
+import functools
 import gc
 import pathlib
+import re
 import weakref
 
 import keras
@@ -49,6 +51,38 @@ def private_imports(path):
 
 def test_no_other_module_imports_a_private_one():
     assert [path for path in PACKAGE.rglob("*.py") if private_imports(path)] == [INTERNALS]
+
+
+def private_attributes(path):
+    """Lists the private attributes in a module that no module of the package defines."""
+    return [
+        node.attr
+        for node in ast.walk(parse(path))
+        if isinstance(node, ast.Attribute)
+        and (node.attr == "__internal__" or re.match("_[a-z]", node.attr))
+        and node.attr not in names_of_the_package()
+    ]
+
+
+@functools.cache
+def names_of_the_package():
+    names = {"_asdict", "_replace", "_getframe"}  # Python's own
+    for path in set(PACKAGE.rglob("*.py")) - {INTERNALS}:
+        for node in ast.walk(parse(path)):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                names.add(node.name)
+            elif isinstance(getattr(node, "ctx", None), ast.Store):
+                names.add(getattr(node, "attr", None) or getattr(node, "id", None))
+            elif isinstance(node, ast.Dict):  # the body of a class that is made at run time
+                names.update(getattr(key, "value", None) for key in node.keys)
+    return names
+
+
+def test_no_other_module_uses_or_overrides_a_private_attribute():
+    theirs = {*dir(keras.Model), *dir(keras.optimizers.Adam), *dir(keras.StatelessScope)}
+    assert {name for name in theirs & names_of_the_package() if re.match("_[a-z]", name)} == set()
+    used = {path: private_attributes(path) for path in PACKAGE.rglob("*.py") if path != INTERNALS}
+    assert {path.name: names for path, names in used.items() if names} == {}
 
 
 def calls(place, action):
@@ -108,6 +142,16 @@ def test_new_tapes_and_accumulators_are_seen(x):
     assert len(calls(internals.NEW_ACCUMULATOR, open_both)) == 1
 
 
+def test_a_built_layer_accepts_weights_only_within_the_block():
+    layer = keras.layers.Dense(2)
+    layer.build((None, 2))
+    with internals.accepting_weights(layer):
+        layer.add_weight((1,))
+    assert len(layer.weights) == 3
+    with pytest.raises(ValueError, match="already built"):
+        layer.add_weight((1,))
+
+
 def test_an_eager_random_op_draws_one_seed():
     assert len(calls(internals.EAGER_OP_SEED, lambda: tf.random.normal([]))) == 1
 
@@ -163,6 +207,18 @@ def test_traced_functions_are_called_in_one_place():
     assert args[0].trainable_variables[0] is variable
 
 
+def test_retracing_warns_unless_it_is_allowed(caplog):
+    def warns(function):
+        for length in range(10):
+            function(tf.ones([length]))
+        return "triggered tf.function retracing" in caplog.text
+
+    allowed = tf.function(lambda x: x + 1, autograph=False)
+    internals.allow_retracing(allowed)
+    assert not warns(allowed)
+    assert warns(tf.function(lambda x: x + 2, autograph=False))
+
+
 def test_eager_tensor(x):
     assert isinstance(x, internals.EagerTensor)
     assert not traced(lambda: isinstance(x + 1, internals.EagerTensor))
@@ -210,6 +266,14 @@ def test_is_watched(x):
         assert internals.is_watched([x * 2])
 
 
+def test_is_watched_twice(x):
+    with tf.GradientTape() as outer, tf.GradientTape() as inner:
+        inner.watch(x)
+        assert not internals.is_watched_twice([x])
+        outer.watch(x)
+        assert internals.is_watched_twice([x])
+
+
 def test_record_operation(x):
     y = tf.zeros_like(x)
     with tf.GradientTape() as tape:
@@ -243,9 +307,9 @@ def test_autograph_follows_the_caller_and_spares_marked_functions():
             return 1.0
         return -1.0
 
-    converted = internals.unconverted(lambda x: internals.autograph_like_caller(sign)(x))
+    converted = internals.unconverted(lambda x: internals.autograph_like_caller()(sign)(x))
     unconverted = internals.unconverted(lambda x: sign(x))
-    assert internals.autograph_like_caller(sign) is sign
+    assert internals.autograph_like_caller()(sign) is sign
     assert tf.function(lambda x: converted(x))(tf.constant(2.0)) == 1
     with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
         tf.function(lambda x: unconverted(x))(tf.constant(2.0))
@@ -490,9 +554,25 @@ def test_profile(tmp_path):
     assert "requested_bytes" in {s.name for plane in planes for s in plane.stat_metadata.values()}
 
 
-def test_cpu_allocations_reported():
-    with internals.cpu_allocations_reported() as is_reported:
-        assert is_reported
+def test_optimized_variables():
+    optimizer, weight = keras.optimizers.SGD(), keras.Variable(1.0)
+    optimizer.build([weight])
+    assert isinstance(optimizer, internals.BaseOptimizer) and "apply" in vars(
+        internals.BaseOptimizer
+    )
+    assert internals.optimized_variables(optimizer)[0] is weight
+
+
+def test_variable_shape():
+    assert internals.variable_shape(tf.Variable(tf.ones([2, 3])).handle) == [2, 3]
+
+
+def test_function_graph():
+    inner = tf.function(lambda x: tf.sin(x))
+    graph = tf.function(lambda x: inner(x)).get_concrete_function(tf.ones([2])).graph
+    (call,) = (op for op in graph.get_operations() if "Call" in op.type)
+    body = internals.function_graph(graph, call.get_attr("f").name)
+    assert "Sin" in [op.type for op in body.get_operations()]
 
 
 def test_auto_name():
@@ -511,3 +591,100 @@ def test_fixed_randomness():
     keras.utils.set_random_seed(0)
     assert fixed_draw() == fixed_draw()
     assert draw()[0] == expected
+
+
+def test_custom_gradients_pass_through_one_function_in_each_mode(x):
+    def body(x):
+        return x, lambda grad: grad
+
+    function = tf.custom_gradient(body)
+    assert calls(internals.EAGER_CUSTOM_GRADIENT, lambda: function(x))[0][0] is body
+    in_graph = calls(internals.GRAPH_CUSTOM_GRADIENT, lambda: traced(lambda: function(x)))
+    assert in_graph[0][0] is body
+
+
+def test_variables_as_tensors():
+    variable, graph = keras.Variable(1.0), internals.FuncGraph("test")
+    with internals.VariablesAsTensors(graph) as scope, graph.as_default():
+        variable.assign_add(2.0)
+    assert [(v is variable, x.op.type) for v, x in scope.read] == [(True, "Placeholder")]
+    assert [(v is variable, x.op.type) for v, x in scope.updates] == [(True, "AddV2")]
+    assert variable.numpy() == 1
+
+
+def test_a_layer_without_scope_stays_out_of_paths(x):
+    class Holder(internals.LayerWithoutScope):
+        def call(self, x):
+            return dense(x)
+
+    dense = layers.Dense(2, name="inner")
+    Holder(name="outer")(x)
+    assert dense.kernel.path == "inner/kernel"
+
+
+def test_an_optimizers_slots():
+    adam, weights = keras.optimizers.Adam(), [keras.Variable([0.0]), keras.Variable([0.0])]
+    adam.apply([tf.zeros([1]), tf.ones([1])], weights)
+    assert internals.slot_index(adam, weights[1]) == 1
+    np.testing.assert_allclose(internals.adam_moments(adam, weights[1]), [[0.1], [0.001]], 1e-4)
+
+
+def test_a_renamed_variable_keeps_its_path():
+    variable = keras.Variable(1.0, name="kernel")
+    internals.rename_variable(variable, "dense/kernel:0")
+    assert (variable.name, variable.path) == ("dense/kernel:0", "kernel")
+
+
+def test_keras_leaves_the_decay_to_an_optimizer_that_applies_it():
+    class Idle(internals.SelfDecayingOptimizer):
+        def update_step(self, gradient, variable, learning_rate):
+            pass
+
+    optimizer, variables = Idle(0.5, weight_decay=1.0), [keras.Variable(1.0) for _ in range(2)]
+    optimizer.exclude_from_weight_decay(variables[:1])
+    optimizer.apply([tf.ones([])] * 2, variables)
+    assert [float(v) for v in variables] == [1, 1]
+    assert [optimizer.is_decayed(v) for v in variables] == [False, True]
+
+
+def test_keras_layers_multiply_through_two_functions(x):
+    assert calls(internals.KERAS_MATMUL, lambda: layers.Dense(2)(x))
+    assert calls(internals.KERAS_EINSUM, lambda: layers.EinsumDense("ab,bc->ac", 2)(x))
+
+
+def test_a_step_calls_the_compiled_loss_and_metrics(x):
+    model = small_model()
+    assert internals.compiled_loss_and_metrics(model) == (None, None)
+    model.compile(loss="mse", metrics=["mae"])
+    loss, metrics = internals.compiled_loss_and_metrics(model)
+    for place, compiled in ((internals.COMPILED_LOSS, loss), (internals.COMPILED_METRICS, metrics)):
+        assert calls(place, lambda: model.test_step((x, model(x))))[0][0] is compiled
+
+
+def test_dynamic_slices():
+    @tf.function(jit_compile=True)
+    def doubled(values, corner):
+        piece = internals.dynamic_slice(values, corner, [2])
+        return internals.dynamic_update_slice(values, 2 * piece, corner)
+
+    assert doubled(tf.range(4), tf.constant([1])).numpy().tolist() == [0, 2, 4, 3]
+
+
+def test_what_a_layer_inherits(x):
+    seen = []
+
+    class Inner(layers.Layer):
+        def call(self, x):
+            seen.append((internals.model_call(), internals.inherited_arguments()))
+            return x
+
+    model = keras.Sequential([keras.Input([4]), Inner(), Inner()])
+    seen.clear()
+    model(x, training=True), model(x)
+    assert seen[0][0] is seen[1][0] is not seen[2][0] and internals.model_call() is None
+    assert seen[0][1]["training"] and not seen[2][1].get("training")
+
+
+def test_layer_attributes_leave_out_the_name():
+    first, second = (internals.layer_attributes(layers.Softmax(1, name=n)) for n in "ab")
+    assert first == second and first["axis"] == 1

@@ -4,13 +4,6 @@ import pytest
 import tensorflow as tf
 
 import bigbird_ckpt as bb
-from bigbird_ckpt.recompute.tiling import blocks
-
-
-@pytest.fixture
-def uncompiled(monkeypatch):
-    """Runs the loops on TensorFlow's ordinary kernels, which saves XLA's compilations."""
-    monkeypatch.setattr(blocks, "_COMPILED_SHAPES", 0)
 
 
 def _steps(model, batches, mode, signature):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from bigbird_ckpt.recompute.tiling import blocks, tile_ops
+from bigbird_ckpt.recompute.tiling import program_cache, tile_ops
 
 pytestmark = pytest.mark.filterwarnings("error:Tiled recomputation")
 WIDTH, HEADS, LENGTH = 8, 2, 11
@@ -23,7 +23,7 @@ X = normal(2, LENGTH, WIDTH)
 @pytest.fixture
 def largest_tile(monkeypatch):
     """Returns a function that gives the most entries that any tensor of scores had."""
-    blocks._PROGRAMS.clear()
+    program_cache._PROGRAMS.clear()
     sizes, run = [], tile_ops.Window._run
 
     def measured(window, step, inputs):

@@ -22,7 +22,7 @@ def test_a_run_is_that_part_of_the_whole_mask(like_xla, is_compiled):
     @tf.function(jit_compile=is_compiled)
     def runs(state, rates, start):
         masks = (Mask(*state, rate, i % 2 == 1, like_xla) for i, rate in enumerate(rates))
-        return [mask.run(start, 30, is_aligned=False) for mask in masks]
+        return [mask.runs(start[None], 30, is_aligned=False)[0] for mask in masks]
 
     @settings(max_examples=20)
     @given(st.integers(0, 40), st.integers(0, 2**31 - 1))

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import bigbird_ckpt as bb
+from bigbird_ckpt.core.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 X = np.random.default_rng(0).normal(size=(4, 11, 8)).astype("float32")
@@ -109,3 +110,20 @@ def test_memory_grows_linearly():
     bb.enable_recomputation(model, granularity="tiled", tile_size=64)
     short, long = memory(model, 1024), memory(model, 4096)
     assert plain > 10 * short > 0 and long < 4.5 * short
+
+
+@pytest.mark.parametrize("attention_type", ["original_full", "block_sparse"])
+def test_our_attention_layer_is_tiled_inside_a_users_block(attention_type):
+    class Block(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.attention = MultiHeadedAttentionLayer(attention_type, 2, 4, 1, 64, 64, 8, 8, 0.1)
+            self.dense = keras.layers.Dense(8)
+
+        def call(self, x):
+            return self.dense(keras.ops.reshape(self.attention(x, x), [-1, 64, 8]))
+
+    model = keras.Sequential([keras.Input([64, 8]), Block()])
+    x = tf.random.stateless_normal([2, 64, 8], [0, 0])
+    report = bb.check_recomputation(model, x, granularity="tiled", tile_size=16)
+    assert report.ok and sum(block.attentions for block in report.blocks) == 1, report

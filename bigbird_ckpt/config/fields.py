@@ -1,0 +1,161 @@
+"""How a setting is declared: as a field of a frozen dataclass, made by `setting`."""
+
+import dataclasses
+import enum
+import functools
+import numbers
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Self
+
+Params = Mapping[str, Any]  # values by their settings' names, as Google's BigBird passes them
+
+
+class Resume(enum.Enum):
+    """What happens to a setting when a stored run is opened again.
+
+    A value that the user gives always stands. The members say when the stored value is taken
+    otherwise, and what a value does that differs from the stored one. A command *sets the training
+    anew* if it trains and gives any setting that is marked `OPTIMIZER` or `SCHEDULE`.
+
+    Attributes:
+        FIXED: It decides what the weights are. It is always taken, and a change is refused.
+        KEPT: It decides what the model computes. It is always taken, and a change warns.
+        OPTIMIZER: As `SCHEDULE`, but training refuses a change: it decides the optimizer's state.
+        SCHEDULE: As `TRAINING`, and giving it sets the training anew.
+        TRAINING: It is taken unless the training is set anew. Training warns of a change.
+        FREE: As `TRAINING`, but a change needs no warning.
+        MEMORY: As `FREE`, but it is not taken if any `MEMORY` or `BUDGET` setting is given.
+        BUDGET: It describes the machine, and is never taken.
+        UNSTORED: It describes one command, and is never taken.
+    """
+
+    FIXED = enum.auto()
+    KEPT = enum.auto()
+    OPTIMIZER = enum.auto()
+    SCHEDULE = enum.auto()
+    TRAINING = enum.auto()
+    FREE = enum.auto()
+    MEMORY = enum.auto()
+    BUDGET = enum.auto()
+    UNSTORED = enum.auto()
+
+
+class Inherit(enum.Enum):
+    """Whether a new model takes a setting from the weights that it starts from.
+
+    Attributes:
+        NEVER: It does not.
+        SAME_TASK: It does if those were trained for the same task, and the user gives no value.
+        ALWAYS: It does if the user gives no value.
+        REQUIRED: It does, and another value is refused, because the weights would not fit.
+    """
+
+    NEVER = enum.auto()
+    SAME_TASK = enum.auto()
+    ALWAYS = enum.auto()
+    REQUIRED = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """One setting as data.
+
+    Attributes:
+        value_type: The type of its flag's values.
+        choices, low, high: The values that it takes, or their bounds.
+        is_flag: Whether the command line has it. Others come from a model's files or from the data.
+        model_default: Its value in a model whose `params` lack it, if that is not `default`.
+        fine_tuning_default: Its default in a run with `num_train_epochs`, if that is not `default`.
+    """
+
+    name: str
+    default: Any
+    help: str
+    value_type: type = str
+    choices: tuple[str, ...] = ()
+    low: float | None = None
+    high: float | None = None
+    resume: Resume = Resume.UNSTORED
+    inherit: Inherit = Inherit.NEVER
+    is_flag: bool = True
+    model_default: Any = None
+    fine_tuning_default: Any = None
+
+
+def setting(
+    default: Any,
+    help: str,
+    resume: Resume = Resume.UNSTORED,
+    inherit: Inherit = Inherit.NEVER,
+    **options: Any,
+) -> Any:
+    """Declares a field of a `SettingGroup`. The field gives the setting its name and its type.
+
+    Args:
+        default: The value where none is given.
+        help: What it does, for `--help`.
+        resume: What happens to it when a run is resumed.
+        inherit: Whether it is taken from the starting weights.
+        **options: Further attributes of `Setting`.
+
+    Example:
+        >>> class Rotary(SettingGroup):
+        ...     base: float = setting(1e4, "Base of the wavelengths.", Resume.FIXED, low=1)
+        >>> Rotary.from_params({"base": 500.0, "seed": 1})
+        Rotary(base=500.0)
+    """
+    declared = Setting("", default, help, resume=resume, inherit=inherit, **options)
+    return dataclasses.field(default=default, metadata={"setting": declared})
+
+
+@typing.dataclass_transform(kw_only_default=True, frozen_default=True)
+class SettingGroup:
+    """The base of a group of settings. Each subclass becomes a frozen dataclass."""
+
+    __dataclass_fields__: typing.ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+    @classmethod
+    @functools.cache
+    def declared(cls) -> dict[str, Setting]:
+        """Returns the group's settings by name."""
+        return {
+            field.name: dataclasses.replace(
+                field.metadata["setting"], name=field.name, value_type=_flag_type(field.type)
+            )
+            for field in dataclasses.fields(cls)
+        }
+
+    @classmethod
+    def from_params(cls, params: Params) -> Self:
+        """Picks the group's settings out of `params`. Those that it lacks get their defaults."""
+        return cls(**{name: params[name] for name in cls.declared() if name in params})
+
+    def check_values(self) -> None:
+        """Raises `ValueError` for a value that is no choice, or no whole number in its range."""
+        for name, declared in self.declared().items():
+            value, least = getattr(self, name), declared.low or 0
+            if value is None and declared.default is None:
+                continue
+            is_whole = isinstance(value, numbers.Integral) and int(value) >= least
+            if declared.value_type is int and not is_whole:
+                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.")
+            if declared.choices:
+                self.check_choice(name, value)
+
+    @classmethod
+    def check_choice(cls, name: str, value: object) -> None:
+        """Raises `ValueError` unless `value` is one of the choices of the setting `name`."""
+        if value not in (choices := cls.declared()[name].choices):
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def _flag_type(annotation: Any) -> type:
+    """A union's first member is the one that a command line can give."""
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        annotation = typing.get_args(annotation)[0]
+    return typing.get_origin(annotation) or annotation

@@ -1,0 +1,1 @@
+"""The `Backbone` interface, and a folder for each architecture."""

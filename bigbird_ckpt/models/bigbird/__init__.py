@@ -1,0 +1,1 @@
+"""BigBird's encoder and encoder-decoder, which also run BERT, RoBERTa and BART."""

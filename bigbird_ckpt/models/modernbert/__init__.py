@@ -1,0 +1,1 @@
+"""ModernBERT (Warner et al., 2024), in ordinary Keras layers."""

@@ -1,0 +1,85 @@
+"""Tracing and running a part of a training step for trial, so that nothing of the model changes."""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.blocks.reports import reports_kept
+from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
+
+_T = TypeVar("_T")
+
+
+def isolated(function: Callable[[], _T]) -> _T:
+    """Runs a function clear of the caller's trace, tapes and scopes, and of its random stream.
+
+    Its warnings and its reports on blocks are dropped. One tensor-parallel rank stands for all.
+    """
+    state, ranks = random.getstate(), current_ranks()
+
+    def run() -> _T:
+        keras.random.normal([])  # Keras makes this thread's seed generator, outside any trace
+        with simulated_rank(ranks.size), reports_kept(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return function()
+
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(contextvars.copy_context().run, run).result()
+    finally:
+        random.setstate(state)
+
+
+def sample_like(spec: Any) -> tf.Tensor:
+    """Returns a tensor of this shape and dtype: random if it holds floats, and otherwise ones."""
+    if spec.dtype.is_floating:
+        return tf.cast(tf.random.stateless_uniform(spec.shape, [0, 0]), spec.dtype)
+    return tf.ones(spec.shape, spec.dtype)
+
+
+def stand_in_loss(outputs: Any) -> tf.Tensor:
+    """Returns a loss that depends on every output, for a step whose own loss is not known."""
+    floats = [y for y in tf.nest.flatten(outputs) if tf.is_tensor(y) and y.dtype.is_floating]
+    return tf.add_n([tf.reduce_mean(tf.square(tf.cast(y, tf.float32))) for y in floats])
+
+
+def traced(function: Callable[..., Any], *arguments: Any, compiled: bool = False) -> Any:
+    """Returns the concrete function of a call in which Keras' variables keep their values."""
+
+    def stateless(*arguments: Any) -> Any:
+        with keras.StatelessScope(collect_losses=True, initialize_variables=False):
+            return function(*arguments)
+
+    trial = tf.function(stateless, autograph=False, jit_compile=compiled)
+    return trial.get_concrete_function(*arguments)
+
+
+@contextlib.contextmanager
+def variables_kept(function: Any) -> Iterator[None]:
+    """Puts back the values of a concrete function's variables, since not all belong to Keras.
+
+    Reading a variable copies nothing until it is written to.
+    """
+    handles = [x for x in function.captured_inputs if x.dtype == tf.resource]
+    graph = function.graph
+    written = {
+        x.name
+        for op in graph.get_operations()
+        if op.type not in ("ReadVariableOp", "ResourceGather", "VariableShape", "IdentityN")
+        for x in op.inputs
+    }
+    inner = {id(outer): placeholder.name for outer, placeholder in graph.captures}
+    at_risk = {id(handle) for handle in handles if inner.get(id(handle)) in written}
+    values = [(v, v.read_value()) for v in function.variables if id(v.handle) in at_risk]
+    try:
+        yield
+    finally:
+        for variable, value in values:
+            variable.assign(value)

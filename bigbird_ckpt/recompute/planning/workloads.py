@@ -1,0 +1,345 @@
+"""Finding a step's blocks, and the memory of all that is around them, without running the step.
+
+The step is traced once. Each block is traced plainly, and gets a stand-in for its backward pass
+that only makes gradients of the right sizes. The graph then shows what the rest holds, and when.
+"""
+
+import bisect
+import dataclasses
+import functools
+import hashlib
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Node, Step, indices, renumbered
+from bigbird_ckpt.recompute.blocks.stacks import run_stack
+from bigbird_ckpt.recompute.planning import calibration, liveness, trials
+from bigbird_ckpt.recompute.planning.calibration import BlockCall, Cost
+from bigbird_ckpt.recompute.planning.cost_model import (
+    IMPOSSIBLE,
+    BlockCosts,
+    HeldTensor,
+    SavedInput,
+    Workload,
+    total_size,
+)
+from bigbird_ckpt.recompute.runtime import hooks, internals
+from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
+from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, tensor_id
+from bigbird_ckpt.recompute.runtime.memory import tensor_bytes
+from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
+from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
+
+Progress = Callable[[str], None]
+
+
+@dataclasses.dataclass
+class _Visit:
+    """Where one call of a block lies in the traced step.
+
+    Attributes:
+        start, end: The number of ops in the graph before and after the call.
+        in_stack: The number of the call of `run_stack` that made it, or None.
+        follows: Whether its first argument is the previous block's result.
+        backward: The number of ops before each of its backward passes, and the gradients it got.
+    """
+
+    call: BlockCall
+    start: int
+    end: int
+    ops: list[tf.Operation]
+    result: Any
+    in_stack: int | None
+    follows: bool
+    backward: list[tuple[int, list[tf.Tensor]]]
+
+
+def _signature(ops: Sequence[tf.Operation], *more: object) -> str:
+    """Leaves out names and constants, in which equal blocks differ."""
+    described = [(op.type, [(y.dtype.name, str(y.shape)) for y in op.outputs]) for op in ops]
+    return hashlib.sha256(repr([described, more]).encode()).hexdigest()
+
+
+class _Recorder:
+    """Hooks into the running of blocks and stacks while a step is traced."""
+
+    def __init__(self, batch: int) -> None:
+        self.visits: list[_Visit] = []
+        self._graph, self._batch = tf.compat.v1.get_default_graph(), batch
+        self._stack: int | None = None
+        self._stacks = 0
+        self.schedule: list[Node] = []
+        self._is_inside = False
+
+    def stack(self, proceed: hooks.Hook, nodes: Sequence[Node], *args: Any, **kwargs: Any) -> Any:
+        """Notes the groups, and runs their blocks one by one."""
+        if self._is_inside:
+            return proceed(nodes, *args, **kwargs)
+        blocks, x, *rest = args
+        self._stacks += 1
+        outer, self._stack = self._stack, self._stacks
+        try:
+            for node in nodes:
+                first, members = len(self.schedule), indices(node)
+                marked = [Step(index, LayerPlan("full")) for index in members]
+                x = proceed(
+                    marked if isinstance(node, Group) else [node], blocks, x, *rest, **kwargs
+                )
+                if isinstance(node, Group) and len(self.schedule) == first + len(members):
+                    self.schedule[first:] = [renumbered(node, len(self.visits) - 1 - members[-1])]
+            return x
+        finally:
+            self._stack = outer
+
+    def block(
+        self,
+        proceed: hooks.Hook,
+        block: Block,
+        plan: LayerPlan,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        training: bool,
+    ) -> Any:
+        graph = self._graph
+        is_elsewhere = tf.compat.v1.get_default_graph() is not graph
+        if plan.granularity is None or self._is_inside or is_elsewhere:
+            outer, self._stack = self._stack, None  # The blocks that it calls are not the stack's.
+            try:
+                return proceed(block, plan, args, kwargs, training)
+            finally:
+                self._stack = outer
+        given = by_id(filter(tf.is_symbolic_tensor, tensors_in([args, kwargs])))
+        masks = {key: get_keras_mask(x) for key, x in given.items()}
+        arguments, scopes = map_tensors(lambda x: x, (args, kwargs)), internals.copy_keras_scopes()
+        start, self._is_inside = len(graph.get_operations()), True
+        try:
+            with internals.stop_recording():
+                result = proceed(block, LayerPlan(), args, kwargs, training)
+        finally:
+            self._is_inside = False
+        ops = graph.get_operations()[start:]
+        read = by_id(x for op in ops for x in op.inputs)
+        candidates = given | by_id(tensors_in(list(masks.values())))
+        inputs = [x for key, x in candidates.items() if key in read and tf.is_symbolic_tensor(x)]
+        watched = [x for x in inputs if x.dtype.is_floating and internals.is_watched([x])]
+        layers = block.called_layers if internals.is_recording() else []
+        weights = list({id(w): w for x in layers for w in x.trainable_weights}.values())
+        roles = [tensor_id(x) in by_id(watched) for x in inputs], [w.shape for w in weights]
+        call = BlockCall(
+            *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes, self._batch),
+            liveness.work(ops),
+            _signature(ops, roles, [str(x.shape) for x in inputs], block.takes_plan),
+        )
+        backward: list[tuple[int, list[tf.Tensor]]] = []
+        result = self._with_stand_in(result, given, watched, weights, backward)
+        follows = bool(self.visits and args) and args[0] is self.visits[-1].result
+        end = len(graph.get_operations())
+        self.schedule.append(Step(len(self.visits), plan))
+        self.visits.append(_Visit(call, start, end, ops, result, self._stack, follows, backward))
+        return result
+
+    def _with_stand_in(
+        self,
+        result: Any,
+        given: dict[int, tf.Tensor],
+        watched: list[tf.Tensor],
+        weights: list[keras.Variable],
+        backward: list[tuple[int, list[tf.Tensor]]],
+    ) -> Any:
+        floats = (y for y in tensors_in(result) if y.dtype.is_floating)
+        made = by_id(y for y in floats if tensor_id(y) not in given)
+        sources = watched + [internals.stored_value(weight) for weight in weights]
+        if not (made and sources):
+            return result
+
+        def gradients(grads: list[Any]) -> list[tf.Tensor]:
+            present = [tf.convert_to_tensor(g) for g in grads if g is not None]
+            backward.append((len(self._graph.get_operations()), present))
+            first = sum(tf.cast(tf.reshape(g, [-1])[0], tf.float32) for g in present)
+            return [tf.fill(tf.shape(x), tf.cast(first, x.dtype)) for x in sources]
+
+        attached = attach_gradient(list(made.values()), sources, gradients)
+        for old, new in zip(made.values(), attached, strict=True):
+            if (mask := get_keras_mask(old)) is not None:
+                internals.set_keras_mask(new, mask)
+        replaced = dict(zip(made, attached, strict=True))
+        return map_tensors(lambda y: replaced.get(tensor_id(y), y), result)
+
+
+def _described(graph: tf.Graph, name: str, size: int) -> HeldTensor:
+    tensor = graph.get_tensor_by_name(name)
+    *scopes, _ = re.sub(r"_1(?=/)", "", tensor.op.name).split("/")
+    is_gradient = scopes[:1] == ["gradient_tape"] or tensor.op.type == "Fill"
+    layer = "/".join(scope for scope in scopes if scope != "gradient_tape") or "the step"
+    shape = "x".join(str(n or "?") for n in tensor.shape or ())
+    what = "a gradient" if is_gradient else f"the result of {tensor.op.type}"
+    return HeldTensor(layer, f"{what}, {shape} {tensor.dtype.name}", size)
+
+
+class _Analysis:
+    """Follows the traced step op by op. The blocks' own tensors and saved inputs are left out."""
+
+    def __init__(self, graph: tf.Graph, visits: list[_Visit]) -> None:
+        self.visits, self._graph = visits, graph
+        self._describe = functools.cache(functools.partial(_described, graph))
+        self._inner = {op.name: number for number, v in enumerate(visits) for op in v.ops}
+        self._places = {op.name: place for place, op in enumerate(graph.get_operations())}
+        self._ops = liveness.needed_ops(graph)
+        self.inputs = self._saved_inputs()
+        self.around: list[list[HeldTensor]] = [[] for _ in visits]
+        self.before: list[list[HeldTensor]] = [[] for _ in range(len(visits) + 1)]
+        self.work = liveness.work(op for op in self._ops if op.name not in self._inner)
+        self._follow()
+
+    def _buffer(self, x: tf.Tensor) -> tf.Tensor:
+        return liveness.buffer_of(x, self._inner)
+
+    def _saved_inputs(self) -> list[dict[str, SavedInput]]:
+        ends = [visit.end for visit in self.visits]
+        last_reader: dict[str, int] = {}
+        for op in self._ops:
+            if op.type not in ("IdentityN", "Shape"):
+                reader = bisect.bisect_right(ends, self._places[op.name])
+                last_reader.update((self._buffer(x).name, reader) for x in op.inputs)
+        saved: list[dict[str, SavedInput]] = [{} for _ in self.visits]
+        seen: set[str] = set()
+        for visit, inputs in zip(self.visits, saved, strict=True):
+            for x in map(self._buffer, visit.call.inputs if visit.backward else ()):
+                if x.name not in seen and (size := liveness.allocated_bytes(x)):
+                    producer, last = self._inner.get(x.op.name, -1), last_reader.get(x.name, 0)
+                    inputs[x.name] = SavedInput(self._describe(x.name, size), producer, last)
+                    seen.add(x.name)
+        return saved
+
+    def _follow(self) -> None:
+        events = [(visit.start, n, None) for n, visit in enumerate(self.visits)]
+        events += [(at, n, got) for n, v in enumerate(self.visits) for at, got in v.backward]  # type: ignore[misc]
+        events.sort(key=lambda event: -event[0])
+        holding, most = 0, [0] * len(self.before)
+        for op, total, live in liveness.timeline(self._ops, self._graph.outputs, self._inner):
+            while events and events[-1][0] <= self._places[op.name]:
+                _, number, gradients = events.pop()
+                for name in self.inputs[number]:
+                    total -= live.pop(name, 0)
+                counted = {self._buffer(x).name for x in [*(gradients or ()), *op.outputs]}
+                held = [self._describe(*item) for item in live.items() if item[0] not in counted]
+                self.around[number] = max(self.around[number], held, key=total_size)
+                holding = number + (gradients is None)
+            if total > most[holding] and op.name not in self._inner:
+                most[holding] = total
+                self.before[holding] = [self._describe(*item) for item in live.items()]
+                if (working := total - sum(live.values())) > 0:
+                    self.before[holding].append(HeldTensor(op.name, "its working memory", working))
+
+    def joins(self, number: int) -> bool:
+        """A stack's own `call` can only have a result put off if the next block alone reads it."""
+        visit, previous = self.visits[number], self.visits[number - 1]
+        if not (number and visit.backward and previous.backward):
+            return False
+        if visit.in_stack is not None:
+            return visit.in_stack == previous.in_stack
+        if not (visit.follows and isinstance(previous.result, tf.Tensor)):
+            return False
+        saved = self.inputs[number].get(self._buffer(previous.result).name)
+        return previous.end == visit.start and saved is not None and saved.last_reader <= number
+
+
+def _stack_numbers(visits: list[_Visit]) -> list[int]:
+    """Numbers the stacks as they first run. A stack that runs twice keeps its number."""
+    by_layer: dict[object, int] = {}
+    numbers: list[int] = []
+    for place, visit in enumerate(visits):
+        previous, block = visits[place - 1], visit.call.block
+        is_alike = type(block.owner) is type(previous.call.block.owner) or visit.follows
+        goes_on = place and visit.in_stack == previous.in_stack and (visit.in_stack or is_alike)
+        fresh = numbers[-1] if goes_on else max(numbers, default=-1) + 1
+        numbers.append(by_layer.setdefault((id(block.owner), block.name), fresh))
+    return numbers
+
+
+def _costs(call: BlockCall, ops: list[tf.Operation], may_run: bool, progress: Progress) -> Any:
+    ranks = current_ranks().size
+
+    @functools.cache
+    def under(plan: LayerPlan) -> Cost:
+        if plan.sized() != plan:
+            return under(plan.sized())
+        plain = under(LayerPlan()) if plan.granularity else None
+        progress(f"Measuring {call.block.name}: {plan}.")
+        with simulated_rank(ranks):
+            cost = trials.isolated(lambda: calibration.cost_of(call, plan, may_run, plain))
+        if cost is None and plan.granularity is None:  # It cannot run alone, and may keep all.
+            size = sum(liveness.allocated_bytes(y) for op in ops for y in op.outputs)
+            return Cost(size, size, 3 * call.work / calibration.flops_per_second())
+        return cost or IMPOSSIBLE
+
+    return under
+
+
+def trace_workload(
+    step: Callable[[Any], Any],
+    sample: Any,
+    may_run: bool = True,
+    progress: Progress = lambda _: None,
+) -> Workload:
+    """Describes a training step for the planner. The step is traced, and not run.
+
+    Args:
+        step: Takes the sample and returns the gradients. Its blocks are those that it runs through
+            `run_block` with any plan but the plain one.
+        sample: Tensors or `tf.TensorSpec`s of known shapes, in any structure.
+        may_run: Whether blocks may be run to measure them. If not, their graphs give estimates.
+        progress: Is told of each measurement as it starts.
+    """
+    shapes = [x.shape for x in tf.nest.flatten(sample) if hasattr(x, "shape") and len(x.shape)]
+    recorders: list[_Recorder] = []
+
+    def recorded(sample: Any) -> Any:
+        recorders.append(recorder := _Recorder(shapes[0][0] if shapes else 1))
+        with (
+            hooks.hooked(run_block, hooks.BODY, recorder.block),
+            hooks.hooked(run_stack, hooks.BODY, recorder.stack),
+        ):
+            return step(sample)
+
+    progress("Tracing the step.")
+    graph = trials.isolated(lambda: trials.traced(recorded, sample)).graph
+    visits = recorders[-1].visits
+    analysis, stacks = _Analysis(graph, visits), _stack_numbers(visits)
+    distinct: dict[str, Any] = {}
+    blocks = []
+    for number, visit in enumerate(visits):
+        call = visit.call
+        if not visit.backward:
+            signature = f"{call.signature} forward"
+            call = dataclasses.replace(call, differentiated=set(), weights=[], signature=signature)
+        under = distinct.setdefault(call.signature, _costs(call, visit.ops, may_run, progress))
+        first = next((call.spec_of(x).shape[0] for x in call.inputs if x.shape.rank), 1)
+        blocks.append(
+            BlockCosts(
+                *(call.block.name, under, list(analysis.inputs[number].values()), stacks[number]),
+                *(analysis.joins(number), analysis.around[number], analysis.before[number]),
+                weight_bytes(call.weights),
+                first,
+                max((tensor_bytes(got) for _, got in visit.backward), default=0),
+                is_looped=visit.in_stack is None,
+                has_sublayers=any(map(internals.sublayers, call.block.called_layers)),
+                has_products=any("MatMul" in op.type or op.type == "Einsum" for op in visit.ops),
+                attends=any(op.type == "Softmax" for op in visit.ops),
+            )
+        )
+    seconds = analysis.work / trials.isolated(calibration.flops_per_second)
+    ranks = current_ranks().size if current_ranks().distributes else 1
+    head, gradients = analysis.before[-1], tensor_bytes(graph.outputs)
+    return Workload(blocks, head, gradients, seconds, ranks, schedule=recorders[-1].schedule)
+
+
+def weight_bytes(weights: Sequence[keras.Variable]) -> int:
+    """Returns the size of the variables."""
+    return sum(math.prod(w.shape) * tf.as_dtype(w.dtype).size for w in weights)

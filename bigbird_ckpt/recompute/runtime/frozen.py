@@ -1,0 +1,33 @@
+"""Finding the frozen weights among a computation's tensors.
+
+Setting `trainable = False` in Keras leaves the TensorFlow variable behind a weight as it was, so
+gradient tapes go on watching it.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.runtime.internals import keras_scopes, tensor_id
+
+
+def handle_ids(weights: Iterable[keras.Variable]) -> frozenset[int]:
+    """Returns the ids of the resource handles of these weights, on every replica."""
+    with keras_scopes([None] * 3):  # no autocast, and no stand-ins
+        values = [weight.value for weight in weights]
+    copies = (copy for value in values for copy in getattr(value, "values", [value]))
+    return frozenset(tensor_id(copy.handle) for copy in copies if isinstance(copy, tf.Variable))
+
+
+def frozen_reads(tensors: Sequence[tf.Tensor], weights: Iterable[keras.Variable]) -> frozenset[int]:
+    """Numbers the tensors of the current function that are reads of these weights."""
+    handles, graph = handle_ids(weights), tf.compat.v1.get_default_graph()
+    inner = {tensor_id(x) for handle, x in graph.captures if tensor_id(handle) in handles}
+    return frozenset(
+        number
+        for number, x in enumerate(tensors)
+        if tf.is_symbolic_tensor(x)
+        and x.op.type == "ReadVariableOp"
+        and tensor_id(x.op.inputs[0]) in inner
+    )

@@ -1,0 +1,64 @@
+"""Sharing one tiled program, and so its compilations, among equal traces."""
+
+import collections
+import contextlib
+import contextvars
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+import keras
+
+from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
+from bigbird_ckpt.recompute.graphs.reading import read_graph
+from bigbird_ckpt.recompute.graphs.stages import Stages
+from bigbird_ckpt.recompute.graphs.tracing import Trace
+from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.tiling.programs import TiledProgram
+
+_COMPILED_SHAPES = 4  # for each block; its further shapes run on TensorFlow's ordinary kernels
+_KEPT_PROGRAMS = 32
+
+_SHAPES: weakref.WeakKeyDictionary[keras.layers.Layer, dict[str, set[str]]] = (
+    weakref.WeakKeyDictionary()
+)
+_PROGRAMS: collections.OrderedDict[tuple[object, ...], TiledProgram] = collections.OrderedDict()
+_LOCK = threading.RLock()
+_SHAPES_ARE_FEW = contextvars.ContextVar("shapes_are_few", default=False)
+
+
+@contextlib.contextmanager
+def compiling_every_shape() -> Iterator[None]:
+    """Lifts the limit on a block's compiled shapes, for a caller that rounds its lengths."""
+    token = _SHAPES_ARE_FEW.set(True)
+    try:
+        yield
+    finally:
+        _SHAPES_ARE_FEW.reset(token)
+
+
+def program_for(
+    traced: Trace,
+    into_stages: Callable[[Computation], Stages],
+    tile_size: int | None,
+    owner: keras.layers.Layer,
+    name: str,
+) -> TiledProgram:
+    """Returns the program for a trace. Equal traces share one, whichever layer they come from."""
+    if any(0 in x.shape for x in traced.inputs if x.shape.rank):
+        raise NotTileable("one of its inputs is empty")
+    shapes = repr([traced.inputs[number].shape for number in sorted(traced.activations)])
+    with _LOCK:
+        compiled = _SHAPES.setdefault(owner, {}).setdefault(name, set())
+        if len(compiled) < _COMPILED_SHAPES or _SHAPES_ARE_FEW.get():
+            compiled.add(shapes)
+        options = tile_size, internals.in_xla_context(), shapes in compiled
+        graph = traced.graph, traced.inputs, traced.outputs
+        key = (traced.fingerprint, traced.activations, into_stages, *options)
+        if key not in _PROGRAMS:
+            stages = into_stages(read_graph(*graph, traced.activations))
+            _PROGRAMS[key] = TiledProgram(stages, *options, _PROGRAMS.values())
+            if len(_PROGRAMS) > _KEPT_PROGRAMS:
+                _PROGRAMS.popitem(last=False)
+        _PROGRAMS.move_to_end(key)
+        return _PROGRAMS[key]

@@ -1,1 +1,0 @@
-"""Each task as a `keras.Model` that takes strings."""

@@ -1,0 +1,84 @@
+"""What keeps a convolutional network's replay small: narrow cuts, and gradients in turn."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.layers.segments import fine_segments
+from bigbird_ckpt.recompute.planning import liveness
+from bigbird_ckpt.recompute.runtime.gradients import in_turn
+
+X = tf.constant(np.random.default_rng(0).normal(size=(5, 6, 6, 3)), tf.float32)
+
+
+def gradients(model):
+    @tf.function(input_signature=[tf.TensorSpec([5, 6, 6, 3])])
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.sin(model(x, training=True)))
+        return tape.gradient(loss, model.trainable_weights)
+
+    return step.get_concrete_function()
+
+
+def test_a_gradient_waits_for_that_of_the_next_branch():
+    @tf.function
+    def step(a, b):
+        with tf.GradientTape() as tape:
+            tape.watch([a, b])
+            (first,), (second,) = in_turn([a], [b])
+            y = 2 * first + tf.sin(second)
+        return tape.gradient(y, [a, b])[0]
+
+    function = step.get_concrete_function(X, X)
+    assert "Cos" in [op.type for op in liveness.needed_ops(function.graph)]
+    assert np.all(function(X, X) == 2)
+
+
+def test_branches_give_the_same_gradients_in_turn(assert_same):
+    inputs = keras.Input([6, 6, 3])
+    stem = layers.Dense(4)(inputs)
+    branches = [layers.BatchNormalization()(layers.Conv2D(4, 1)(stem)) for _ in range(3)]
+    model = keras.Model(inputs, layers.Concatenate()(branches))
+    expected = gradients(model)(X)
+    bb.enable_recomputation(model)
+    ours = gradients(model)
+    assert_same(ours(X), expected)
+    assert any(op.type == "Identity" and op.control_inputs for op in ours.graph.get_operations())
+
+
+def test_a_budgets_blocks_end_where_the_graph_narrows():
+    inputs = keras.Input([8, 8, 3])
+    stem = layers.MaxPooling2D(name="pool")(layers.ReLU()(layers.Conv2D(4, 1, name="stem")(inputs)))
+    branch = layers.BatchNormalization(name="norm")(layers.Conv2D(4, 1, name="inner")(stem))
+    merged = layers.ReLU(name="merged")(layers.Add()([stem, branch]))
+    model = keras.Model(inputs, layers.Conv2D(8, 1, name="last")(merged))
+    ends = [segment.nodes[-1].operation.name for segment in fine_segments(model, ())]
+    assert ends == ["stem", "pool", "inner", "norm", "merged", "last"]
+
+
+def test_a_group_hands_on_its_gradient_after_those_of_its_first_trained_weights(assert_same):
+    stack = [layers.Conv2D(3, 1, activation="tanh", name=f"conv{n}") for n in range(4)]
+    model = keras.Sequential([keras.Input([6, 6, 3]), *stack])
+    policy = bb.RecomputePolicy("full", method="uniform", num_layers=2)
+
+    def filter_gradients():
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = policy.apply(stack, x, training=True)
+            return tape.gradient(y, x)
+
+        ops = liveness.needed_ops(step.get_concrete_function(X).graph)
+        return step(X), sum(op.type == "Conv2DBackpropFilter" for op in ops)
+
+    with tf.GradientTape() as tape:
+        tape.watch(X)
+        y = model(X)
+    gradient, count = filter_gradients()
+    assert_same(gradient, tape.gradient(y, X))
+    stack[0].trainable = False
+    assert (count, filter_gradients()[1]) == (2, 1)

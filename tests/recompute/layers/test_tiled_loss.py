@@ -1,0 +1,144 @@
+"""Under `fit` and `evaluate`, a wide head runs in tiles together with its loss and metrics."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, losses, metrics, ops
+
+import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.runtime.memory import step_memory
+
+WORDS, WIDTH = 30, 4
+RNG = np.random.default_rng(0)
+IDS, LABELS = RNG.integers(0, 6, (2, 5, 11))
+WEIGHTS = RNG.random((5, 11)).astype("float32")
+LOGITS = {"from_logits": True}
+
+
+def functional(activation=None, words=WORDS):
+    ids = keras.Input([None], dtype="int32")
+    hidden = layers.Embedding(words, WIDTH, mask_zero=True)(ids)
+    return keras.Model(ids, layers.Dense(words, activation)(layers.Dropout(0.2)(hidden)))
+
+
+class Tied(keras.Model):
+    """Reads its logits off the embeddings, and caps them, in its own call."""
+
+    def __init__(self, depth=2):
+        super().__init__()
+        self.table = layers.Embedding(WORDS, WIDTH)
+        self.blocks = [
+            keras.Sequential(
+                [layers.Dense(WIDTH, "tanh", activity_regularizer="l2"), layers.Dropout(0.1)]
+            )
+            for _ in range(depth)
+        ]
+
+    def call(self, ids):
+        x = self.table(ids)
+        for block in self.blocks:
+            x = block(x)
+        return 3 * ops.tanh(ops.matmul(9 * x, ops.transpose(self.table.embeddings)))
+
+
+def head_report(model):
+    (report,) = (r for r in bb.recomputation_report(model) if r.name == "the head and the loss")
+    return report
+
+
+def trained(make, loss, is_tiled, labels=LABELS, weights=WEIGHTS, **options):
+    keras.utils.set_random_seed(0)
+    model = make()
+    model(IDS)
+    accuracies = [metrics.SparseCategoricalAccuracy(), metrics.SparseTopKCategoricalAccuracy(9)]
+    options = {
+        "weighted_metrics": accuracies,
+        "optimizer": keras.optimizers.SGD(0.01 if getattr(loss, "reduction", "") == "sum" else 0.5),
+    } | options
+    model.compile(loss=loss, **options)
+    if is_tiled:
+        bb.enable_recomputation(model, granularity="tiled", tile_size=4)
+    data = {"x": IDS, "y": labels, "sample_weight": weights, "batch_size": 4, "verbose": 0}
+    history = model.fit(**data, epochs=2, shuffle=False).history
+    return model, [history, model.evaluate(**data), model.get_weights()]
+
+
+SPARSE = losses.SparseCategoricalCrossentropy
+CASES = {
+    "mask and weights": (functional, SPARSE(**LOGITS)),
+    "tied and capped": (Tied, SPARSE(**LOGITS, reduction="sum")),
+    "one block": (lambda: Tied(1), SPARSE(**LOGITS, ignore_class=2)),
+    "softmax": (lambda: functional("softmax"), SPARSE(reduction="mean_with_sample_weight")),
+}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=[pytest.mark.slow] * (i > 0)) for i, name in enumerate(CASES)]
+)
+def test_fit_and_evaluate_give_the_plain_figures(uncompiled, case, assert_same):
+    model, ours = trained(*CASES[case], is_tiled=True)
+    assert head_report(model).granularity == "tiled", head_report(model)
+    assert_same(ours, trained(*CASES[case], is_tiled=False)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["compiled", "jit_compile", "loss scale", "replicas", "one-hot"])
+def test_other_ways_to_fit(way, strategy, assert_same):
+    def run(is_tiled):
+        loss, options = SPARSE(**LOGITS), {"jit_compile": way == "jit_compile"}
+        if way == "loss scale":
+            keras.mixed_precision.set_global_policy("mixed_float16")
+            options["weighted_metrics"] = ["accuracy"]
+        if way == "one-hot":
+            loss = losses.CategoricalCrossentropy(**LOGITS, label_smoothing=0.1)
+            options |= {"labels": np.eye(WORDS)[LABELS], "weighted_metrics": ["accuracy"]}
+        with (strategy if way == "replicas" else tf.distribute.get_strategy()).scope():
+            return trained(functional, loss, is_tiled, **options)
+
+    model, ours = run(True)
+    assert head_report(model).granularity == "tiled", head_report(model)
+    assert_same(ours, run(False)[1], 2e-2 if way == "loss scale" else 1e-5)
+
+
+class OwnStep(Tied):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        penalty = ops.mean(ops.square(y_pred))
+        return super().compute_loss(x, y, y_pred, sample_weight, training) + penalty
+
+
+def over_positions(labels, logits):
+    return SPARSE(**LOGITS, reduction=None)(labels, ops.cumsum(ops.cumsum(logits, 0), 1))
+
+
+@pytest.mark.parametrize(
+    "make, loss, reason",
+    [
+        (functional, over_positions, "needs all the outputs at once"),
+        pytest.param(OwnStep, SPARSE(**LOGITS), "reads the outputs too", marks=pytest.mark.slow),
+    ],
+)
+def test_the_report_says_what_cannot_be_tiled(uncompiled, make, loss, reason, assert_same):
+    model, ours = trained(make, loss, True)
+    assert reason in str(head_report(model))
+    assert_same(ours, trained(make, loss, False)[1])
+
+
+def test_a_label_outside_the_vocabulary_is_refused():
+    model = functional()
+    model.compile("sgd", SPARSE(**LOGITS))
+    bb.enable_recomputation(model, granularity="tiled", tile_size=4)
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"(?s)CrossEntropy.* not in \[0, 30\)"
+    ):
+        model.test_on_batch(IDS, LABELS + 28)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("memory")
+@pytest.mark.parametrize("step", ["train_on_batch", "test_on_batch"])
+def test_the_logits_never_exist_whole(step):
+    model, ids = functional(words=4000), np.ones([2, 1024], "int32")
+    model.compile("sgd", SPARSE(**LOGITS), weighted_metrics=["accuracy"])
+    bb.enable_recomputation(model, granularity="tiled", tile_size=32)
+    assert step_memory(lambda: getattr(model, step)(ids, ids)) < 4 * ids.size * 4000 / 8
