@@ -128,13 +128,14 @@ def test_the_step_has_the_gradient_of_all_windows_at_once_with_dropout(flags, as
 @pytest.mark.xdist_group("memory")
 def test_memory_does_not_grow_with_the_document():
     model = new_model(max_encoder_length=256, max_position_embeddings=256, hidden_size=32)
-    steps = [step_and_batch(model, [words(count)], [1]) for count in (254, 2540)]
+    steps = [step_and_batch(model, [words(count)], [1]) for count in (254, 2540, 10160)]
     # The order in which TensorFlow happens to run the ops moves one step's peak by a quarter.
-    fitting, tenfold = (
-        max(step_memory(lambda x=x: x[0]([x[1]]), warm_up=not run) for run in range(25))
-        for x in steps
+    fitting, tenfold, fortyfold = (
+        max(step_memory(lambda x=x: x[0]([x[1]]), warm_up=not run) for run in range(runs))
+        for x, runs in zip(steps, (25, 25, 6), strict=True)
     )
     assert steps[1][1][0].shape[1] > 10 and tenfold < 1.25 * fitting
+    assert fortyfold < 1.25 * tenfold
 
 
 def weights_after_fit(model_class=TextClassifier, loss=None, batch_size=4, **flags):
