@@ -5,8 +5,6 @@ import json
 import zipfile
 from pathlib import Path
 
-import keras
-
 from bigbird_ckpt.config.task_table import TASKS
 from bigbird_ckpt.layers import lora
 from bigbird_ckpt.pretrained.weight_source import WeightSource
@@ -37,7 +35,7 @@ def open_keras_file(path: Path) -> WeightSource:
     entry = TASKS[_TASKS[name]]
     model = entry.imported("text_model", entry.text_model).from_config(config)
     try:
-        keras.Model.load_weights(model, path)  # Ours would take the weights for trained.
+        model.load_weights(path)
     except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
         raise ValueError(f"{path} is damaged ({error}); copy or save it again.") from error
     predicting = model._as_it_predicts()

@@ -27,6 +27,7 @@ from bigbird_ckpt.training.storage.export import write_saved_model
 from bigbird_ckpt.training.task import Records, Results, Task
 
 FORMAT_VERSION = 1
+_UNLEARNED_LENGTH = "unlearned_length"  # an entry in Keras' file of weights
 
 _Task = TypeVar("_Task", bound=Task)
 _log = logging.getLogger(__name__)
@@ -78,8 +79,8 @@ class TextModel(keras.Model):
     def _at_trained_length(self, task: _Task) -> _Task:
         return task.updated(**self._as_trained) if self._as_trained else task
 
-    @property
     def _answering_network(self) -> keras.layers.Layer:
+        """Keras saves and loads any layer that a property returns, so this is a method."""
         return self._shorter.network or self.network
 
     def _shorten_if_untrained(self) -> None:
@@ -117,32 +118,29 @@ class TextModel(keras.Model):
         else:
             self._shorten_if_untrained()
         task, shorter = self._at_trained_length(self.task), self._shorter
-        at_former_length = functools.partial(answer, task, self._answering_network)
-        if not self.trainable:
-            return tf.nest.map_structure(tf.stop_gradient, at_former_length())
-        return tf.cond(  # A call that is traced now may still run after the model has been trained.
-            tf.numpy_function(lambda: self._shorter is shorter, [], tf.bool),
-            lambda: tf.nest.map_structure(_untrainable, at_former_length()),
+        at_former_length = functools.partial(answer, task, self._answering_network())
+        without_gradient = _untrainable if self.trainable else tf.stop_gradient
+        # A call that is traced now may still run after the model has been trained. The check is
+        # stateless, so that it can be recomputed; its argument keeps it from becoming a constant.
+        entry = tf.reshape(min(self.weights, key=lambda weight: np.prod(weight.shape)), [-1])[0]
+        return tf.cond(
+            tf.numpy_function(lambda _: self._shorter is shorter, [entry], tf.bool, stateful=False),
+            lambda: tf.nest.map_structure(without_gradient, at_former_length()),
             lambda: answer(self.task, self.network),
         )
 
-    def load_weights(self, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
-        """Loads weights as any Keras model does. They count as trained at this model's length.
+    def save_own_variables(self, store: Any) -> None:
+        """Notes beside the weights if they have yet to learn their length. Keras calls this."""
+        super().save_own_variables(store)
+        if self._as_trained:
+            store[_UNLEARNED_LENGTH] = np.array(True)
 
-        Args:
-            filepath: A `.weights.h5` or `.keras` file of a model with the same settings.
-            *args, **kwargs: Keras' own, such as `skip_mismatch`.
-
-        Raises:
-            ValueError: If the weights in the file do not fit the model.
-
-        Example:
-            This goes back to what a `ModelCheckpoint` callback saved::
-
-                model.load_weights("best.weights.h5")
-        """
-        super().load_weights(filepath, *args, **kwargs)
-        self._note_training()
+    def load_own_variables(self, store: Any) -> None:
+        """Counts weights without that note as trained at this model's length. Keras calls this."""
+        names = list(store.keys())
+        super().load_own_variables({x: store[x] for x in names if x != _UNLEARNED_LENGTH})
+        if _UNLEARNED_LENGTH not in names:
+            self._note_training()
 
     def _collected(self, answers: list[Results]) -> Any:
         """Returns what `predict` gives for the answers."""
@@ -162,7 +160,7 @@ class TextModel(keras.Model):
         task = self._at_trained_length(task)
         self._shorten_if_untrained()
         if task.serving_inputs not in self._predictors:
-            network = self._answering_network
+            network = self._answering_network()
             self._predictors[task.serving_inputs] = Predictor(task, network, self.vocabulary)
         predictor = self._predictors[task.serving_inputs]
         pairs = predictor.answers(records, task)  # whose warnings are shown at any verbosity
@@ -262,7 +260,7 @@ class TextModel(keras.Model):
         """
         folder, task = _export_folder(filepath, format), self._at_trained_length(self.task)
         self._shorten_if_untrained()
-        write_saved_model(task, self._answering_network, self.vocabulary, folder)
+        write_saved_model(task, self._answering_network(), self.vocabulary, folder)
 
     def get_config(self) -> dict[str, Any]:
         """Returns what `model.save` stores besides the weights: the settings and the vocabulary."""

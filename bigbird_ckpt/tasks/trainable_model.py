@@ -184,7 +184,7 @@ class TrainableTextModel(TextModel):
     def _loss_and_outputs(self, batch: Batch, training: bool) -> tuple[tf.Tensor, tf.Tensor | None]:
         """The outputs, if there are any, are those for Keras' metrics and losses."""
         task = self._at_trained_length(self.task)
-        return task.loss(self._answering_network, batch, training), None
+        return task.loss(self._answering_network(), batch, training), None
 
     def _labels(self, batch: Batch) -> tf.Tensor:
         """Returns what Keras' metrics and losses compare the outputs with."""

@@ -89,6 +89,43 @@ def test_a_frozen_embedder_is_not_trained_by_the_model_around_it(hub, assert_sam
     assert_same(longer.predict(TEXTS, verbose=0), usual(TEXTS))
 
 
+def test_a_frozen_embedder_that_was_traced_follows_loaded_weights(hub, tmp_path, assert_same):
+    model, trained = (TextEmbedder.from_pretrained(hub, max_encoder_length=64) for _ in range(2))
+    expected = trained(TEXTS, training=True)
+    trained.save_weights(tmp_path / "trained.weights.h5")
+    model.trainable = False
+    traced = tf.function(lambda: model(TEXTS))
+    assert np.abs(traced() - expected).max() > 1e-3
+    model.load_weights(tmp_path / "trained.weights.h5")
+    assert_same([traced(), model(TEXTS)], [expected] * 2)
+
+
+def test_predicting_changes_nothing_that_keras_saves_or_loads(hub, tmp_path, assert_same):
+    model = TextClassifier.from_pretrained(hub, max_encoder_length=64)
+    before, after = tmp_path / "before.weights.h5", tmp_path / "after.weights.h5"
+    model.save_weights(before)
+    weights = model.get_weights()
+    model.predict(TEXTS, verbose=0)
+    model.save_weights(after)
+    assert after.stat().st_size == before.stat().st_size
+    model.set_weights([np.zeros_like(weight) for weight in weights])
+    model.load_weights(before)
+    assert_same(model.get_weights(), weights)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_weights_keep_their_length_inside_another_model(is_trained, hub, tmp_path, assert_same):
+    embedders = [TextEmbedder.from_pretrained(hub, max_encoder_length=64) for _ in range(2)]
+    saved, loaded = (keras.Sequential([keras.Input([], dtype="string"), x]) for x in embedders)
+    expected = saved(TEXTS, training=is_trained)
+    saved.save_weights(tmp_path / "outer.weights.h5")
+    loaded.load_weights(tmp_path / "outer.weights.h5")
+    assert_same(loaded(TEXTS), expected)
+    embedders[0].save_weights(tmp_path / "inner.weights.h5")
+    embedders[0].load_weights(tmp_path / "inner.weights.h5")
+    assert_same(saved(TEXTS), expected)
+
+
 def test_replicas_share_the_former_length(hub, strategy, assert_same):
     with strategy.scope():
         usual, longer = usual_and_longer(TextEmbedder, hub)

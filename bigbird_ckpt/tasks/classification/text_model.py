@@ -148,7 +148,7 @@ class TextClassifier(TrainableTextModel):
 
     def _loss_and_outputs(self, batch: Batch, training: bool) -> tuple[tf.Tensor, tf.Tensor]:
         task = self._at_trained_length(self.task)
-        loss, outputs = task.loss_and_outputs(self._answering_network, batch, training)
+        loss, outputs = task.loss_and_outputs(self._answering_network(), batch, training)
         return loss, self._shown({self.task.problem.output: outputs})
 
     def _labels(self, batch: Batch) -> tf.Tensor:
