@@ -136,6 +136,11 @@ def passes_alone():
 
 
 def _dense(value):
+    """Optimizers square a sparse gradient's rows before they add them, so that sum counts too."""
+    if isinstance(value, tf.IndexedSlices):
+        rows, where = tf.cast(value.values, "float64"), (value.indices, value.dense_shape)
+        sums, squares = (tf.convert_to_tensor(tf.IndexedSlices(x, *where)) for x in (rows, rows**2))
+        return np.stack([sums, np.sqrt(squares)])
     return None if value is None else np.asarray(tf.convert_to_tensor(value)).astype("float64")
 
 
@@ -144,7 +149,11 @@ def _assert_same(ours, plain, tolerance=1e-5):
 
     It stops at a tenth of the largest entry compared, since a true zero has that one's rounding.
     """
-    ours, plain = ([*map(_dense, tf.nest.flatten(x))] for x in (ours, plain))
+    ours, plain = tf.nest.flatten(ours), tf.nest.flatten(plain)
+    for a, b in zip(ours, plain, strict=False):
+        if all(isinstance(x, tf.Tensor | tf.IndexedSlices) for x in (a, b)):
+            assert isinstance(a, tf.IndexedSlices) == isinstance(b, tf.IndexedSlices)
+    ours, plain = ([*map(_dense, x)] for x in (ours, plain))
     assert len(ours) == len(plain) > 0
     sizes = [0 if x is None else np.abs(x[np.isfinite(x)]).max(initial=0) for x in plain]
     for a, b, size in zip(ours, plain, sizes, strict=True):
@@ -190,9 +199,9 @@ def replays(monkeypatch):
     """Collects the names of the regions that run again, as they do."""
     names, replay = [], Region._replay
 
-    def noted(region, grads):
+    def noted(region, *arguments):
         names.append(region._name)
-        return replay(region, grads)
+        return replay(region, *arguments)
 
     monkeypatch.setattr(Region, "_replay", noted)
     return names

@@ -1,16 +1,15 @@
 """Falling back to the layers inside a block that cannot be tiled or replayed as a whole."""
 
 import contextlib
-import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.interception import RunLayer, intercepting
 from bigbird_ckpt.recompute.replay.region import run_region
+from bigbird_ckpt.recompute.replay.undo import python_randomness_kept
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
@@ -59,8 +58,7 @@ def replay_obstacle(
     given = tensors_in([args, kwargs])
     autocast, call, _ = internals.copy_keras_scopes()
     with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(python_randomness_kept())
         for x in given:  # attention layers remove the masks of their inputs
             stack.callback(internals.set_keras_mask, x, internals.get_keras_mask(x))
         stack.enter_context(hooks.suspended())

@@ -24,6 +24,8 @@ _BY_EXAMPLE = """
 """
 CROSS_ENTROPIES = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
 REDUCTIONS = ("All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum")
+DIVISIONS = ("Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod")
+INDEXING = ("GatherV2", "SparseSoftmaxCrossEntropyWithLogits")
 
 
 @dataclasses.dataclass
@@ -48,6 +50,13 @@ def axes_of(node: Node, rank: int) -> Axes:
 def is_described(node: Node) -> bool:
     """Tells whether an op is known here, and so known to give the same with and without XLA."""
     return node.type in _RULES or node.type in ("Const", "Entries", "Range", "Reshaped")
+
+
+def can_fail(node: Node) -> bool:
+    """Tells whether an op's second input may hold a value that makes it raise an error."""
+    if node.type in (*DIVISIONS, "Pow") and node.inputs[0].dtype.is_integer:
+        return min(node.inputs[1].integers() or [0]) <= 0
+    return node.type in INDEXING
 
 
 def _rank(node: Node, number: int = 0) -> int:

@@ -56,6 +56,8 @@ class Value:
         entries: For a small integer tensor that follows from shapes and constants, its `Size`s.
         is_activation: Whether it depends on the values of the call's arguments.
         is_scores: Whether it belongs to attention's scores, with a query axis and a key axis.
+        sets_size: Whether the size of another tensor may depend on its values.
+        feeds_threshold: Whether its exact bits may decide on which side of a threshold one falls.
     """
 
     node: "Node"
@@ -64,6 +66,8 @@ class Value:
     entries: np.ndarray | None = None
     is_activation: bool = False
     is_scores: bool = False
+    sets_size: bool = False
+    feeds_threshold: bool = False
 
     @property
     def static_shape(self) -> list[int | None]:
@@ -89,6 +93,8 @@ class Node:
             input's number. None stands for an axis along which the op mixes or moves entries.
         labels: For a contraction, the names of the axes of both inputs and of the result.
         is_constant: Whether its results are small and follow from constants and shapes alone.
+        runs_whole: Whether tiles must not compute it, because that could change training.
+        keeps_sparse: Whether it makes a trained table's sparse gradient, or hands one on.
     """
 
     index: float
@@ -100,6 +106,8 @@ class Node:
     links: list[dict[int, int] | None] = dataclasses.field(default_factory=list)
     labels: tuple[str, str, str] = ("", "", "")
     is_constant: bool = False
+    runs_whole: bool = False
+    keeps_sparse: bool = False
 
     def __str__(self) -> str:
         return f"op {self.name!r}"
@@ -130,6 +138,13 @@ class Computation:
         widths = {x: x.shape[-1].known or 0 for x in floats if x.shape}
         widest = max((widths.get(x, 0) for x in self.inputs), default=0)
         return [y for y in self.outputs if widths.get(y, 0) > widest]
+
+    def ancestors(self, values: Iterable[Value]) -> set[Value]:
+        """Returns these tensors and all that they are computed from."""
+        found = set(values)
+        for node in reversed(self.nodes):
+            found.update(node.inputs if found.intersection(node.outputs) else ())
+        return found
 
     def size_sources(self, values: Iterable[Value]) -> list[Value]:
         """Lists the tensors from whose shapes the sizes of these values are read."""

@@ -24,14 +24,34 @@ class _Unknown(Exception):
 
 
 def entries_of(node: Node, result: tf.Tensor) -> np.ndarray | None:
-    """Returns the `Size`s in an op's result, or None if they depend on more than shapes."""
+    """Returns the `Size`s in an op's result, or None if they depend on more than shapes.
+
+    It is None too where the op's integers would wrap around, or where the op would fail.
+    """
     count = result.shape.num_elements()
     if result.dtype not in (tf.int32, tf.int64) or count is None or count > SMALL:
         return None
     try:
-        return np.array(_evaluate(node, result), object).reshape(result.shape)
-    except _Unknown:
+        entries = np.array(_evaluate(node, result), object).reshape(result.shape)
+    except (_Unknown, IndexError, ZeroDivisionError):
         return None
+    fits = all(result.dtype.min <= size.factor <= result.dtype.max for size in entries.flat)
+    return entries if fits else None
+
+
+def can_fold(node: Node) -> bool:
+    """Tells whether the entries of an op's result are sure to be the values that it computes.
+
+    A product of unknown sizes may wrap around. Its entries still describe a shape, because an op
+    would fail on one that has wrapped, but its values are left to the op.
+    """
+    if node.type in ("Const", "Shape", "Size"):
+        return True
+    is_arithmetic = node.type in ("Cast", "FloorDiv", "Mul", "Prod")
+    return all(
+        x.node.type == "Entries" and not (is_arithmetic and x.integers() is None)
+        for x in node.inputs
+    )
 
 
 def _number(size: Size) -> int:
@@ -67,7 +87,7 @@ def _evaluate(node: Node, result: tf.Tensor) -> object:
             return np.concatenate(given[:-1])
         case "Unpack":
             return given[0][result.value_index]
-        case "GatherV2":
+        case "GatherV2" if all(_number(place) >= 0 for place in given[1].flat):
             return [given[0][_number(place)] for place in given[1].flat]
         case "Prod" if result.shape.num_elements() == 1:
             return product(given[0].flat)

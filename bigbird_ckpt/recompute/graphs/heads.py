@@ -14,11 +14,11 @@ from bigbird_ckpt.recompute.graphs.entries import SMALL
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection, redirected
 from bigbird_ckpt.recompute.graphs.tracing import Trace
-from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
+from bigbird_ckpt.recompute.replay.effects import WITHOUT_GRADIENT, Effect, effect_of
 from bigbird_ckpt.recompute.replay.logits import logits_of
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
-from bigbird_ckpt.recompute.runtime.structures import tensors_in
+from bigbird_ckpt.recompute.runtime.structures import by_id, tensors_in
 
 _PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
 _ORIGIN = "_bigbird_ckpt_origin"
@@ -61,31 +61,33 @@ class Head:
 
     Attributes:
         inputs: The tensors that they read.
+        made: By id, the tensors of the step that they make, and that their copies leave unused.
         widens: Whether there is such a product.
     """
 
     def __init__(self, output: tf.Tensor) -> None:
         self.output, self.widens = output, False
         self.inputs: list[tf.Tensor] = []
-        self._ops: dict[tf.Operation, None] = {}
-        self._same: dict[int, tf.Tensor] = {}  # by id, the tensor that another one stands for
+        self.made: dict[int, tf.Tensor] = {}  # in an order in which they can be made
+        self._origins: dict[int, _Origin] = {}  # for those that a block makes
         self._seen: set[int] = set()
-        self._block_inputs: list[tf.Tensor] = []
         for x in (output, internals.get_keras_logits(output)):
             if x is not None:
                 self._add(x)
 
     def other_readers(self) -> list[tf.Operation]:
         """Lists the ops outside the head that need the output, or a tensor that leads to it."""
-        made = [y for op in self._ops for y in op.outputs if y.graph is self.output.graph]
+        ops = {x.op for key, x in self.made.items() if key not in self._origins}
+        made = (y for op in ops for y in op.outputs)
         wide = [self.output, *(y for y in made if y.shape.is_compatible_with(self.output.shape))]
+        block_inputs = by_id(x for origin in self._origins.values() for x in origin.traced.values)
         return [
             op
             for x in wide
             for op in x.consumers()
-            if op not in self._ops
+            if op not in ops
             and not (op.type == "Shape" and x.shape.is_fully_defined())
-            and not any(tensor_id(x) == tensor_id(y) for y in self._block_inputs)
+            and tensor_id(x) not in block_inputs
         ]
 
     def _add(self, x: tf.Tensor, is_operand: bool = False) -> None:
@@ -93,65 +95,87 @@ class Head:
             return
         self._seen.add(tensor_id(x))
         if (origin := getattr(x, _ORIGIN, None)) is not None and not is_operand:
-            self._add_block(x, origin)
+            for value in origin.traced.values:
+                self._add(value, is_operand=origin.widens)
+            self._origins[tensor_id(x)] = origin
+            self.widens |= origin.widens
         elif self._belongs(x, is_operand):
             is_product = x.op.type in _PRODUCTS
             self.widens |= is_product and (_width(x.op.inputs[0]) or 0) < (_width(x) or 0)
             for source in x.op.inputs:
                 self._add(source, is_operand or is_product or x.op.type == "Shape")
-            self._ops[x.op] = None
         else:
             self.inputs.append(x)
+            return
+        self.made[tensor_id(x)] = x
 
     def _belongs(self, x: tf.Tensor, is_operand: bool) -> bool:
-        op, count = x.op, x.shape.num_elements()
-        if op.type in ("Placeholder", "IdentityN") or effect_of(op.type) is not Effect.PURE:
+        if not (tf.is_symbolic_tensor(x) and x.graph is self.output.graph and _is_ordinary(x)):
             return False
+        op, count = x.op, x.shape.num_elements()
         if op.type == "Const" or (x.dtype == tf.int32 and count is not None and count <= SMALL):
             return True  # the arithmetic on shapes
         if is_operand:  # only what tiles can fold into the product
             return op.type in ("Cast", "Identity", "Reshape", "Transpose")
         return _width(x) == _width(self.output)
 
-    def _add_block(self, x: tf.Tensor, origin: _Origin) -> None:
-        traced = origin.traced
-        for placeholder, value in zip(traced.inputs, traced.values, strict=True):
-            self._same[tensor_id(placeholder)] = value
-            self._add(value, is_operand=origin.widens)
-        self._block_inputs += traced.values
-        ops = [op for op in traced.graph.get_operations() if op.type != "Placeholder"]
-        self._ops |= dict.fromkeys(op for op in ops if op.outputs)
-        self._same[tensor_id(x)] = origin.inner
-        self.widens |= origin.widens
-
     def activations(self) -> list[tf.Tensor]:
-        """Lists the inputs that are not weights."""
-        return [x for x in self.inputs if x.op.type != "ReadVariableOp"]
+        """Lists the inputs that are neither weights nor constants."""
+        symbolic = filter(tf.is_symbolic_tensor, self.inputs)
+        return [x for x in symbolic if x.op.type != "ReadVariableOp"]
 
     def copy(self) -> tf.Tensor:
         """Makes the ops again in the current graph, and returns the output with Keras' notes."""
         graph = tf.compat.v1.get_default_graph()
         copies: dict[int, tf.Tensor] = {}
+        calls: dict[int, dict[int, tf.Tensor]] = {}  # Twins share a graph, but not their `Trace`.
 
-        def copy_of(x: tf.Tensor) -> Any:
-            if tensor_id(x) in self._same:
-                return copy_of(self._same[tensor_id(x)])
+        def copy_of(x: tf.Tensor) -> tf.Tensor:
             return copies[tensor_id(x)] if tensor_id(x) in copies else graph.capture(x)
 
-        for op in self._ops:
-            inputs = list(map(copy_of, op.inputs))
-            if is_redirection(op):
-                results = [redirected(*inputs)]
-            else:
-                attrs = {name: a for name, a in op.node_def.attr.items() if name[0] != "_"}
-                dtypes, name = [y.dtype for y in op.outputs], op.name
-                results = graph.create_op(op.type, inputs, dtypes, name=name, attrs=attrs).outputs
-            for old, new in zip(op.outputs, results, strict=False):
-                new.set_shape(old.shape)
-                copies[tensor_id(old)] = new
+        for key, x in self.made.items():
+            if (origin := self._origins.get(key)) is not None:
+                if id(traced := origin.traced) not in calls:
+                    calls[id(traced)] = copied_trace(traced, list(map(copy_of, traced.values)))
+                copies[key] = calls[id(traced)][tensor_id(origin.inner)]
+            elif key not in copies:
+                copies |= _copied_op(x.op, list(map(copy_of, x.op.inputs)))
         output = copy_of(self.output)
         if (logits := internals.get_keras_logits(self.output)) is not None:
             internals.set_keras_logits(output, copy_of(logits))
         if tensors_in(mask := internals.get_keras_mask(self.output)):
             internals.set_keras_mask(output, mask)
         return output
+
+
+def _is_ordinary(x: tf.Tensor) -> bool:
+    """Tells whether a copy of a tensor's op would have the same result and the same gradient."""
+    op = x.op
+    if op.type == "Placeholder" or effect_of(op.type) is not Effect.PURE:
+        return False
+    if op.type == "IdentityN" or "_gradient_op_type" in op.node_def.attr:
+        return False
+    has_gradient = x.dtype.is_floating and op.type not in WITHOUT_GRADIENT
+    return not has_gradient or internals.is_watched([x]) == internals.is_watched(list(op.inputs))
+
+
+def _copied_op(op: tf.Operation, inputs: list[tf.Tensor]) -> dict[int, tf.Tensor]:
+    """Makes an op again in the current graph. Returns its results, by the ids of the old ones."""
+    if is_redirection(op):
+        results = [redirected(*inputs)]
+    else:
+        attrs = {name: a for name, a in op.node_def.attr.items() if name[0] != "_"}
+        graph, dtypes = tf.compat.v1.get_default_graph(), [y.dtype for y in op.outputs]
+        results = graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs).outputs
+    for old, new in zip(op.outputs, results, strict=False):
+        new.set_shape(old.shape)
+    return dict(zip(map(tensor_id, op.outputs), results, strict=False))
+
+
+def copied_trace(traced: Trace, values: list[tf.Tensor]) -> dict[int, tf.Tensor]:
+    """Makes a trace's ops again on these inputs. Returns the copies, by the ids of its tensors."""
+    copies = dict(zip(map(tensor_id, traced.inputs), values, strict=True))
+    for op in traced.graph.get_operations():
+        if op.outputs and tensor_id(op.outputs[0]) not in copies:
+            copies |= _copied_op(op, [copies[tensor_id(x)] for x in op.inputs])
+    return copies

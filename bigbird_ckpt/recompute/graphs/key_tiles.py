@@ -7,6 +7,7 @@ that is linear in the softmax's weights. The softmax is then computed online, as
 import dataclasses
 from collections.abc import Collection, Sequence
 
+from bigbird_ckpt.recompute.graphs.axes import can_fail
 from bigbird_ckpt.recompute.graphs.computation import ONE, Node, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import (
     Blocked,
@@ -33,9 +34,11 @@ class KeyTiles:
     Attributes:
         loop: The ops for some queries and some keys. Its result is those keys' share of the sum.
         softmax: The op that turns scores into weights.
-        mask: The ops that give the softmax's input when all `products` are zero. If a mask also
-            zeroes the weights, it has a second result: those weights when the softmax gives ones.
-        products: The contractions that make scores.
+        mask: The ops from the `products` and the masks to the softmax's input. If a mask also
+            zeroes the weights, it has a second result: those weights.
+        exact: The ops of `mask` that need neither the `products` nor the softmax.
+        products: The contractions that make scores from whole tensors, such as queries and keys.
+        values: The tensor that the weights are applied to.
         mask_dimensions: The dimensions of the attention along which the mask can differ.
     """
 
@@ -44,7 +47,9 @@ class KeyTiles:
     keys: Dimension
     softmax: Node
     mask: Loop
+    exact: Loop
     products: list[Node]
+    values: Value
     mask_dimensions: list[Dimension]
 
     @property
@@ -107,14 +112,36 @@ def divide_keys(loop: Loop, number: int, expand: Expand) -> KeyTiles | None:
     is_same = all(x.node.is_constant for x in further)
     if not (is_same and weights and [step.node for step in tiled.steps].count(softmax) == 1):
         return None
-    products = [step.node for step in tiled.steps[:-1] if step.node.type == "Contraction"]
+    products = [step.node for step in tiled.steps[:-1] if _is_product(step, tiled)]
     mask = _mask_loop(tiled, softmax, weights, products)
+    exact = _independent_of(mask, [softmax, *products])
     varying = _varying(_needed(tiled, mask.results[:1], products))
-    if keys not in varying:
+    values = tiled.steps[-1].inputs[1 - number]
+    # Only the exact ops run in a skipped tile, so no other may be able to raise an error there.
+    may_fail = any(can_fail(step.node) for step in tiled.steps if step not in exact.steps)
+    if keys not in varying or may_fail or values not in tiled.reads:
         return None
     varying |= _varying(mask) | {positions[-1]}
     dimensions = [dimension for dimension in loop.dimensions if dimension in varying]
-    return KeyTiles(tiled, positions[-1], keys, softmax, mask, products, dimensions)
+    return KeyTiles(
+        tiled, positions[-1], keys, softmax, mask, exact, products, values.value, dimensions
+    )
+
+
+def summed_axes(contraction: Node, number: int) -> list[int]:
+    """Lists the axes of one input along which a contraction adds up more than one entry."""
+    labels = zip(contraction.labels[number], contraction.inputs[number].shape, strict=True)
+    result = contraction.labels[2]
+    return [axis for axis, (a, size) in enumerate(labels) if a not in result and size != ONE]
+
+
+def _is_product(step: Step, loop: Loop) -> bool:
+    """Tells whether a step takes the inner products of float vectors that the loop reads."""
+    node = step.node
+    if node.type != "Contraction" or not node.outputs[0].dtype.is_floating:
+        return False
+    a, b = (product(x.shape[i] for i in summed_axes(node, n)) for n, x in enumerate(node.inputs))
+    return a == b != ONE and all(x in loop.reads for x in step.inputs)
 
 
 def _is_zero(value: Value) -> bool:
@@ -153,12 +180,23 @@ def _needed(loop: Loop, results: Sequence[Piece], given: Collection[Node]) -> Lo
     return Loop(loop.dimensions, list(results), steps[::-1], [x for x in loop.reads if x in wanted])
 
 
+def _independent_of(loop: Loop, nodes: Collection[Node]) -> Loop:
+    """Keeps the steps that do not follow from these ops. All that they make is a result."""
+    known, steps = set(loop.reads), []
+    for step in loop.steps:
+        if step.node not in nodes and known.issuperset(step.inputs):
+            steps.append(step)
+            known.update(Piece(y, step.cuts) for y in step.node.outputs)
+    made = [Piece(y, step.cuts) for step in steps for y in step.node.outputs]
+    return Loop(loop.dimensions, [*loop.reads, *made], steps, loop.reads)
+
+
 def _mask_loop(loop: Loop, softmax: Node, weights: list[Value], products: list[Node]) -> Loop:
     (step,) = (step for step in loop.steps if step.node is softmax)
     results = list(step.inputs)
     if (gate := weights[1]).node.type == "SelectV2" and gate.shape == weights[0].shape:
         gated = _needed(loop, [Piece(gate, step.cuts)], [softmax])
-        if not any(s.node.type in ("Mask", "Contraction") for s in gated.steps):
+        if not any(s.node.type == "Mask" or s.node in products for s in gated.steps):
             results += gated.results
     return _needed(loop, results, [softmax, *products])
 

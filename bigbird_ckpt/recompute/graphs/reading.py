@@ -16,9 +16,10 @@ from bigbird_ckpt.recompute.graphs.computation import (
     Value,
     product,
 )
-from bigbird_ckpt.recompute.graphs.entries import SMALL, entries_of
+from bigbird_ckpt.recompute.graphs.entries import SMALL, can_fold, entries_of
 from bigbird_ckpt.recompute.graphs.simplifying import simplify
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
+from bigbird_ckpt.recompute.runtime.sizes import size_setters
 
 _IDENTITIES = ("Identity", "IdentityN", "Snapshot", "EnsureShape")
 
@@ -76,6 +77,8 @@ def read_graph(
             reader.take_as_equal(op, *shapes)
     wanted = [reader.values[y.name] for y in outputs]
     reader.settle_sizes()
+    for x in size_setters(op for op in graph.get_operations() if op.outputs).values():
+        reader.values[x.name].sets_size = True
     needed = {y.node for y in [*wanted, *(value for value, _ in reader.sources.values())]}
     for node in reversed(reader.nodes):
         if node in needed:
@@ -177,7 +180,7 @@ class _Reader:
         if any(y.consumers() for y in op.outputs[len(results) :]):
             raise NotTileable(f"it uses the second result of its {node}")
         entries = [entries_of(node, y) for y in results]
-        if entries[0] is not None:
+        if entries[0] is not None and can_fold(node):
             node.type, node.inputs = "Entries", []
         sizes: list[Size | None] = list(simplify(node, op.outputs[0]) or [None] * rank)
         axes = axes_of(node, rank)

@@ -57,7 +57,7 @@ def simplify(node: Node, result: tf.Tensor) -> Shape | None:
         shape = tuple(a * b for a, b in zip(times, x[0].shape, strict=True))
     elif node.type == "Cumsum" and x[0].node.type == "Broadcast" and x[1].integers():
         step = x[0].node.inputs
-        if step and not step[0].shape and not node.attrs["reverse"].b:
+        if step and _adds_up_exactly(step[0]) and not node.attrs["reverse"].b:
             axis = x[1].entries.item().factor % len(x[0].shape)  # type: ignore[union-attr]
             node.attrs = {"axis": axis, "first": int(not node.attrs["exclusive"].b)}
             node.type, node.inputs, shape = "Counting", step, x[0].shape
@@ -83,6 +83,12 @@ def scalar_of(value: Value) -> float | None:
         return scalar_of(node.inputs[0])
     is_scalar = node.type == "Const" and not value.shape
     return float(tf.make_ndarray(node.attrs["value"].tensor)) if is_scalar else None
+
+
+def _adds_up_exactly(step: Value) -> bool:
+    """Tells whether repeated sums of a scalar equal its multiples. Most floats round otherwise."""
+    is_float_count = step.dtype in (tf.float32, tf.float64) and scalar_of(step) == 1
+    return not step.shape and (step.dtype.is_integer or is_float_count)
 
 
 def _uniform_draw(value: Value) -> Node | None:

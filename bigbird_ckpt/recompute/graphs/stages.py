@@ -32,6 +32,10 @@ from bigbird_ckpt.recompute.graphs.reading import contracted_scores
 from bigbird_ckpt.recompute.graphs.simplifying import transpose_operand
 
 _WORTH_A_NOTE = 2**16  # entries
+_SPARSE = (
+    ", because the table's gradient has a row for each index. Look up in `1.0 * table` to train "
+    "with a summed gradient, which tiles can make"
+)
 
 
 @dataclasses.dataclass
@@ -86,10 +90,10 @@ def divide(computation: Computation) -> Stages:
     return divider.stages
 
 
-def around_loop(computation: Computation, loop: Loop | None) -> Stages:
-    """Returns the stages in which this loop runs, after and before all else that is needed."""
+def around_loops(computation: Computation, loops: Iterable[Loop]) -> Stages:
+    """Returns the stages in which these loops run, with all else that is needed around them."""
     divider = _Divider(computation)
-    if loop is not None:
+    for loop in loops:
         divider.add(loop)
     divider.provide(computation.outputs)
     return divider.stages
@@ -151,7 +155,8 @@ class _Divider:
         for piece in (x for x in held if x.has_positions and x.row_size.divided_by(keys)):
             is_made = piece.value.node.type not in ("Input", "Const") and piece.value is not y
             if is_made and piece not in operands and not piece.value.is_scores:
-                self._note(f"the result of its {piece.value.node}", piece.value)
+                why = _SPARSE if piece.value.node.keeps_sparse else ""
+                self._note(f"the result of its {piece.value.node}", piece.value, why)
 
     def _store_with_keys_last(self, node: Node, number: int, piece: Piece) -> None:
         """Has keys or values laid out head by head, with their longest axis last.
@@ -171,8 +176,8 @@ class _Divider:
             nodes.insert(nodes.index(node), transposition)
             self._readers[x] = self._readers[x] - {node} | {transposition}
 
-    def _note(self, what: str, value: Value) -> None:
-        note = f"It holds {what} whole, in shape {value.static_shape}."
+    def _note(self, what: str, value: Value, why: str = "") -> None:
+        note = f"It holds {what} whole, in shape {value.static_shape}{why}."
         is_large = (product(value.shape).known or _WORTH_A_NOTE) >= _WORTH_A_NOTE
         if is_large and note not in self.stages.notes:
             self.stages.notes.append(note)
@@ -180,6 +185,8 @@ class _Divider:
     def _by_query(self, piece: Piece, reader: Node | None) -> list[Piece] | None:
         """Reaches back through the scores, and through the masks and biases that they meet."""
         if reader is None or piece.value.is_scores:
+            if piece.value.node.runs_whole:
+                raise _mixes(piece.value.node)
             inputs = inputs_of(piece)
             if piece.value.node.type in ("Contraction", *REDUCTIONS):
                 for x in (x for x in inputs if x.value.is_scores):
@@ -210,7 +217,7 @@ class _Divider:
                     raise _mixes(blocked.node) from None
 
     def _is_made(self, piece: Piece) -> bool:
-        return piece.value not in self._whole
+        return piece.value not in self._whole and not piece.value.node.runs_whole
 
     def provide(self, values: Iterable[Value]) -> None:
         """Appends the loops that make these tensors whole, and all that those need."""

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.equivalents import equivalent_forms
+from bigbird_ckpt.recompute.graphs.lookups import may_be_weight
 from bigbird_ckpt.recompute.graphs.reading import compared_shapes, fingerprint
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
 from bigbird_ckpt.recompute.replay.context import new_context, recomputation_switch
@@ -53,6 +54,16 @@ class Trace:
         """The numbers of the inputs that are weights which are not trained."""
         numbered = enumerate(self.variables, len(self.inputs) - len(self.variables))
         return frozenset(number for number, variable in numbered if not variable.trainable)
+
+    @property
+    def tables(self) -> frozenset[int]:
+        """The numbers of the inputs that are trained weights, or that may be."""
+        first_variable = len(self.inputs) - len(self.variables)
+        return frozenset(
+            number
+            for number, x in enumerate(self.values)
+            if x.dtype.is_floating and (number >= first_variable or may_be_weight(x))
+        ).difference(self.frozen)
 
     def finish(self, computed: Sequence[tf.Tensor]) -> Any:
         """Given the values of `outputs`, makes the call's updates and returns its result."""
@@ -189,14 +200,14 @@ def _trace(
         trained[key].read_value() if key in trained else read_variable(handle)
         for key, (handle, _) in reads.items()
     ]
-    inputs = [x for _, x in (*captures, *variables.read, *reads.values())]
+    inputs = [x for _, x in (*captures, *reads.values(), *variables.read)]
     outputs = list(by_id(y for y in escaping if _is_in(graph, y)).values())
     return Trace(
         graph,
         inputs,
         [x for x, _ in captures]
-        + [internals.stored_value(v) for v, _ in variables.read]
-        + raw_values,
+        + raw_values
+        + [internals.stored_value(v) for v, _ in variables.read],
         frozenset(
             number
             for number, (x, _) in enumerate(captures)

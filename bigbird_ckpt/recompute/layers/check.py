@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -23,8 +24,12 @@ from bigbird_ckpt.recompute.layers.report import recomputation_report
 from bigbird_ckpt.recompute.layers.structure import has_no_call, plain_class
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import recomputation_switch
+from bigbird_ckpt.recompute.replay.journal import read_variable
+from bigbird_ckpt.recompute.replay.undo import Irreversible, Undo, python_randomness_kept
+from bigbird_ckpt.recompute.replay.watching_eager import EagerWatcher
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
+from bigbird_ckpt.recompute.runtime.frozen import handle_ids
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 MODES = ("eager", "function", "jit_compile")
@@ -37,9 +42,9 @@ class RecomputeReport:
 
     Attributes:
         gradient_difference: The largest difference of any gradient entry, divided by the largest
-            entry of all plain gradients. Infinite if only one side has a gradient, or a NaN. In
-            16-bit precision, a gradient may also agree with that of a plain step which sums the
-            gradients of biases in float32, as tiles do.
+            entry of all plain gradients. Infinite if only one side has a gradient, a sparse one,
+            or a NaN. In 16-bit precision, a gradient may also agree with that of a plain step which
+            sums the gradients of biases in float32, as tiles do.
         worst_weight: The path of the weight where that is.
         state_differences: By path, the largest difference of each variable that ended differently.
         plain_bytes: The step memory without recomputation.
@@ -118,7 +123,8 @@ def check_recomputation(
 
     Raises:
         ValueError: Nothing in the model is recomputed, it has no trainable weights, `y` is given
-            without a loss, or `mode` is unknown.
+            without a loss, `mode` is unknown, or the step has an effect that cannot be undone, such
+            as taking an item from an iterator.
         RecomputeError: A region cannot be replayed.
 
     Example:
@@ -170,7 +176,7 @@ def check_recomputation(
         if is_stepped:
             steps.make_variables(lambda both: gradients(*both), batch)
         else:
-            model(batch[0])
+            _variables_used_by(lambda: model(batch[0]))
     if not model.trainable_weights:
         raise ValueError(
             f"{model.name!r} has no trainable weights, so it has no gradients to check."
@@ -183,30 +189,38 @@ def check_recomputation(
         return lambda: step(*batch)
 
     def memory(step: Callable[[], Any], recomputes: bool) -> int:
-        with recomputation_switch(recomputes), _state_kept(model):
+        with recomputation_switch(recomputes), _state_kept(model, foreign):
             return step_memory(step, warm_up=False)
 
     layers = [model, *internals.sublayers(model)]
     is_half = any("16" in (layer.compute_dtype or "") for layer in layers)
     tolerance, noise, plain_step = 2e-2 if is_half else 1e-4, None, new_step()
-    with _selected(model, select, policy) if is_given else contextlib.nullcontext():
-        plain = _outcome(model, plain_step, False)
-        ours = _outcome(model, our_step := new_step(), True)
+    with (
+        _selected(model, select, policy) if is_given else contextlib.nullcontext(),
+        internals.fixed_randomness(),
+    ):
+        with recomputation_switch(False), python_randomness_kept(), _state_kept(model):
+            foreign = _not_owned(model, _variables_used_by(plain_step))
+        outcome = functools.partial(_outcome, model, foreign)
+        plain = outcome(plain_step, False)
+        ours = outcome(our_step := new_step(), True)
         sizes = memory(plain_step, False), memory(our_step, True)
         blocks = tuple(recomputation_report(model))
         differences = _gradient_differences(plain, ours)
         if is_half and tolerance < max(differences) < np.inf:
             with hooks.hooked(tf.nn, "bias_add", _widened):
-                precise = _outcome(model, new_step(), False)
+                precise = outcome(new_step(), False)
             differences = list(map(min, differences, _gradient_differences(precise, ours)))
         if tolerance < max(differences) < np.inf:
-            nudged = (_outcome(model, plain_step, False, n) for n in range(_NOISE_TRIALS))
+            nudged = (outcome(plain_step, False, n) for n in range(_NOISE_TRIALS))
             noise = max(max(_gradient_differences(plain, other)) for other in nudged)
             tolerance = max(tolerance, min(_NOISE_FACTOR * noise, _MOST_TOLERATED))
     worst = int(np.argmax(differences))
+    names = [getattr(variable, "path", variable.name) for variable in _variables(model)]
+    names += [f"variable {number + 1} outside the model" for number in range(len(foreign))]
     changed = {
-        getattr(variable, "path", variable.name): by
-        for variable, a, b in zip(_variables(model), plain.state, ours.state, strict=True)
+        name: by
+        for name, a, b in zip(names, plain.state, ours.state, strict=True)
         if (by := _difference(a, b)) > tolerance * _largest(a) * (a.dtype.kind not in "iub")
     }
     path = getattr(weights[worst], "path", weights[worst].name)
@@ -214,32 +228,50 @@ def check_recomputation(
 
 
 class _Outcome(NamedTuple):
-    """What a step computed, and the values that it left in the model's variables."""
+    """What a step computed, and the values that it left in the variables."""
 
     gradients: list[np.ndarray | None]
     state: list[np.ndarray]
 
 
 def _outcome(
-    model: keras.layers.Layer, step: Callable[[], Any], recomputes: bool, nudge: int | None = None
+    model: keras.layers.Layer,
+    foreign: Sequence[tf.Tensor],
+    step: Callable[[], Any],
+    recomputes: bool,
+    nudge: int | None = None,
 ) -> _Outcome:
     """With `nudge` as a seed, each weight first moves up or down by one unit of rounding."""
+    tf.random.set_seed(0)
     with (
         recomputation_switch(recomputes) as switch,
-        internals.fixed_randomness(),
-        _state_kept(model),
+        python_randomness_kept(),
+        _state_kept(model, foreign),
     ):
         for weight in model.trainable_weights if nudge is not None else ():
             signs = np.random.default_rng([nudge or 0, *weight.shape]).choice([-1, 1], weight.shape)
             value = weight.numpy()
             weight.assign(np.nextafter(value, (signs * np.inf).astype(value.dtype)))
-        gradients = [g if g is None else _array(g) for g in step()]
+        gradients = [g if g is None else _as_optimizers_see(g) for g in step()]
         if recomputes and not switch.asked:
             raise ValueError(
                 f"Nothing in {model.name!r} is recomputed. Name layers with select=..., or "
                 "call enable_recomputation(model) first."
             )
-        return _Outcome(gradients, [_array(v) for v in _variables(model)])
+        return _Outcome(
+            gradients, [_array(v) for v in (*_variables(model), *map(read_variable, foreign))]
+        )
+
+
+def _as_optimizers_see(gradient: tf.Tensor | tf.IndexedSlices) -> np.ndarray:
+    """Optimizers square a sparse gradient's rows before they add them, so that sum counts too."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return _array(gradient)
+    rows = tf.cast(gradient.values, tf.float64)
+    sums, squares = (
+        _array(tf.IndexedSlices(x, gradient.indices, gradient.dense_shape)) for x in (rows, rows**2)
+    )
+    return np.stack([sums, np.sqrt(squares)])
 
 
 def _widened(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
@@ -289,7 +321,7 @@ def _difference(a: np.ndarray | None, b: np.ndarray | None) -> float:
     if a is None or b is None:
         return 0.0 if a is b else np.inf
     finite = np.isfinite(a)
-    if (finite != np.isfinite(b)).any():
+    if a.shape != b.shape or (finite != np.isfinite(b)).any():
         return np.inf
     return _largest(a[finite].astype(np.float64) - b[finite].astype(np.float64))
 
@@ -302,11 +334,32 @@ def _variables(model: keras.layers.Layer) -> list[keras.Variable | tf.Variable]:
     return list({id(variable): variable for variable in variables}.values())
 
 
+def _variables_used_by(run: Callable[[], Any]) -> list[tf.Tensor]:
+    """Makes a call and undoes it. Returns the handles of the variables that it read or wrote."""
+    try:
+        with Undo() as undo, EagerWatcher(undo).watching():
+            run()
+    except Irreversible:
+        raise ValueError(
+            "check_recomputation must run the step several times, but cannot undo its op "
+            f"{undo.obstacle}. Pass what that op gives to the model as part of the batch."
+        ) from None
+    return undo.handles
+
+
+def _not_owned(model: keras.layers.Layer, handles: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    owned = handle_ids(_variables(model))
+    return [handle for handle in handles if internals.tensor_id(handle) not in owned]
+
+
 @contextlib.contextmanager
-def _state_kept(model: keras.layers.Layer) -> Iterator[None]:
+def _state_kept(model: keras.layers.Layer, foreign: Sequence[tf.Tensor] = ()) -> Iterator[None]:
+    """Puts back the model's variables, and those of the `foreign` handles."""
     values = [(v, v.numpy()) for v in _variables(model)]
     try:
-        yield
+        with Undo() as undo:
+            undo.note(foreign)
+            yield
     finally:
         for variable, value in values:
             variable.assign(value)

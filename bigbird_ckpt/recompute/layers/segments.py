@@ -240,14 +240,17 @@ def stack_size(model: keras.Model, names: Sequence[str], policy: RecomputePolicy
     return len(_stack_places(_segments(model, names, policy), policy))
 
 
-def _after(previous: Any, node: Any, values: dict[int, Any]) -> dict[int, Any]:
-    """Where a node starts another branch, has the previous node's backward pass wait for its."""
+def _after(final: set[int], previous: Any, node: Any, values: dict[int, Any]) -> dict[int, Any]:
+    """Where a node starts another branch, has the previous node's backward pass wait for its.
+
+    The tensors whose ids are in `final` stay as they are: a user may take a gradient by them.
+    """
     inputs = dict.fromkeys(map(id, node.input_tensors))
     if previous is None or tf.executing_eagerly() or inputs.keys() & set(map(id, previous.outputs)):
         return values
 
     def is_bare(key: int) -> bool:
-        x: Any = values.get(key)
+        x: Any = None if key in final else values.get(key)
         if not (tf.is_symbolic_tensor(x) and x.dtype.is_floating and internals.is_watched([x])):
             return False
         return internals.get_keras_mask(x) is None and internals.get_keras_logits(x) is None
@@ -259,24 +262,25 @@ def _after(previous: Any, node: Any, values: dict[int, Any]) -> dict[int, Any]:
     return values | dict(zip(earlier + later, waiting + leading, strict=True))
 
 
-def _run_nodes(nodes: list[Any], keep: set[int], prepare: Any, values: dict[int, Any]) -> Any:
+def _run_nodes(segment: _Segment, final: set[int], prepare: Any, values: dict[int, Any]) -> Any:
     values = dict(values)
-    for previous, node in zip([None, *nodes], nodes, strict=False):
-        values = _after(previous, node, values)
+    for previous, node in zip([None, *segment.nodes], segment.nodes, strict=False):
+        values = _after(final, previous, node, values)
         args, kwargs = node.arguments.fill_in(values)
         results = prepare(node.operation)(*args, **kwargs)
         values.update(zip(map(id, node.outputs), keras.tree.flatten(results), strict=False))
-    return {key: values[key] for key in keep}
+    return {key: values[key] for key in segment.keep}
 
 
 def block_of(model: keras.Model, segment: _Segment, prepare: Any = lambda op: op) -> Block:
     """Returns the block that maps the tensors before a segment to those needed after it."""
     operations = [node.operation for node in segment.nodes]
-    handover = functools.partial(_after, segment.previous, segment.nodes[0])
+    final = set(map(id, model.outputs))
+    handover = functools.partial(_after, final, segment.previous, segment.nodes[0])
     if len(operations) == 1 and isinstance(layer := operations[0], keras.layers.Layer):
 
         def adapter(call: Callable[..., Any], values: dict[int, Any]) -> Any:
-            return _run_nodes(segment.nodes, segment.keep, lambda _: call, values)
+            return _run_nodes(segment, final, lambda _: call, values)
 
         return dataclasses.replace(
             Block.of(layer, prepare(layer)), adapter=adapter, handover=handover
@@ -284,7 +288,7 @@ def block_of(model: keras.Model, segment: _Segment, prepare: Any = lambda op: op
     first, last = operations[0].name, operations[-1].name
     return Block(
         f"layer {first!r}" if first == last else f"layers {first!r} to {last!r}",
-        functools.partial(_run_nodes, segment.nodes, segment.keep, prepare),
+        functools.partial(_run_nodes, segment, final, prepare),
         model,
         [x for x in operations if isinstance(x, keras.layers.Layer)],
         handover=handover,

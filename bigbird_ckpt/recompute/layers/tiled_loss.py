@@ -1,7 +1,8 @@
 """Running a model's head, its compiled loss and its compiled metrics a few positions at a time.
 
 During a step, the call of the compiled loss is traced together with the head's ops. The compiled
-metrics are traced along with it, and their updates wait until the step asks for them.
+metrics are traced along with it, and their updates wait until the step asks for them. A gradient by
+a tensor of the head, such as the logits, goes through the plain loss, and so has them made whole.
 """
 
 import contextlib
@@ -14,12 +15,14 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
-from bigbird_ckpt.recompute.graphs.heads import Head
+from bigbird_ckpt.recompute.graphs.heads import Head, copied_trace
 from bigbird_ckpt.recompute.graphs.stages import Stages, divide
 from bigbird_ckpt.recompute.graphs.tracing import Trace, trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.frozen import frozen_reads
+from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
+from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
 from bigbird_ckpt.recompute.tiling.program_cache import program_for
 
@@ -51,6 +54,7 @@ class _Step:
     def __init__(self, model: keras.Model, tile_size: int | None) -> None:
         self._model, self._tile_size = model, tile_size
         self._heads: list[Head] = []
+        self._bypassed: set[int] = set()  # the ids of the tensors that no tiled loss reads
         self._metric_arguments: list[Any] = []
         self._metric_updates: list[tuple[keras.Variable, tf.Tensor]] = []
         self.reason: str | None = "its step does not call the compiled loss"
@@ -93,11 +97,45 @@ class _Step:
         with trace(call, [activations, y, weights], {}, []) as traced:
             program = program_for(traced, divide, self._tile_size, self._model, NAME)
             _check_never_whole(program.stages, {head.output.shape[-1] for head in self._heads})
+        with trace(call_loss, [y, outputs, weights], {}, []) as plain:
+            self._bypassed.update(key for head in self._heads for key in head.made)
         frozen = frozen_reads(traced.values, self._model.non_trainable_weights)
         computed = program(traced.values, traced.frozen | frozen)
         self._hold_back(traced, computed, [] if metrics is None else metrics.variables)
         self._metric_arguments, self.reason = tf.nest.flatten([y, outputs, weights]), ""
-        return traced.finish(computed)
+        return self._with_plain_gradient(traced.finish(computed), plain)
+
+    def _with_plain_gradient(self, loss: tf.Tensor, plain: Trace) -> tf.Tensor:
+        """Lets a tape reach the outputs. The graph gets no such edge, or it would compute them."""
+        sources = [x for x in plain.values if x.dtype.is_floating]
+
+        @tf.function(autograph=False)  # A tape sees its call, but would not see copied ops.
+        def plain_loss(values: list[tf.Tensor]) -> tf.Tensor:
+            return copied_trace(plain, values)[tensor_id(plain.result)]
+
+        def backward(grad: tf.Tensor) -> list[Any]:
+            if self._bypassed.isdisjoint(internals.gradient_sources()):
+                return [grad, *(None for _ in sources)]
+            self.reason = "the step takes a gradient by the outputs"
+            with tf.GradientTape() as tape:
+                values = list(map(tf.identity, plain.values))
+                floats = [x for x in values if x.dtype.is_floating]
+                tape.watch(floats)
+                value = plain_loss(values)
+            return [None, *tape.gradient(value, floats, grad)]
+
+        with internals.stop_recording():
+            result = tf.identity(loss)
+        internals.record_operation("TiledLoss", [result], [loss, *sources], backward)
+        return result
+
+    def graph_gradient(self, proceed: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._bypassed.isdisjoint(map(tensor_id, tensors_in(xs))):
+            raise RecomputeError(
+                "Cannot take tf.gradients by the model's outputs, because its head and its loss "
+                "run in tiles. Use a tf.GradientTape, or granularity='full'."
+            )
+        return proceed(ys, xs, *args, **kwargs)
 
     def _hold_back(
         self, traced: Trace, computed: list[tf.Tensor], variables: list[keras.Variable]
@@ -135,6 +173,7 @@ def tiling_loss(model: keras.Model, tile_size: int | None) -> Iterator[None]:
     with (
         hooks.hooked(*internals.COMPILED_LOSS, step.loss),
         hooks.hooked(*internals.COMPILED_METRICS, step.metrics),
+        hooks.hooked(*internals.GRAPH_GRADIENTS, step.graph_gradient),
     ):
         yield
     step.finish()

@@ -83,6 +83,27 @@ class TransparentWrapper(internals.UnscopedLayer):
             raise AttributeError(name)
         return getattr(wrapped, name, wrapped) if name == "layer" else getattr(wrapped, name)
 
+    def _belongs_to_wrapped(self, name: str) -> bool:
+        """An attribute is written where it would be read. Keras adds private ones of its own."""
+        wrapped = vars(self).get("wrapped")
+        if wrapped is None or name in vars(self) or hasattr(type(self), name):
+            return False
+        return not name.startswith("_") or (
+            name in vars(wrapped) and not internals.is_bookkeeping(name)
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._belongs_to_wrapped(name):
+            setattr(self.wrapped, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._belongs_to_wrapped(name):
+            delattr(self.wrapped, name)
+        else:
+            super().__delattr__(name)
+
     def __dir__(self) -> list[str]:
         return dir(self.wrapped)  # Keras saves what it finds here
 
@@ -181,6 +202,10 @@ class Recompute(TransparentWrapper):
         'dense/kernel'
     """
 
+    # Named in the class, so that they are not set on the wrapped layer.
+    _micro_batch_size: int | None = None
+    _policy = RecomputePolicy()
+
     def __init__(
         self,
         layer: keras.layers.Layer,
@@ -236,7 +261,15 @@ class Tiled(Recompute):
         self, layer: keras.layers.Layer, tile_size: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(layer, "tiled", tile_size, **kwargs)
-        self.tile_size = tile_size
+
+    @property
+    def tile_size(self) -> int | None:
+        """The positions in a tile, or None for the device's default."""
+        return self._policy.tile_size
+
+    @tile_size.setter
+    def tile_size(self, tile_size: int | None) -> None:
+        self._policy = RecomputePolicy.for_each_layer("tiled", tile_size)
 
     def get_config(self) -> dict[str, Any]:
         return {key: x for key, x in super().get_config().items() if key != "granularity"}

@@ -20,13 +20,14 @@ from bigbird_ckpt.recompute.blocks.reports import block_reports
 from bigbird_ckpt.recompute.blocks.running import Block, run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.planning import liveness, trials
+from bigbird_ckpt.recompute.replay.undo import Irreversible
 from bigbird_ckpt.recompute.runtime import capacity, internals, onednn_pool
 from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import step_memory, tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
-FORMAT_VERSION = 6  # raise it whenever a layer's program changes what it costs
+FORMAT_VERSION = 7  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
 _ALLOCATOR = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC", onednn_pool.SETTING)
 _SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", *_ALLOCATOR)
@@ -180,7 +181,8 @@ def cost_of(
     """Returns what a block costs under a plan, or None if it cannot run under that plan.
 
     The block is traced alone. It is then run and measured, unless `may_run` is False or its graph
-    shows that it would take too much memory or time. In that case the graph's figures stand.
+    shows that it would take too much memory or time, or have an effect that cannot be undone. In
+    that case the graph's figures stand.
 
     A plan that only repeats plain ops is not run either, if their cost `plain` is given.
     Its graph says how much it adds to that, more exactly than a clock would. A replay that
@@ -212,7 +214,7 @@ def cost_of(
         return cost
     try:
         cost = _run(call, function, cost)
-    except tf.errors.OpError:  # Made-up inputs may be invalid, and memory may still run out.
+    except (tf.errors.OpError, Irreversible):  # Made-up inputs may be invalid, or too large.
         return cost
     store_cost(key, cost)
     return cost

@@ -14,6 +14,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.planning.cost_model import Choice, Prediction
 from bigbird_ckpt.recompute.planning.workloads import weight_bytes
+from bigbird_ckpt.recompute.replay.undo import Irreversible
 from bigbird_ckpt.recompute.runtime import capacity, internals
 from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
@@ -76,7 +77,10 @@ def budget_bytes(budget: int | str | None, reserved: int) -> int:
 
 
 def trial_memory(step: Callable[[Any], Any], sample: Any, compiled: bool = False) -> int:
-    """Runs `step(sample)` in a `tf.function`, and returns its step memory. No state changes."""
+    """Runs `step(sample)` in a `tf.function`, and returns its step memory.
+
+    No state changes: a step whose effects could not be undone raises `Irreversible` instead.
+    """
 
     def run() -> int:
         batch = tf.nest.map_structure(
@@ -145,7 +149,10 @@ def _tried(
         return dataclasses.replace(prediction, measured=trial(prediction.choice))
     except (tf.errors.ResourceExhaustedError, RecomputeError):
         return dataclasses.replace(prediction, measured=round(max(size, budget * _MARGIN)))
-    except tf.errors.InvalidArgumentError:  # The made-up sample does not suit the model.
+    except (
+        tf.errors.InvalidArgumentError,
+        Irreversible,
+    ):  # The first: a made-up sample is invalid.
         return prediction
 
 

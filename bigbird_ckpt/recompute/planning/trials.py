@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import contextvars
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -12,17 +11,19 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.reports import reports_kept
+from bigbird_ckpt.recompute.replay import effects
+from bigbird_ckpt.recompute.replay.undo import Irreversible, Undo, python_randomness_kept
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
 
 _T = TypeVar("_T")
 
 
 def isolated(function: Callable[[], _T]) -> _T:
-    """Runs a function clear of the caller's trace, tapes and scopes, and of its random stream.
+    """Runs a function clear of the caller's trace, tapes and scopes, and of its random streams.
 
     Its warnings and its reports on blocks are dropped. One tensor-parallel rank stands for all.
     """
-    state, ranks = random.getstate(), current_ranks()
+    ranks = current_ranks()
 
     def run() -> _T:
         keras.random.normal([])  # Keras makes this thread's seed generator, outside any trace
@@ -30,11 +31,8 @@ def isolated(function: Callable[[], _T]) -> _T:
             warnings.simplefilter("ignore")
             return function()
 
-    try:
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(contextvars.copy_context().run, run).result()
-    finally:
-        random.setstate(state)
+    with python_randomness_kept(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, run).result()
 
 
 def sample_like(spec: Any) -> tf.Tensor:
@@ -66,20 +64,22 @@ def variables_kept(function: Any) -> Iterator[None]:
     """Puts back the values of a concrete function's variables, since not all belong to Keras.
 
     Reading a variable copies nothing until it is written to.
+
+    Raises:
+        Irreversible: The function must not run for trial. The block has not begun.
     """
-    handles = [x for x in function.captured_inputs if x.dtype == tf.resource]
     graph = function.graph
+    for op_type in effects.impure_ops(tf.compat.as_str(function.name)):
+        if not effects.leaves_no_trace(op_type):
+            raise Irreversible(op_type)
     written = {
         x.name
         for op in graph.get_operations()
         if op.type not in ("ReadVariableOp", "ResourceGather", "VariableShape", "IdentityN")
         for x in op.inputs
     }
-    inner = {id(outer): placeholder.name for outer, placeholder in graph.captures}
-    at_risk = {id(handle) for handle in handles if inner.get(id(handle)) in written}
-    values = [(v, v.read_value()) for v in function.variables if id(v.handle) in at_risk]
-    try:
+    with Undo() as undo:
+        undo.note(
+            x for x, inner in graph.captures if x.dtype == tf.resource and inner.name in written
+        )
         yield
-    finally:
-        for variable, value in values:
-            variable.assign(value)

@@ -15,6 +15,7 @@ CONTROL_FLOW = frozenset(
     [prefix + name for prefix in ("", "Stateless") for name in ("If", "While", "Case")]
     + ["PartitionedCall", "StatefulPartitionedCall"]
 )
+WITHOUT_GRADIENT = frozenset(["StopGradient", "ZerosLike", "OnesLike"])
 _TENSORFLOW = os.path.dirname(tf.__file__) + os.sep
 _PYTHON = ("EagerPyFunc", "PyFunc")
 # Marked as stateful, but a second run gives the same result and changes nothing.
@@ -26,6 +27,8 @@ _REWINDABLE = (
     *("Assert", "Print", "LookupTableFind", "LookupTableSize", "Collective", "Nccl"),
     *("DisableCopyOnRead", "CrossReplicaSum"),
 )
+# Each of these draws from a stream that no other op has.
+_OWN_STREAM = ("Multinomial", "ParameterizedTruncatedNormal", "Random", "TruncatedNormal")
 
 
 class Effect(enum.Enum):
@@ -107,13 +110,23 @@ def called_functions(op_type: str, attrs: Mapping[str, Any]) -> list[str]:
 
 
 @functools.lru_cache(maxsize=256)
-def stateful_ops(function: str) -> tuple[str, ...]:
-    """Lists the ops in a function that would not repeat even with its variables wound back."""
+def impure_ops(function: str) -> tuple[str, ...]:
+    """Lists the kinds of ops with state in a function, and in those that it calls."""
     op_types: list[str] = []
     for node in internals.function_definition(function).node_def:
         effect = effect_of(node.op)
         if effect is Effect.CALL:
-            op_types += [op for f in called_functions(node.op, node.attr) for op in stateful_ops(f)]
-        elif effect is not Effect.PURE and not node.op.startswith(_REWINDABLE):
+            op_types += [op for f in called_functions(node.op, node.attr) for op in impure_ops(f)]
+        elif effect is not Effect.PURE:
             op_types.append(node.op)
-    return tuple(op_types)
+    return tuple(dict.fromkeys(op_types))
+
+
+def stateful_ops(function: str) -> list[str]:
+    """Lists the ops in a function that would not repeat even with its variables wound back."""
+    return [op_type for op_type in impure_ops(function) if not op_type.startswith(_REWINDABLE)]
+
+
+def leaves_no_trace(op_type: str) -> bool:
+    """Tells whether an op with state is known to change nothing but variables."""
+    return op_type.startswith((*_REWINDABLE, *_OWN_STREAM)) and not op_type.startswith("Print")

@@ -17,17 +17,18 @@ from bigbird_ckpt.recompute.replay.watching_eager import EagerWatcher
 from bigbird_ckpt.recompute.replay.watching_graph import GraphWatcher
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import (
+    INNER_SOURCE,
     RecomputeError,
     attach_gradient,
     delayed_until,
     is_differentiable,
 )
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_mask, tensor_id
+from bigbird_ckpt.recompute.runtime.sizes import may_be_shape
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
 
 _Convert = Callable[[Callable[..., Any]], Callable[..., Any]]
-_SHAPE_SIZE = 16
 _DIFFERENT = (
     "its second run computed something else than its first. The usual causes are Python or NumPy "
     "random numbers, and an attribute, list or cache that changed in between. Pass such values in "
@@ -57,6 +58,7 @@ class Region:
         self._function, self._name, self._context, self._convert = function, name, context, convert
         self._surroundings = Surroundings(function)
         self._journal = Journal()
+        self._size_setters: set[int] = set()
         self._is_eager = tf.executing_eagerly()
 
     def forward(
@@ -82,6 +84,8 @@ class Region:
             internals.watch_variable(variable)
 
         self._inputs = given | watcher.external
+        if isinstance(watcher, GraphWatcher) and internals.in_xla_context():
+            self._size_setters = watcher.size_setters()
         captured = (watcher.masks.keys() & watcher.external.keys()) - given.keys()
         self._surroundings.masks = [(self._inputs[key], watcher.masks[key]) for key in captured]
         self._sources = [
@@ -97,9 +101,9 @@ class Region:
         computed = by_id(y for y in outputs if tensor_id(y) not in self._inputs)
         places = {tensor_id(y): index for index, y in enumerate(outputs)}
         self._places = [places[key] for key in computed]
-        self._guard(
-            [y for y in watcher.dependents(watched) if tensor_id(y) not in computed], watched
-        )
+        derived = by_id(watcher.dependents(watched))
+        self._inner = derived.keys() | computed.keys()  # whose uses in here no outer tape sees
+        self._guard([y for key, y in derived.items() if key not in computed], watched)
         if not computed or not self._sources:
             return result
         result = self._connect(result, computed)
@@ -162,6 +166,7 @@ class Region:
             )
             if (mask := get_keras_mask(old)) is not None:
                 set_keras_mask(replaced[key], mask)
+        self._returned = dict(zip(map(tensor_id, replaced.values()), self._places, strict=True))
         return map_tensors(lambda y: replaced.get(tensor_id(y), y), result)
 
     def _copies(self, grads: list[Gradient]) -> dict[int, tf.Tensor]:
@@ -169,7 +174,7 @@ class Region:
         back = {key: copy.fetch(grads) for key, copy in self._offloaded.items()}
         late, inputs = {}, self._inputs | self._local | back
         if not tf.executing_eagerly():
-            late = {key: x for key, x in inputs.items() if _may_wait(x)}
+            late = {k: x for k, x in inputs.items() if _may_wait(x) and k not in self._size_setters}
             # Seeds wait too, or XLA would keep each dropout mask from the forward pass.
             kept = (x for x in self._journal.tensors() if x.dtype.is_integer and x.shape.rank)
             seeds = (x for x in self._context.drawn_seeds() if tf.is_symbolic_tensor(x))
@@ -190,12 +195,20 @@ class Region:
     def _backward(self, grads: list[Gradient]) -> list[Gradient]:
         if self._journal.obstacle:
             _refuse(self._name, self._journal.obstacle)
+        asked = internals.gradient_sources()
+        if asked & self._inner:
+            _refuse(self._name, INNER_SOURCE)
+        asked_places = [place for key, place in self._returned.items() if key in asked]
         # `tape.jacobian` traces the gradient of an eager pass, which must be replayed eagerly.
         with tf.init_scope() if self._is_eager else contextlib.nullcontext(), internals.recording():
-            tape, twins, outputs, last_writes = self._replay(grads)
+            tape, twins, outputs, last_writes = self._replay(grads, bool(asked_places))
         used = [(outputs[i], g) for i, g in zip(self._places, grads, strict=True) if g is not None]
         if not used:
             return [None] * len(twins)
+        for place in asked_places:
+            others = [y for y, _ in used if y is not outputs[place]]
+            if others and tape.gradient(others, outputs[place]) is not None:
+                _refuse(self._name, INNER_SOURCE)
         by_source = tape.gradient([y for y, _ in used], twins, [g for _, g in used])
         pairs = list(zip(self._sources, by_source, strict=True))
         awaited = [g for x, parts in pairs if tensor_id(x) in self._awaited for g in parts]
@@ -205,7 +218,7 @@ class Region:
         ]
 
     def _replay(
-        self, grads: list[Gradient]
+        self, grads: list[Gradient], persistent: bool
     ) -> tuple[tf.GradientTape, list[Any], list[Any], list[Any]]:
         """Returns a tape, each source with its copy, the outputs, and the ops that must run."""
         copies = self._copies(grads)
@@ -220,7 +233,7 @@ class Region:
             if isinstance(watcher, GraphWatcher):
                 watcher.substitute(copies, self._local)
                 stack.enter_context(internals.unchanged_op_seeds(tf.compat.v1.get_default_graph()))
-            tape = stack.enter_context(tf.GradientTape(watch_accessed_variables=False))
+            tape = stack.enter_context(tf.GradientTape(persistent, watch_accessed_variables=False))
             tape.watch(twins)
             if isinstance(watcher, GraphWatcher) and not is_watching():
                 stack.enter_context(lean_batch_norms())
@@ -238,9 +251,7 @@ def _may_wait(x: tf.Tensor) -> bool:
     """XLA must know shapes and axes as it compiles, so what may be one stays as it is."""
     if not tf.is_symbolic_tensor(x) or x.dtype in (tf.resource, tf.variant):
         return False
-    size = x.shape.num_elements()
-    may_be_shape = x.shape.rank is None or (size is not None and size <= _SHAPE_SIZE)
-    if may_be_shape and not is_differentiable(x):
+    if may_be_shape(x) and not is_differentiable(x):
         return False
     return tf.get_static_value(x) is None
 

@@ -9,14 +9,12 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.replay.bindings import closure_values
-from bigbird_ckpt.recompute.replay.effects import Op
+from bigbird_ckpt.recompute.replay.effects import WITHOUT_GRADIENT, Op
 from bigbird_ckpt.recompute.replay.journal import Handler, Journal, NoWrites, Result
 from bigbird_ckpt.recompute.runtime import hooks, internals, ranks
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, is_differentiable
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.structures import tensors_in
-
-_WITHOUT_GRADIENT = frozenset(["StopGradient", "ZerosLike", "OnesLike"])
 
 
 class Watcher(abc.ABC):
@@ -71,7 +69,7 @@ class Watcher(abc.ABC):
         origins = 0
         for x in inputs:
             origins |= self._origins.get(tensor_id(x), 0)
-        if not origins or op_type in _WITHOUT_GRADIENT:
+        if not origins or op_type in WITHOUT_GRADIENT:
             return []
         carriers = [y for y in outputs if is_differentiable(y)]
         self._origins.update((tensor_id(y), origins) for y in carriers)

@@ -15,6 +15,7 @@ from bigbird_ckpt.recompute.replay.journal import Handler, Result
 from bigbird_ckpt.recompute.replay.watching import Watcher
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
+from bigbird_ckpt.recompute.runtime.sizes import size_setters
 
 
 @dataclasses.dataclass
@@ -49,12 +50,17 @@ class GraphWatcher(Watcher):
         self._delayed: Mapping[int, tf.Tensor] = {}
         self._local: Mapping[int, tf.Tensor] = {}
         self._made: list[tf.Tensor] = []
+        self._ops: list[tf.Operation] = []
         self._called: dict[int, frozenset[str]] = {}  # tensor id -> the functions behind it
 
     def substitute(self, copies: Mapping[int, tf.Tensor], local: Mapping[int, tf.Tensor]) -> None:
         """Makes ops read `copies`, and the graph capture `local`, for the tensors of those ids."""
         self._delayed, self._local = copies, local
         self._hashes.update((tensor_id(copy), key) for key, copy in copies.items())
+
+    def size_setters(self) -> set[int]:
+        """Returns the ids of the tensors from whose values the pass may have computed a size."""
+        return {tensor_id(self._original(x)) for x in size_setters(self._ops).values()}
 
     def _op_hooks(self) -> list[tuple[Any, str, hooks.Hook]]:
         op_hooks: list[tuple[Any, str, hooks.Hook]] = [
@@ -152,6 +158,7 @@ class GraphWatcher(Watcher):
             handles = [self._original(x) for x in inputs if x.dtype == tf.resource]
             result = self._handle(Op(op_type, handles, functions), run)
         op: Any = self._stand_in(result, inputs) if result.replayed else result.op
+        self._ops.append(op)
         hashes = tuple(map(self._hash, inputs))
         if functions:  # a tape changes a call's name and signature
             recipe: Any = (body_of(functions).floats, frozenset(hashes))

@@ -12,10 +12,10 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.runtime.internals import keras_scopes, tensor_id
 
 
-def handle_ids(weights: Iterable[keras.Variable]) -> frozenset[int]:
+def handle_ids(weights: Iterable[keras.Variable | tf.Variable]) -> frozenset[int]:
     """Returns the ids of the resource handles of these weights, on every replica."""
     with keras_scopes([None] * 3):  # no autocast, and no stand-ins
-        values = [weight.value for weight in weights]
+        values = [w.value if isinstance(w, keras.Variable) else w for w in weights]
     copies = (copy for value in values for copy in getattr(value, "values", [value]))
     return frozenset(tensor_id(copy.handle) for copy in copies if isinstance(copy, tf.Variable))
 

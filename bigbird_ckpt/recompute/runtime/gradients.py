@@ -34,6 +34,12 @@ class RecomputeError(RuntimeError):
     ag_pass_through = True  # or AutoGraph would change its type
 
 
+INNER_SOURCE = (
+    "a gradient is taken by a tensor that it both makes and goes on to use, so a part of that "
+    "gradient would be missing. Choose regions that end at this tensor, and have them return it."
+)
+
+
 def is_differentiable(tensor: tf.Tensor) -> bool:
     """Tells whether a tensor's dtype can carry a gradient."""
     dtype = tensor.dtype

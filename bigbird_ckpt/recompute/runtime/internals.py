@@ -35,10 +35,15 @@ from keras.src.utils.naming import auto_name
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager import context, core, record, tape
+from tensorflow.python.eager import context, core, imperative_grad, record, tape
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import op_def_registry, ops, random_seed
-from tensorflow.python.ops import control_flow_util, custom_gradient, handle_data_util
+from tensorflow.python.ops import (
+    control_flow_util,
+    custom_gradient,
+    gradients_util,
+    handle_data_util,
+)
 from tensorflow.python.saved_model import save_context
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
@@ -61,6 +66,7 @@ EAGER_OP_SEED = (context, "internal_operation_seed")
 # What a function under `tf.custom_gradient` is called through, with (function, args, kwargs).
 EAGER_CUSTOM_GRADIENT = (custom_gradient, "_eager_mode_decorator")
 GRAPH_CUSTOM_GRADIENT = (custom_gradient, "_graph_mode_decorator")
+GRAPH_GRADIENTS = (gradients_util, "_GradientsHelper")  # behind `tf.gradients`, with (ys, xs)
 CREATE_OP = "_create_op_internal"  # an attribute of each graph
 MERGE_CALL = "_merge_call"  # an attribute of each replica context
 RUN_GRAPH = "_run_through_graph"  # a method of functional models
@@ -98,6 +104,23 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 def is_watched_twice(tensors: Sequence[tf.Tensor]) -> bool:
     """Tells whether a gradient through these tensors may be differentiated in its turn."""
     return bool(pywrap_tfe.TFE_Py_TapeSetPossibleGradientTypes(list(tensors)) > 1)
+
+
+# The functions that run the backward pass of a tape and of `tf.gradients`, each with its argument
+# that lists the tensors by which it differentiates.
+_SOURCE_ARGUMENTS = {
+    imperative_grad.imperative_grad.__code__: "sources",
+    gradients_util._GradientsHelper.__code__: "xs",
+}
+
+
+def gradient_sources() -> set[int]:
+    """Inside a gradient function, returns the ids of the tensors whose gradients were asked for."""
+    frame: Any = inspect.currentframe()
+    while frame.f_back and frame.f_code not in _SOURCE_ARGUMENTS:
+        frame = frame.f_back
+    sources = tf.nest.flatten(frame.f_locals.get(_SOURCE_ARGUMENTS.get(frame.f_code, "")))
+    return {tensor_id(x) for x in sources if isinstance(x, tf.Tensor)}
 
 
 def unconverted(function: _F) -> _F:
@@ -370,6 +393,11 @@ def _bookkeeping() -> frozenset[str]:
     )
 
 
+def is_bookkeeping(name: str) -> bool:
+    """Tells whether Keras or TensorFlow keeps an attribute of this name on any layer."""
+    return name in _bookkeeping() or name.startswith("_self_")
+
+
 def layer_attributes(layer: keras.layers.Layer) -> dict[str, Any]:
     """Returns the attributes that a layer's call can depend on, without Keras' bookkeeping."""
     common = ("trainable", "autocast", "supports_masking", "dtype_policy", "activity_regularizer")
@@ -551,6 +579,20 @@ class _Unchecked(inspect.Signature):
         return self.bind_partial()
 
 
+def _applied_by_wrapped(name: str) -> property:
+    """Like `_of_wrapped`, for what Keras applies around a call. It must not do so twice."""
+
+    def read(self: keras.layers.Layer) -> Any:
+        is_visible = "wrapped" in vars(self) and model_call() is None
+        return getattr(self.wrapped, name) if is_visible else None
+
+    def write(self: keras.layers.Layer, value: Any) -> None:
+        if "wrapped" in vars(self):
+            setattr(self.wrapped, name, value)
+
+    return property(read, write)
+
+
 def _of_wrapped(name: str) -> property:
     """Makes a property of `Layer` read and write the wrapped layer's, once there is one."""
 
@@ -579,6 +621,8 @@ class UnscopedLayer(LayerWithoutScope):
     lora_enabled = _of_wrapped("lora_enabled")
     dtype_policy, input_dtype = _of_wrapped("dtype_policy"), _of_wrapped("input_dtype")
     compute_dtype, variable_dtype = _of_wrapped("compute_dtype"), _of_wrapped("variable_dtype")
+    activity_regularizer = _applied_by_wrapped("activity_regularizer")
+    autocast = _applied_by_wrapped("autocast")
     # `Model.quantize` then passes over the wrapper, and applies its filters to the layers inside.
     _is_quantized = property(lambda self: True, lambda self, value: None)
 

@@ -52,6 +52,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.distribute.distribute_lib": "get_update_replica_id _merge_call",
     "tensorflow.python.eager.context": "internal_operation_seed get_function_def _rng _seed",
     "tensorflow.python.eager.core": "_FallbackException",
+    "tensorflow.python.eager.imperative_grad": "imperative_grad",
     "tensorflow.python.eager.polymorphic_function.atomic_function": "_cached_graph",
     "tensorflow.python.eager.polymorphic_function.concrete_function": "_call_flat",
     "tensorflow.python.eager.polymorphic_function.polymorphic_function": (
@@ -72,6 +73,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.autograph.impl.api": "autograph_info__",
     "tensorflow.python.ops.control_flow_util": "GraphOrParentsInXlaContext",
     "tensorflow.python.ops.custom_gradient": "_eager_mode_decorator _graph_mode_decorator",
+    "tensorflow.python.ops.gradients_util": "_GradientsHelper",
     "tensorflow.python.ops.handle_data_util": "get_resource_handle_data _handle_data",
     "tensorflow.python.pywrap_tfe": (
         "TFE_Py_Execute TFE_Py_FastPathExecute TFE_Py_ForwardAccumulatorSetAdd TFE_Py_PackJVPs "

@@ -9,7 +9,13 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.offload import HostCopy, offload_marked
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, attach_gradient, delayed_until
+from bigbird_ckpt.recompute.runtime.gradients import (
+    RecomputeError,
+    attach_gradient,
+    delayed_until,
+    is_differentiable,
+)
+from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, unclustered
 
@@ -88,9 +94,9 @@ def first_order_only(results: list[Gradient], sources: list[tf.Tensor]) -> list[
             "recompute_granularity='full', Recompute or recompute_grad."
         )
 
-    present = [result for result in results if result is not None]
+    present = [x for x in tensors_in(results) if is_differentiable(x)]
     guarded = iter(attach_gradient(present, sources, refuse, track_unused=False))
-    return [None if result is None else next(guarded) for result in results]
+    return map_tensors(lambda x: next(guarded) if is_differentiable(x) else x, results)
 
 
 @functools.lru_cache(maxsize=128)

@@ -6,16 +6,8 @@ was any, or else a valid one. TensorFlow's own kernel then gets the witness, and
 
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs.axes import DIVISIONS, INDEXING
 from bigbird_ckpt.recompute.graphs.computation import Node
-
-_DIVISIONS = ("Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod")
-_LOOKUPS = ("GatherV2", "SparseSoftmaxCrossEntropyWithLogits")
-
-
-def can_fail(node: Node) -> bool:
-    """Tells whether some values of an op's second input are invalid."""
-    is_arithmetic = node.type in (*_DIVISIONS, "Pow") and node.inputs[0].dtype.is_integer
-    return bool(is_arithmetic or node.type in _LOOKUPS)
 
 
 def indexed_axis(node: Node) -> int:
@@ -27,7 +19,7 @@ def indexed_axis(node: Node) -> int:
 def invalid_entries(node: Node, inputs: list[tf.Tensor]) -> tf.Tensor:
     """Marks the invalid entries of the second input."""
     second = inputs[1]
-    if node.type in _DIVISIONS:
+    if node.type in DIVISIONS:
         return tf.equal(second, 0)
     if node.type == "Pow":
         return second < 0
@@ -43,13 +35,13 @@ def witness_after(before: tf.Tensor, node: Node, inputs: list[tf.Tensor]) -> tf.
     """Returns the witness once the op has run on one more tile."""
     invalid = invalid_entries(node, inputs)
     operand = tf.reduce_max(tf.where(invalid, tf.cast(inputs[1], tf.int64), tf.int64.min))
-    size = tf.shape(inputs[0], tf.int64)[indexed_axis(node)] if node.type in _LOOKUPS else 0
+    size = tf.shape(inputs[0], tf.int64)[indexed_axis(node)] if node.type in INDEXING else 0
     return tf.where(tf.reduce_any(invalid), tf.stack([operand, size]), before)
 
 
 def checked(node: Node, witness: tf.Tensor) -> tf.Tensor:
     """Returns a number whose computation raises if the witness is invalid."""
     operand, size = tf.unstack(witness)
-    if node.type in _LOOKUPS:
+    if node.type in INDEXING:
         return tf.gather(tf.zeros([size], tf.int32), operand, name=node.name)
     return (tf.pow if node.type == "Pow" else tf.math.floordiv)(size, operand, name=node.name)

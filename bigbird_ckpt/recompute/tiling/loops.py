@@ -11,6 +11,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs.axes import can_fail
 from bigbird_ckpt.recompute.graphs.computation import Size, Value
 from bigbird_ckpt.recompute.graphs.cuts import Loop, Piece
 from bigbird_ckpt.recompute.graphs.loop_signatures import loop_signature
@@ -22,7 +23,7 @@ from bigbird_ckpt.recompute.runtime.xla_tuning import (
     has_accelerator,
     untransposed_products,
 )
-from bigbird_ckpt.recompute.tiling.faults import can_fail, valid_witness
+from bigbird_ckpt.recompute.tiling.faults import valid_witness
 from bigbird_ckpt.recompute.tiling.grids import (
     Division,
     Grid,
@@ -40,7 +41,7 @@ from bigbird_ckpt.recompute.tiling.tiles import (
     zeros_after,
 )
 
-Gradients = list[tf.Tensor | None]
+Gradients = list[Gradient]
 Whole = dict[Value, tf.Tensor]
 SizeReader = Callable[[Size], Index]
 _Body = Callable[[Window, Place, list[tf.Tensor]], list[tf.Tensor]]
@@ -48,12 +49,23 @@ _ROW = 1024  # entries; by default a tile of shorter rows takes more of them
 _WIDE_ROW = 64  # times the default tile size; a tile of longer rows, such as logits, takes fewer
 
 
-def _dense(grad: Gradient) -> tf.Tensor:
-    """Adds up the rows of a lookup's gradient in float32, since one id may have very many."""
-    assert grad is not None
+def dense(grad: Gradient) -> tf.Tensor:
+    """Adds up the rows of a look-up's gradient in float32, since one id may have very many."""
     if not isinstance(grad, tf.IndexedSlices):
         return grad
     return tf.cast(tf.convert_to_tensor(tf.cast(grad, at_least_float32(grad.dtype))), grad.dtype)
+
+
+def gradient_sum(first: Gradient, second: Gradient) -> Gradient:
+    """Adds two gradients as TensorFlow does: if both are sparse, their rows are only joined."""
+    if first is None or second is None:
+        return second if first is None else first
+    if not isinstance(first, tf.IndexedSlices):
+        return add_gradient(first, second if first.dtype.size >= 4 else dense(second))
+    if not isinstance(second, tf.IndexedSlices):
+        return gradient_sum(second, first)
+    indices = tf.concat([tf.cast(x.indices, tf.int64) for x in (first, second)], 0)
+    return tf.IndexedSlices(tf.concat([first.values, second.values], 0), indices, first.dense_shape)
 
 
 class Forward(NamedTuple):
@@ -97,8 +109,8 @@ class GradientSums:
         for piece, grad in grads:
             self.reached.add(x := piece.value)
             if window.cuts(piece):
-                dense = tf.cast(_dense(grad), totals[x].dtype)
-                totals[x] = window.put(piece, totals[x], dense, add=True)
+                summed = tf.cast(dense(grad), totals[x].dtype)
+                totals[x] = window.put(piece, totals[x], summed, add=True)
             else:
                 totals[x] = add_gradient(totals[x], grad)
         return list(totals.values())
@@ -117,6 +129,7 @@ class LoopPasses:
         needs: The tensors that both passes take, in order.
         checked: The ops whose invalid inputs XLA would let pass.
         needs_results: Whether the backward pass takes the results too, before the statistics.
+        keeps_sparse: Whether it is one op that runs whole, and takes or gives a sparse gradient.
         signature: What compiled loops have in common if they can share their passes, or None.
     """
 
@@ -127,6 +140,7 @@ class LoopPasses:
     ) -> None:
         self.loop, self.needs = loop, stages.needs(loop)
         self._computation, self._tile_size, self._like_xla = stages.computation, tile_size, like_xla
+        self.keeps_sparse = any(step.node.keeps_sparse for step in loop.steps)
         made = [Piece(y, step.cuts) for step in loop.steps for y in step.node.outputs]
         self._row_sizes = list(dict.fromkeys(x.row_size for x in made if x.has_positions))
         lengths = [d.size for d in loop.dimensions if d.is_position]
@@ -228,8 +242,7 @@ class LoopPasses:
         if not (self._grid(size_of) or kept):
             everything = Window(size_of, {}, self._like_xla)
             for (x, _), grad in self._tile_gradients(everything, Place(), whole, grads, running):
-                grad = _dense(grad)
-                before[x] = grad if before[x] is None else before[x] + grad
+                before[x] = gradient_sum(before[x], grad if self.keeps_sparse else dense(grad))
             return list(before.values())
         zeros, start = zeros_after([grad for grad in grads if grad is not None]), []
         for x in running.sources:
@@ -251,7 +264,12 @@ class LoopPasses:
         reads = window.read(self.loop, whole)
         results = window.compute(self.loop, reads)
         used = [number for number, grad in enumerate(grads) if grad is not None]
-        incoming = [window.take(self.loop.results[n], grads[n], place.first_visit) for n in used]
+        incoming = [
+            grads[n]
+            if self.keeps_sparse
+            else window.take(self.loop.results[n], grads[n], place.first_visit)
+            for n in used
+        ]
         return running.of_tile(reads, [results[n] for n in used], incoming)
 
     def _add_gradients(

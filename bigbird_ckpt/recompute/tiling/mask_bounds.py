@@ -1,190 +1,273 @@
-"""Bounding a mask over each tile of keys, without computing it for every pair of positions.
+"""Bounding attention's scores without computing them, by interval arithmetic.
 
-Each tensor is replaced by its least and its greatest entry in each tile, and each op by what it
-does to such intervals. So finding the tiles near a sliding window costs about as much as they do.
+The scores are divided into *cells*, such as tiles of keys or single pairs of positions. Each tensor
+is replaced by its least and its greatest entry in each cell, and each op by what it does to those.
+A bound that is NaN says that nothing is known, and that is the result of any op without a rule.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.computation import ONE, Node, Value
+from bigbird_ckpt.recompute.graphs.computation import Node, Value
 from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Piece, Step
+from bigbird_ckpt.recompute.graphs.key_tiles import summed_axes
 from bigbird_ckpt.recompute.tiling.tile_ops import Window
+from bigbird_ckpt.recompute.tiling.tiles import at_least_float32
 
-# The least and the greatest entry: scalars, or one for each tile of keys. False is below True.
+# The least and the greatest entry in each cell. False is below True. Integers are held as float64,
+# which shows where they would wrap around.
 Bounds = tuple[tf.Tensor, tf.Tensor]
+ROUNDING = 1 / 32  # of a value; more than a sum or a function is off by in any dtype
+_EXACT_INTEGERS = 2**48  # float64 computes with these, and with their halves, to well below 1
 
 
-class _Unbounded(Exception):
-    pass
+def _carrier(dtype: tf.DType) -> tf.DType:
+    return dtype if dtype.is_bool or dtype.is_floating else tf.float64
 
 
-def _least(*values: tf.Tensor) -> tf.Tensor:
-    return functools.reduce(tf.logical_and if values[0].dtype.is_bool else tf.minimum, values)
+def _unknown(dtype: tf.DType) -> Bounds:
+    if dtype.is_bool:
+        return tf.constant(False), tf.constant(True)
+    return (tf.constant(math.nan, _carrier(dtype)),) * 2
 
 
-def _greatest(*values: tf.Tensor) -> tf.Tensor:
-    return functools.reduce(tf.logical_or if values[0].dtype.is_bool else tf.maximum, values)
+def _hull(*values: tf.Tensor) -> Bounds:
+    """Elementwise minima and maxima pass NaN on, which XLA's reductions do not."""
+    pair = (tf.logical_and, tf.logical_or) if values[0].dtype.is_bool else (tf.minimum, tf.maximum)
+    return functools.reduce(pair[0], values), functools.reduce(pair[1], values)
+
+
+def _reduced(a: Bounds, axes: list[int]) -> Bounds:
+    if a[0].dtype.is_bool:
+        return tf.reduce_all(a[0], axes), tf.reduce_any(a[1], axes)
+    has_nan = tf.reduce_any(tf.math.is_nan(a[0]), axes)
+    return _forgotten(has_nan, (tf.reduce_min(a[0], axes), tf.reduce_max(a[1], axes)))
+
+
+def _forgotten(where: tf.Tensor, a: Bounds) -> Bounds:
+    nan, _ = _unknown(a[0].dtype)
+    return tf.where(where, nan, a[0]), tf.where(where, nan, a[1])
+
+
+def _within(a: Bounds, dtype: tf.DType) -> Bounds:
+    """Forgets the bounds of integers that may have wrapped around."""
+    least, most = max(dtype.min, -_EXACT_INTEGERS), min(dtype.max, _EXACT_INTEGERS)
+    low, high = (tf.cast(x, tf.float64) for x in a)
+    return _forgotten(~((low >= float(least)) & (high <= float(most))), (low, high))
+
+
+def _rising(function: Callable[..., tf.Tensor]) -> Callable[..., Bounds]:
+    """For a function that never falls as one of its arguments rises."""
+    return lambda *a: (function(*(x[0] for x in a)), function(*(x[1] for x in a)))
+
+
+def _widened(a: Bounds) -> Bounds:
+    return a[0] - tf.abs(a[0]) * ROUNDING, a[1] + tf.abs(a[1]) * ROUNDING
+
+
+def _approximated(function: Callable[..., tf.Tensor]) -> Callable[..., Bounds]:
+    """For a rising function whose kernels are only nearly right."""
+    return lambda a: _widened(_rising(function)(a))
 
 
 def _at_corners(function: Callable[..., tf.Tensor]) -> Callable[..., Bounds]:
     """For a function that is monotonic in each argument while the other is held."""
+    return lambda a, b: _hull(*(function(x, y) for x in a for y in b))
+
+
+def _dividing(function: Callable[..., tf.Tensor]) -> Callable[..., Bounds]:
+    return lambda a, b: _forgotten(~((b[0] > 0) | (b[1] < 0)), _at_corners(function)(a, b))
+
+
+def _whole_quotient(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """The half keeps a quotient that is whole from being rounded to just below itself."""
+    return tf.floor((x + 0.5 * tf.sign(y)) / y)
+
+
+def _not(a: Bounds) -> Bounds:
+    return ~a[1], ~a[0]
+
+
+def _ordering(compare: Callable[..., tf.Tensor]) -> Callable[[Bounds, Bounds], Bounds]:
+    """It must ask for NaN, because TensorFlow rewrites `not x >= y` as `x < y`."""
 
     def rule(a: Bounds, b: Bounds) -> Bounds:
-        corners = [function(x, y) for x in a for y in b]
-        return _least(*corners), _greatest(*corners)
+        return compare(a[1], b[0]), compare(a[0], b[1]) | tf.math.is_nan(tf.minimum(a[0], b[1]))
 
     return rule
 
 
+_less, _less_equal = _ordering(tf.less), _ordering(tf.less_equal)
+
+
 def _equal(a: Bounds, b: Bounds) -> Bounds:
     if a[0].dtype.is_bool:
-        a, b = _cast(a, tf.int32), _cast(b, tf.int32)
-    return (a[0] >= b[1]) & (a[1] <= b[0]), (a[0] <= b[1]) & (b[0] <= a[1])
+        a, b = _cast(a, tf.float32), _cast(b, tf.float32)
+    return _rising(tf.logical_and)(_less_equal(a, b), _less_equal(b, a))
 
 
-def _negation(a: Bounds) -> Bounds:
-    return ~a[1], ~a[0]
+def _absolute(a: Bounds) -> Bounds:
+    return _hull(a[0], -a[1], tf.zeros([], a[0].dtype))[1], tf.maximum(-a[0], a[1])
 
 
 def _select(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
     low, high = ([tf.where(c, x, y) for c in condition] for x, y in zip(a, b, strict=True))
-    return _least(*low), _greatest(*high)
+    return _hull(*low)[0], _hull(*high)[1]
 
 
 def _cast(a: Bounds, dtype: tf.DType) -> Bounds:
     source = a[0].dtype
     if dtype.is_bool and not source.is_bool:
-        return _negation(_equal(a, (tf.zeros([], source),) * 2))
-    if dtype.is_integer and not (source.is_bool or dtype.size >= max(source.size, 4)):
-        raise _Unbounded
-    return tf.cast(a[0], dtype), tf.cast(a[1], dtype)
+        return _not(_equal(a, (tf.zeros([], source),) * 2))
+    low, high = (tf.cast(x, _carrier(dtype)) for x in a)
+    return (tf.floor(low), tf.math.ceil(high)) if dtype.is_integer else (low, high)
 
 
-def _divide(a: Bounds, b: Bounds, function: Callable[..., tf.Tensor]) -> Bounds:
-    known = [tf.get_static_value(x) for x in b]
-    if known[0] is None or known[1] is None or known[0].min() <= 0:
-        raise _Unbounded
-    return _at_corners(function)(a, b)
-
-
+_MOVES = ("Broadcast", "Reshaped", "StopGradient", "StridedSlice", "Transpose")
 _RULES: dict[str, Callable[..., Bounds]] = {
-    **dict.fromkeys(["Broadcast", "Reshaped", "StopGradient", "StridedSlice"], lambda a, *_: a),
-    "AddV2": _at_corners(tf.add),
-    "Sub": _at_corners(tf.subtract),
-    "Mul": _at_corners(tf.multiply),
-    "Minimum": _at_corners(tf.minimum),
-    "Maximum": _at_corners(tf.maximum),
-    "LogicalAnd": _at_corners(tf.logical_and),
-    "LogicalOr": _at_corners(tf.logical_or),
-    "Less": _at_corners(tf.less),
-    "LessEqual": _at_corners(tf.less_equal),
-    "Greater": _at_corners(tf.greater),
-    "GreaterEqual": _at_corners(tf.greater_equal),
-    "Abs": lambda a: (_greatest(a[0], -a[1], 0 * a[0]), _greatest(-a[0], a[1])),
+    **dict.fromkeys(_MOVES, lambda a: a),
+    "Abs": _absolute,
+    "AddV2": _rising(tf.add),
+    "ClipByValue": _rising(lambda x, least, most: tf.maximum(tf.minimum(x, most), least)),
     "Equal": _equal,
-    "FloorDiv": lambda a, b: _divide(a, b, tf.math.floordiv),
-    "LogicalNot": _negation,
+    "Exp": _approximated(tf.exp),
+    "FloorDiv": _dividing(_whole_quotient),
+    "Greater": lambda a, b: _less(b, a),
+    "GreaterEqual": lambda a, b: _less_equal(b, a),
+    "Less": _less,
+    "LessEqual": _less_equal,
+    "LogicalAnd": _rising(tf.logical_and),
+    "LogicalNot": _not,
+    "LogicalOr": _rising(tf.logical_or),
+    "Maximum": _rising(tf.maximum),
+    "Minimum": _rising(tf.minimum),
+    "Mul": _at_corners(tf.multiply),
     "Neg": lambda a: (-a[1], -a[0]),
-    "NotEqual": lambda a, b: _negation(_equal(a, b)),
-    "RealDiv": lambda a, b: _divide(a, b, tf.realdiv),
+    "NotEqual": lambda a, b: _not(_equal(a, b)),
+    "RealDiv": _dividing(tf.realdiv),
+    "Relu": _rising(lambda x: tf.maximum(x, tf.zeros([], x.dtype))),
     "SelectV2": _select,
-    "Tanh": lambda a: (tf.tanh(a[0]), tf.tanh(a[1])),
-    "Transpose": lambda a, _: a,
+    "Sigmoid": _approximated(tf.sigmoid),
+    "Sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    "Tanh": _approximated(tf.tanh),
 }
+_MAY_WRAP = ("Abs", "AddV2", "Cast", "Contraction", "Counting", "FloorDiv", "Mul", "Neg", "Sub")
 
 
-class _Bounder:
-    def __init__(self, window: Window, keys: Dimension, key_places: tf.Tensor) -> None:
+def largest_norm(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    """Bounds the length of the vectors that lie along these axes. It is NaN if an entry is."""
+    squares = tf.reduce_sum(tf.square(tf.cast(x, at_least_float32(x.dtype))), axes)
+    _, largest = _reduced((squares, squares), list(range(squares.shape.rank)))
+    return tf.sqrt(largest + 1e-30)  # more than the squares can have lost by underflow
+
+
+def product_bounds(node: Node, whole: Mapping[Value, tf.Tensor]) -> Bounds:
+    """Bounds all entries of a contraction: no inner product exceeds the product of two lengths."""
+    a, b = (largest_norm(whole[x], summed_axes(node, n)) for n, x in enumerate(node.inputs))
+    limit = tf.cast(a * b * (1 + ROUNDING), node.outputs[0].dtype)
+    return _forgotten(~tf.math.is_finite(limit), (-limit, limit))
+
+
+class Cells:
+    """The cells of a tile of scores. Their bounds broadcast to (queries, cells along the keys).
+
+    Args:
+        window: The tile.
+        key_places: The keys of each cell, in rows. Such a cell has all the tile's queries. Without
+            them, each pair of a query and a key is a cell.
+    """
+
+    def __init__(
+        self,
+        window: Window,
+        queries: Dimension,
+        keys: Dimension,
+        key_places: tf.Tensor | None = None,
+    ) -> None:
         self._window, self._keys, self._key_places = window, keys, key_places
+        self._apart = [queries, keys] if key_places is None else [keys]
 
-    def of_tensor(self, x: tf.Tensor, key_axis: int | None) -> Bounds:
-        if x.shape.rank == 0:
-            return x, x
-        if x.dtype.is_unsigned or not (
-            x.dtype.is_bool or x.dtype.is_floating or x.dtype.is_integer
-        ):
-            raise _Unbounded
-        pair = (tf.reduce_all, tf.reduce_any) if x.dtype.is_bool else (tf.reduce_min, tf.reduce_max)
-        low, high = (f(x, [a for a in range(x.shape.rank) if a != key_axis]) for f in pair)
-        if key_axis is None:
-            return low, high
-        places = self._key_places
-        return pair[0](tf.gather(low, places), 1), pair[1](tf.gather(high, places), 1)
+    def bounds(
+        self, loop: Loop, tiles: Mapping[Piece, tf.Tensor], given: Mapping[Node, Bounds]
+    ) -> list[Bounds]:
+        """Bounds a loop's results, from the tiles of some pieces and the bounds of some ops."""
+        steps = {Piece(y, step.cuts): step for step in loop.steps for y in step.node.outputs}
+        found: dict[Piece, Bounds] = {}
+        for piece, step in steps.items():
+            if piece not in tiles:
+                data = step.inputs[:1] if step.node.type in _MOVES else step.inputs
+                found |= {x: self._of_tile(x, tiles[x]) for x in data if x not in found}
+                inputs = [found[x] for x in data]
+                found[piece] = given.get(step.node) or self._of_step(step, piece, inputs)
+        return [found.get(y) or self._of_tile(y, tiles[y]) for y in loop.results]
 
-    def key_axis(self, piece: Piece) -> int | None:
-        cut = next((cut for cut in piece.cuts if cut.dimension is self._keys), None)
-        if cut and (cut.step != ONE or piece.value.shape[cut.axis] != self._keys.size):
-            raise _Unbounded
-        return None if cut is None else cut.axis
+    def _of_tile(self, piece: Piece, x: tf.Tensor) -> Bounds:
+        dtype = x.dtype
+        if not (dtype.is_bool or dtype.is_floating or dtype.is_integer):
+            return _unknown(dtype)
+        x = tf.cast(x, tf.float64) if dtype.is_integer else x
+        bounds = (
+            self._by_cell(x, self._window.grouped(piece, self._apart)) if x.shape.rank else (x, x)
+        )
+        return _within(bounds, dtype) if dtype in (tf.int64, tf.uint64) else bounds
+
+    def _by_cell(self, x: tf.Tensor, view: list[Any]) -> Bounds:
+        kept, others = view[1::2], view[::2]
+        x = tf.reshape(x, [self._window.span(a) if isinstance(a, Dimension) else a for a in view])
+        bounds = x, x
+        if not all(isinstance(size, int) and size == 1 for size in others):
+            bounds = _reduced(bounds, list(range(0, len(view), 2)))
+        shape = [self._window.span(d) if d in kept else 1 for d in self._apart]
+
+        def arranged(y: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tf.transpose(y) if kept == self._apart[::-1] else y, shape)
+
+        low = arranged(bounds[0])
+        bounds = low, low if bounds[1] is bounds[0] else arranged(bounds[1])
+        if self._key_places is None or not kept:
+            return bounds
+        return _reduced(_rising(lambda y: tf.gather(y, self._key_places))(bounds), [1])
 
     def _positions(self, piece: Piece, axis: int) -> Bounds:
         axis %= len(piece.value.shape)
-        if not any(cut.axis == axis for cut in piece.cuts):
-            raise _Unbounded
-        places = tf.reshape(self._window.positions(piece, axis), [-1])
-        return self.of_tensor(places, 0 if self.key_axis(piece) == axis else None)
+        line = Value(piece.value.node, tf.int32, piece.value.shape[axis : axis + 1])
+        cuts = frozenset(cut._replace(axis=0) for cut in piece.cuts if cut.axis == axis)
+        return self._of_tile(Piece(line, cuts), self._window.positions(piece, axis))
 
-    def of_step(self, step: Step, inputs: list[Bounds]) -> Bounds:
-        node, piece = step.node, Piece(step.node.outputs[0], step.cuts)
-        dtype = piece.value.dtype
+    def _of_step(self, step: Step, piece: Piece, inputs: list[Bounds]) -> Bounds:
+        node, dtype = step.node, piece.value.dtype
+        if any(x.dtype.is_complex for x in (piece.value, *node.inputs)):
+            return _unknown(dtype)
         match node.type:
             case "Broadcast" if not inputs:
-                return (tf.cast(node.attrs["number"], dtype),) * 2
+                bounds = (tf.cast(node.attrs["number"], _carrier(dtype)),) * 2
             case "Cast":
-                return _cast(inputs[0], dtype)
+                bounds = _cast(inputs[0], dtype)
+            case "Contraction" if not (summed_axes(node, 0) or summed_axes(node, 1)):
+                bounds = _RULES["Mul"](*(_cast(x, dtype) for x in inputs))
             case "Counting":
-                first = (tf.constant(node.attrs["first"]),) * 2
-                counts = _RULES["AddV2"](self._positions(piece, node.attrs["axis"]), first)
-                return _RULES["Mul"](_cast(counts, dtype), inputs[0])
+                low, high = self._positions(piece, node.attrs["axis"])
+                counts = low + node.attrs["first"], high + node.attrs["first"]
+                bounds = _RULES["Mul"](_cast(counts, dtype), inputs[0])
             case "MatrixBandPart":
                 below = _RULES["Sub"](self._positions(piece, -2), self._positions(piece, -1))
-                lower, upper = (tf.cast(width[0], tf.int32) for width in inputs[1:])
-                low, high = (
-                    ((lower < 0) | (a <= lower)) & ((upper < 0) | (-b <= upper))
-                    for a, b in (below[::-1], below)
+                zero = (tf.zeros([], tf.float64),) * 2
+                sides = (
+                    _RULES["LogicalOr"](_less(width, zero), _less_equal(distance, width))
+                    for distance, width in zip(
+                        (below, _RULES["Neg"](below)), inputs[1:], strict=True
+                    )
                 )
-                return _select((low, high), inputs[0], (tf.zeros([], dtype),) * 2)
-        if node.type not in _RULES:
-            raise _Unbounded
-        return _RULES[node.type](*inputs)
-
-
-def upper_bounds(
-    window: Window,
-    loop: Loop,
-    whole: Mapping[Value, tf.Tensor],
-    constants: Mapping[Node, int],
-    keys: Dimension,
-    key_places: tf.Tensor,
-) -> list[tf.Tensor] | None:
-    """Bounds each of a loop's results from above, or returns None if an op has no rule.
-
-    Args:
-        window: Some queries, with all the keys.
-        constants: Numbers that fill the results of some ops.
-        key_places: The keys of each tile, in rows.
-    """
-    bounder = _Bounder(window, keys, key_places)
-    try:
-        bounds = {
-            piece: bounder.of_tensor(x, bounder.key_axis(piece))
-            for piece, x in window.read(loop, whole).items()
-        }
-        literal = [step for step in loop.steps if step.node.is_constant and not step.cuts]
-        pieces = [Piece(y) for step in literal for y in step.node.outputs]
-        values = window.compute(Loop([], pieces, literal, []), {})
-        bounds |= {
-            piece: bounder.of_tensor(x, None) for piece, x in zip(pieces, values, strict=True)
-        }
-        for step in loop.steps:
-            piece = Piece(step.node.outputs[0], step.cuts)
-            if step.node in constants:
-                bounds[piece] = (tf.cast(constants[step.node], piece.value.dtype),) * 2
-            elif piece not in bounds:
-                bounds[piece] = bounder.of_step(step, [bounds[x] for x in step.inputs])
-    except _Unbounded:
-        return None
-    return [bounds[piece][1] for piece in loop.results]
+                outside = (tf.zeros([], _carrier(dtype)),) * 2
+                bounds = _select(_RULES["LogicalAnd"](*sides), inputs[0], outside)
+            case "FloorDiv" if dtype.is_floating:  # whose kernels round in different ways
+                return _unknown(dtype)
+            case op_type if op_type in _RULES:
+                bounds = _RULES[op_type](*inputs)
+            case _:
+                return _unknown(dtype)
+        return _within(bounds, dtype) if dtype.is_integer and node.type in _MAY_WRAP else bounds

@@ -1,18 +1,20 @@
 """Both passes of masked attention, on only those tiles of scores that the mask lets through.
 
-A tile is skipped if, in each of its rows, the mask alone puts all scores far below the row's best.
-Their weights are then exactly zero. A row that the mask hides entirely has no better scores, so it
-visits every key, as the plain softmax does, unless a second mask zeroes its weights anyway.
+A tile is skipped only if bounds prove that, in each of its rows, all scores lie far below the row's
+best. Their weights are then exactly zero. A row that the mask hides entirely has no better scores,
+so it visits every key, as the plain softmax does, unless a second mask zeroes its weights anyway.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs.axes import can_fail
 from bigbird_ckpt.recompute.graphs.computation import Value
-from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop
+from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Piece
 from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
@@ -25,11 +27,12 @@ from bigbird_ckpt.recompute.tiling.loops import (
     SizeReader,
     Whole,
 )
-from bigbird_ckpt.recompute.tiling.mask_bounds import upper_bounds
+from bigbird_ckpt.recompute.tiling.mask_bounds import ROUNDING, Cells, product_bounds
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
 from bigbird_ckpt.recompute.tiling.tiles import at_least_float32, default_tile_size
 
-_HIDDEN = 9000.0  # Masks lower a score by 10,000 or more, and exp(-750) is zero in every dtype.
+_UNDERFLOW = 800.0  # exp(-750) is zero in every dtype
+_MASKED = 5000.0  # Masks lower a score by 10,000 or more. This guides work, and changes no result.
 _FEWEST_QUERIES = 512  # XLA leaves a smaller product to a single thread of the CPU
 _FEWEST_KEYS = 64
 _KeyStep = Callable[[Window, Place, list[tf.Tensor]], list[tf.Tensor]]
@@ -89,13 +92,35 @@ class MaskedAttentionPasses(LoopPasses):
     def _visited_tiles(self, whole: Whole, table: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Fills the table, with a row for each tile of queries and a 1 for each needed tile."""
         tiles, dtype = self._tiles, self._dtype
-        constants = dict.fromkeys(tiles.products, 0) | {tiles.softmax: 1}
+        weights = tiles.softmax.outputs[0].dtype
+        given = {node: product_bounds(node, whole) for node in tiles.products}
+        given[tiles.softmax] = tf.zeros([], weights), tf.ones([], weights)
+        # Zero times infinity is not zero, so even a hidden value counts unless it is finite.
+        values = whole[tiles.values]
+        needs_all = ~tf.math.is_finite(tf.reduce_sum(tf.cast(values, dtype)))
+        may_fail = any(can_fail(step.node) for step in tiles.exact.steps)
+
+        def limits(cells: Cells, known: dict[Piece, tf.Tensor]) -> list[tf.Tensor]:
+            """Returns a floor and a ceiling of the scores, and any ceiling of the weights."""
+            (low, high), *gates = cells.bounds(tiles.mask, known, given)
+            ends = [(low, -math.inf), *((x, math.inf) for x in (high, *(g for _, g in gates)))]
+            return [
+                tf.cast(tf.where(tf.math.is_nan(x), tf.constant(end, x.dtype), x), dtype)
+                for x, end in ends
+            ]
 
         def add_keys(window: Window, place: Place, state: list[tf.Tensor]) -> list[tf.Tensor]:
-            """The state has, by tile, each row's greatest score and gate; then the witnesses."""
-            window.faults = dict(zip(self.checked, state[len(tiles.mask.results) :], strict=True))
-            made = window.compute(tiles.mask, window.read(tiles.mask, whole), constants=constants)
-            peaks = [tf.reduce_max(self._score_rows(x, place), 1)[None] for x in made]
+            """The state has the `limits` of each row's best in each tile; then the witnesses."""
+            window.faults = dict(
+                zip(self.checked, state[len(tiles.mask.results) + 1 :], strict=True)
+            )
+            made = window.compute(tiles.exact, window.read(tiles.exact, whole))
+            known = dict(zip(tiles.exact.results, made, strict=True))
+            shape = [place.spans[d][1] for d in (tiles.queries, tiles.keys)]
+            peaks = [
+                tf.reduce_max(self._score_rows(tf.broadcast_to(x, shape), place), 1)[None]
+                for x in limits(Cells(window, tiles.queries, tiles.keys), known)
+            ]
             index = [[place.numbers[tiles.keys]]]
             written = [
                 tf.tensor_scatter_nd_update(x, index, y) for x, y in zip(state, peaks, strict=False)
@@ -108,23 +133,27 @@ class MaskedAttentionPasses(LoopPasses):
             spans[tiles.keys] = 0, keys
             key_places = tf.minimum(tf.range(count) * size, keys - size)[:, None] + tf.range(size)
             window = Window(outer.size_of, spans, self._like_xla)
-            highest = upper_bounds(window, tiles.mask, whole, constants, tiles.keys, key_places)
-            shape = [count, place.spans[tiles.queries][1]]
-            bounds = [
-                tf.broadcast_to(tf.reshape(tf.cast(bound, dtype), [-1, 1]), shape)
-                for bound in highest or [tf.zeros([])] * len(tiles.mask.results)
-            ]
-            # Only tiles that may hold a row's best score are computed. The rest keep their bound.
-            is_computed = ~(bounds[0][:, 0] < tf.reduce_max(bounds[0]) - _HIDDEN)
-            start = bounds + self._witnesses(outer)
-            final = self._each_key_tile(whole, is_computed, place, add_keys, start)
-            outer.faults = dict(zip(self.checked, final[len(bounds) :], strict=True))
-            scores, *gates = final[: len(bounds)]
-            best = tf.reduce_max(tf.where(is_computed[:, None], scores, -float("inf")), 0)
-            is_needed = ~(scores < best - _HIDDEN)
+            literal = [step for step in tiles.mask.steps if step.node.is_constant and not step.cuts]
+            constants = [Piece(y) for step in literal for y in step.node.outputs]
+            made = window.compute(Loop([], constants, literal, []), {})
+            known = window.read(tiles.mask, whole) | dict(zip(constants, made, strict=True))
+            cells = Cells(window, tiles.queries, tiles.keys, key_places)
+            rough = [tf.broadcast_to(x, [count]) for x in limits(cells, known)]
+            # Bounds by pair are worth their time where a tile may be both hidden and visible.
+            low, high = rough[:2]
+            is_mixed = (high > tf.reduce_max(high) - _MASKED) & (low < high - _MASKED)
+            is_mixed |= high == math.inf
+            rows = place.spans[tiles.queries][1]
+            start = [tf.broadcast_to(x[:, None], [count, rows]) for x in rough]
+            start += self._witnesses(outer)
+            final = self._each_key_tile(whole, is_mixed | may_fail, place, add_keys, start)
+            outer.faults = dict(zip(self.checked, final[len(rough) :], strict=True))
+            floors, ceilings, *gates = final[: len(rough)]
+            best = tf.minimum(tf.reduce_max(floors, 0), dtype.max)
+            is_needed = ceilings >= best - tf.abs(best) * ROUNDING - _UNDERFLOW
             for gate in gates:
                 is_needed &= tf.reduce_max(gate, 0) > 0
-            row = tf.cast(tf.reduce_any(is_needed, 1), tf.int32)[None]
+            row = tf.cast(tf.reduce_any(is_needed, 1) | needs_all, tf.int32)[None]
             index = index_in(self._mask_grid(outer.size_of), place.numbers)
             return [tf.tensor_scatter_nd_update(carried[0], [[index]], row)]
 

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator
 import keras
 
 from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
+from bigbird_ckpt.recompute.graphs.lookups import has_lookup, mark_lookups
 from bigbird_ckpt.recompute.graphs.reading import read_graph
+from bigbird_ckpt.recompute.graphs.rounding import mark_thresholds
 from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.runtime import internals
@@ -48,16 +50,19 @@ def program_for(
     if any(0 in x.shape for x in traced.inputs if x.shape.rank):
         raise NotTileable("one of its inputs is empty")
     shapes = repr([traced.inputs[number].shape for number in sorted(traced.activations)])
+    tables = traced.tables if has_lookup(traced.graph) else frozenset()
     with _LOCK:
         compiled = _SHAPES.setdefault(owner, {}).setdefault(name, set())
         if len(compiled) < _COMPILED_SHAPES or _SHAPES_ARE_FEW.get():
             compiled.add(shapes)
         options = tile_size, internals.in_xla_context(), shapes in compiled
         graph = traced.graph, traced.inputs, traced.outputs
-        key = (traced.fingerprint, traced.activations, into_stages, *options)
+        key = (traced.fingerprint, traced.activations, tables, into_stages, *options)
         if key not in _PROGRAMS:
-            stages = into_stages(read_graph(*graph, traced.activations))
-            _PROGRAMS[key] = TiledProgram(stages, *options, _PROGRAMS.values())
+            computation = read_graph(*graph, traced.activations)
+            mark_lookups(computation, tables)
+            mark_thresholds(computation)
+            _PROGRAMS[key] = TiledProgram(into_stages(computation), *options, _PROGRAMS.values())
             if len(_PROGRAMS) > _KEPT_PROGRAMS:
                 _PROGRAMS.popitem(last=False)
         _PROGRAMS.move_to_end(key)

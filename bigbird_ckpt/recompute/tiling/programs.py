@@ -11,13 +11,23 @@ from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.replay.offload import HostCopy, offload_marked
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import (
+    INNER_SOURCE,
+    RecomputeError,
     attach_gradient,
     delayed_until,
     is_differentiable,
 )
+from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 from bigbird_ckpt.recompute.tiling.compiled import first_order_only
 from bigbird_ckpt.recompute.tiling.faults import checked
-from bigbird_ckpt.recompute.tiling.loops import Forward, Gradients, LoopPasses, Whole
+from bigbird_ckpt.recompute.tiling.loops import (
+    Forward,
+    Gradients,
+    LoopPasses,
+    Whole,
+    dense,
+    gradient_sum,
+)
 from bigbird_ckpt.recompute.tiling.masked_attention import MaskedAttentionPasses
 from bigbird_ckpt.recompute.tiling.tile_ops import size_reader
 
@@ -78,13 +88,11 @@ class TiledProgram:
         anchors, count = [x.anchor for x in offloaded.values()], len(outputs)
 
         def backward(given: Gradients) -> Gradients:
-            dense = [g if g is None else tf.convert_to_tensor(g) for g in given]
-            present, by_output = (
-                [g for g in dense if g is not None],
-                dict(zip(floats, dense, strict=True)),
-            )
+            by_output = {n: dense(g) for n, g in zip(floats, given, strict=True) if g is not None}
+            present, asked = list(by_output.values()), internals.gradient_sources()
+            self._check_complete([n for key, n in returned.items() if key in asked], by_output)
             back = [x.fetch(present) if isinstance(x, HostCopy) else x for x in saved]
-            by_source: dict[int, tf.Tensor | None] = {}
+            by_source: dict[int, Gradient] = {}
             with internals.stop_recording():
                 for group in groups if present else ():
                     arguments = back, kept, [by_output.get(n) for n in range(count)], group
@@ -101,8 +109,25 @@ class TiledProgram:
         attached = attach_gradient(
             [outputs[n] for n in floats], [inputs[n] for n in sources], backward
         )
+        returned = dict(zip(map(internals.tensor_id, attached), floats, strict=True))
         replaced = dict(zip(floats, attached, strict=True))
         return [replaced.get(number, y) for number, y in enumerate(outputs)]
+
+    def _check_complete(self, asked: Iterable[int], used: Collection[int]) -> None:
+        """Refuses a gradient by one output if the loss reads another that is computed from it."""
+        outputs = self._computation.outputs
+        for number in asked:
+            others = [outputs[n] for n in used if n != number]
+            if self._leading_back([outputs[number]]).intersection(others):
+                raise RecomputeError(f"Cannot run a block in tiles: {INNER_SOURCE}")
+
+    def _leading_back(self, sources: Iterable[Value]) -> set[Value]:
+        """Returns these tensors, and those through which a gradient can reach them."""
+        found = set(sources)
+        for node in self._computation.nodes:
+            if node.type != "StopGradient" and found.intersection(node.inputs):
+                found.update(y for y in node.outputs if y.dtype.is_floating or y.dtype.is_complex)
+        return found
 
     def _gradient_groups(
         self, inputs: list[tf.Tensor], sources: list[int]
@@ -166,13 +191,8 @@ class TiledProgram:
         computation = self._computation
         whole = dict(zip([*computation.inputs, *self.stages.kept], inputs + kept[0], strict=True))
         sources = [computation.inputs[number] for number in numbers]
-        leads_back = set(sources)
-        for node in computation.nodes:
-            if node.type != "StopGradient" and leads_back.intersection(node.inputs):
-                leads_back.update(
-                    y for y in node.outputs if y.dtype.is_floating or y.dtype.is_complex
-                )
-        grads: dict[Value, tf.Tensor | None] = {}
+        leads_back = self._leading_back(sources)
+        grads: dict[Value, Gradient] = {}
         # A loss's gradient does not depend on the loss, so both passes could hold a tile at once.
         losses = [whole[x] for x in self.stages.kept if x not in self.stages.attended]
         output_grads = [
@@ -180,17 +200,26 @@ class TiledProgram:
         ]
         for y, grad in zip(computation.outputs, output_grads, strict=True):
             if grad is not None and y in leads_back:
-                grads[y] = grad + grads[y] if y in grads else grad
+                grads[y] = gradient_sum(grads.get(y), grad)
         for place, loop in reversed(list(enumerate(self._loops))):
             incoming = [grads.pop(part.value, None) for part in loop.loop.results]
             wanted = tuple(x in leads_back for x in loop.needs)
-            if (present := [g for g in incoming if g is not None]) and any(wanted):
+            if any(g is not None for g in incoming) and any(wanted):
+                if not loop.keeps_sparse:
+                    incoming = [g if g is None else dense(g) for g in incoming]
+                present = [g for g in incoming if g is not None]
                 made = [y.value for y in loop.loop.results if loop.needs_results]
                 self._recompute(loop.needs + made, self._loops[: place + 1], whole, present)
                 tensors, results = [whole[x] for x in loop.needs], [whole[y] for y in made]
+                sparse = {
+                    x: grads.pop(x)
+                    for x in loop.needs
+                    if isinstance(grads.get(x), tf.IndexedSlices)
+                }
                 so_far = [grads.get(x) for x in loop.needs]
                 sums = loop.backward(tensors, results + kept[1][place], incoming, wanted, so_far)
-                grads.update(zip(loop.needs, sums, strict=True))
+                for x, total in zip(loop.needs, sums, strict=True):
+                    grads[x] = gradient_sum(total, sparse.get(x))
         return [grads.get(x) for x in sources]
 
     def _recompute(
@@ -213,12 +242,17 @@ def _run(
 
     An op that runs whole gets that delay through those of its inputs that `waits` chooses. Without
     it, all layers would cast or expand their weights as a step starts, and keep them to its end.
+    A delay copies its tensor, so a look-up gets it through its indices and not through its table.
     """
     tensors = [whole[x] for x in loop.needs]
     if not loop.loop.dimensions:
+        late = [x for x in loop.needs if waits(x) and _is_worth_a_delay(x)]
+        if loop.keeps_sparse:
+            late = [x for x in loop.needs if x.is_activation and x.dtype.is_integer]
+        if internals.in_xla_context():
+            late = [x for x in late if not x.sets_size]
         tensors = [
-            delayed_until(after, [x])[0] if waits(value) and _is_worth_a_delay(value) else x
-            for value, x in zip(loop.needs, tensors, strict=True)
+            delayed_until(after, [whole[x]])[0] if x in late else whole[x] for x in loop.needs
         ]
     forward = loop.forward(tensors, delayed_until(after, [tf.constant(True)])[0])
     for piece, y in zip(loop.loop.results, forward.results, strict=True):
@@ -230,5 +264,9 @@ def _run(
 def _is_worth_a_delay(x: Value) -> bool:
     if x.is_activation:
         return bool(x.dtype.is_floating)
+    if (
+        x.feeds_threshold
+    ):  # Where TensorFlow folds the plain ops into a constant, it must fold ours.
+        return False
     # Tables that follow from positions would otherwise be folded into a constant for each layer.
     return x.node.type in ("Input", "Range") and (product(x.shape).known or 0) > SMALL

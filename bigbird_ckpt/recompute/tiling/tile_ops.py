@@ -4,12 +4,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.axes import CROSS_ENTROPIES
+from bigbird_ckpt.recompute.graphs.axes import CROSS_ENTROPIES, can_fail
 from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Node, Size, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import Cut, Dimension, Loop, Piece, Step
 from bigbird_ckpt.recompute.graphs.surrogates import redirected
@@ -18,7 +19,6 @@ from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 from bigbird_ckpt.recompute.tiling.faults import (
-    can_fail,
     indexed_axis,
     invalid_entries,
     valid_witness,
@@ -160,6 +160,21 @@ class Window:
         spans = [self._spans[d] if d else (0, n) for (_, _, d), n in zip(axes, shape, strict=True)]
         return shape, tf.stack([start for start, _ in spans]), [size for _, size in spans]
 
+    def grouped(self, piece: Piece, dimensions: Sequence[Dimension]) -> list[Index | Dimension]:
+        """Views a piece's tile as the given dimensions that cut it, and the sizes around them."""
+        cuts = [(cut.dimension, piece.stride(cut)) for cut in self.cuts(piece)]
+        view: list[Any] = [1]
+        for size, _, d in self._split_axes(product(piece.value.shape), cuts):
+            if d in dimensions:
+                view += [d, 1]
+            else:
+                view[-1] = multiply([view[-1], self._spans[d][1] if d else self.size_of(size)])
+        return view
+
+    def span(self, dimension: Dimension) -> Index:
+        """Returns the tile's size along a dimension that it does not cover."""
+        return self._spans[dimension][1]
+
     def read(self, loop: Loop, whole: Mapping[Value, tf.Tensor]) -> dict[Piece, tf.Tensor]:
         """Cuts out all that a loop's tile reads."""
         return {piece: self.take(piece, whole[piece.value]) for piece in loop.reads}
@@ -207,21 +222,17 @@ class Window:
         loop: Loop,
         reads: Mapping[Piece, tf.Tensor],
         replaced: Mapping[Node, Callable[[tf.Tensor], tf.Tensor]] | None = None,
-        constants: Mapping[Node, int] | None = None,
     ) -> list[tf.Tensor]:
         """Returns the tile of each of a loop's results, from the tiles of what it reads.
 
         Args:
             replaced: Functions that compute the entries of some ops' results in their place.
-            constants: Numbers that fill the results of some ops.
         """
         tiles = dict(reads)
         for step in loop.steps:
             node, inputs = step.node, [tiles[piece] for piece in step.inputs]
             first = Piece(node.outputs[0], step.cuts)
-            if constants and node in constants:
-                results = [tf.fill(self.shape(first), tf.cast(constants[node], first.value.dtype))]
-            elif replaced and node in replaced:
+            if replaced and node in replaced:
                 entries = tf.cast(replaced[node](*inputs), first.value.dtype)
                 results = [_reshaped(entries, self.shape(first))]
             else:
@@ -276,10 +287,14 @@ class Window:
 
     def _entries(self, value: Value) -> tf.Tensor:
         assert value.entries is not None
-        sizes = [self.size_of(size) for size in value.entries.flat]
-        if value.integers() is not None:
-            return tf.constant(sizes, value.dtype, value.entries.shape)
-        return tf.cast(tf.reshape(tf.stack(sizes), value.entries.shape), value.dtype)
+        if (known := value.integers()) is not None:
+            return tf.constant(known, value.dtype, value.entries.shape)
+
+        def symbol(number: int) -> tf.Tensor:
+            return tf.cast(self.size_of(Size(1, (number,))), value.dtype)
+
+        sizes = [multiply([x.factor, *map(symbol, x.symbols)]) for x in value.entries.flat]
+        return tf.reshape(tf.stack(sizes), value.entries.shape)
 
     def _draw(self, piece: Piece, mask: Mask) -> tf.Tensor:
         if not (cuts := self.cuts(piece)):

@@ -293,3 +293,27 @@ def test_the_report_names_a_group_and_what_is_recomputed_inside_it():
         "  layer 'a': recomputed whole",
         "layer 'd': not recomputed",
     ]
+
+
+def test_planning_takes_nothing_from_an_iterator_or_a_random_stream(monkeypatch):
+    items = iter(tf.data.Dataset.range(99, output_type=tf.float32))
+    noise = tf.random.Generator.from_seed(0)
+
+    class Reading(Block):
+        def call(self, x):
+            return super().call(x) + 0 * noise.normal([])
+
+    class Stepping(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step((data[0] + 0 * (item := next(items)), data[1])) | {
+                "item": item
+            }
+
+    monkeypatch.setattr(planner, "_CLEARLY", 100)  # so that each plan would get its trial
+    model = Stepping([keras.Input([None, 8]), Reading()])
+    model.compile("sgd", "mse")
+    bb.enable_recomputation(model, memory_budget="20MiB")
+    assert model.fit(X[:1, :64], X[:1, :64], verbose=0).history["item"] == [0]
+    once = tf.random.Generator.from_seed(0)
+    once.normal([])
+    assert noise.state.numpy().tolist() == once.state.numpy().tolist()

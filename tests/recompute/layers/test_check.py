@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.tiling import program_cache
 
 X = np.random.default_rng(0).normal(size=(512, 8)).astype("float32")
 
@@ -121,3 +122,51 @@ def test_a_difference_within_the_models_own_noise_is_no_fault():
     model = keras.Sequential([keras.Input([8]), bb.Recompute(Touchy())])
     report = bb.check_recomputation(model, X[:4], mode="eager")
     assert report.ok and report.gradient_difference > 1e-4 and "rounding noise" in str(report)
+
+
+@pytest.mark.parametrize("how", ["eager", "function"])
+def test_a_random_layer_that_the_model_does_not_own(how, assert_same):
+    outside, noise = layers.Dropout(0.5), tf.random.Generator.from_seed(0)
+
+    class Borrowing(layers.Dense):
+        def call(self, x):
+            x = outside(super().call(x), training=True) + noise.normal([2])
+            return x + keras.random.normal([2])
+
+    def state():
+        return [outside.seed_generator.state.numpy(), noise.state.numpy()]
+
+    model = keras.Sequential([keras.Input([8]), Borrowing(2)])
+    before = state()
+    report = bb.check_recomputation(model, X[:4], select=Borrowing, mode=how)
+    assert report.ok, report
+    assert_same(state(), before, 0)
+
+
+def test_a_sparse_gradient_that_is_made_dense_is_a_difference(uncompiled, monkeypatch):
+    def check():
+        program_cache._PROGRAMS.clear()
+        return bb.check_recomputation(model, np.ones([2, 3], "int32"), granularity="tiled")
+
+    model = keras.Sequential(
+        [keras.Input([3], dtype="int32"), layers.Embedding(4, 2), layers.Dense(2)]
+    )
+    model = keras.Sequential([keras.Input([3], dtype="int32"), model])
+    assert check().ok
+    monkeypatch.setattr(program_cache, "mark_lookups", lambda *_: None)
+    assert not check().ok
+    program_cache._PROGRAMS.clear()
+
+
+def test_a_step_that_reads_an_iterator_is_refused_before_it_takes_an_item():
+    items = iter(tf.data.Dataset.range(9, output_type=tf.float32))
+
+    class Reading(layers.Dense):
+        def call(self, x):
+            return super().call(x) + next(items)
+
+    model = keras.Sequential([Reading(2)])
+    model.layers[0].build((None, 8))
+    with pytest.raises(ValueError, match="cannot undo its op IteratorGetNext"):
+        bb.check_recomputation(model, X[:4], select=Reading)
+    assert next(items) == 0

@@ -286,3 +286,25 @@ def test_cuts_are_within_a_percent_of_the_best(steps):
     inner = range(1, len(saved))
     every = ([0, *(c for c in inner if n >> c & 1), len(saved)] for n in range(2 ** len(saved)))
     assert peak(best_cuts(saved, working, crossing)) <= 1.011 * min(map(peak, every))
+
+
+def test_an_attribute_of_a_wrapper_is_written_where_it_is_read():
+    inner, x = keras.layers.Dropout(0.5), tf.ones([4, 16])
+    wrapper = bb.Recompute(bb.Tiled(inner, 2))
+    wrapper.rate, wrapper.note, wrapper.tile_size = 0, "mine", 3
+    assert (wrapper.rate, inner.rate, inner.note, wrapper.wrapped.get_config()["tile_size"]) == (
+        0,
+        0,
+        "mine",
+        3,
+    )
+    assert tf.reduce_all(wrapper(x, training=True) == x)
+    del wrapper.note
+    assert not hasattr(inner, "note")
+
+
+def test_a_regularizer_that_is_set_on_a_wrapper_replaces_the_layers_own():
+    wrapper = bb.Recompute(keras.layers.Identity(activity_regularizer=keras.regularizers.L1(1.0)))
+    wrapper.activity_regularizer = regularizer = keras.regularizers.L1(2.0)
+    wrapper(tf.ones([1, 3]), training=True)
+    assert wrapper.activity_regularizer is regularizer and list(map(float, wrapper.losses)) == [6]

@@ -11,6 +11,7 @@ from keras import layers
 import bigbird_ckpt as bb
 from bigbird_ckpt.models.bigbird.attention import MultiHeadedAttentionLayer
 from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.recompute.tiling import program_cache
 
 RUN = pathlib.Path(__file__).parents[2] / "fixtures/formats/1/run"
 X = np.random.default_rng(0).normal(size=(7, 6, 6, 3)).astype("float32")
@@ -41,6 +42,33 @@ def test_a_loss_over_all_examples_gets_the_same_gradients_with_dropout(batch, as
         return step(X), step(X[: batch or 2])
 
     assert_same(two_steps(lambda x: bb.Recompute(x, micro_batch_size=3)), two_steps(lambda x: x))
+
+
+class WithTable(layers.Layer):
+    def __init__(self, is_table_first=False):
+        super().__init__()
+        self.is_table_first, self.dense, self.out = is_table_first, layers.Dense(3), layers.Dense(2)
+
+    def call(self, first, second):
+        x, table = (second, first) if self.is_table_first else (first, second)
+        return tf.reduce_sum(self.out(tf.tanh(x + self.dense(table))), 1)
+
+
+@pytest.mark.parametrize(
+    "batch, shape, is_table_first", [(6, [6, 5], False), (7, [6, 5], True), (7, [1, 6, 5], True)]
+)
+def test_one_table_for_all_examples(uncompiled, batch, shape, is_table_first, assert_same):
+    plain, table = WithTable(is_table_first), tf.random.normal(shape)
+
+    def step(layer):
+        call = (lambda x, **k: layer(table, x, **k)) if is_table_first else None
+        call = call or (lambda x, **k: layer(x, table, **k))
+        call(x := tf.constant(X[:batch, 0]))
+        return contrastive_step(call, plain.trainable_weights)(x)
+
+    program_cache._PROGRAMS.clear()
+    assert_same(step(bb.Recompute(plain, micro_batch_size=2)), step(plain))
+    assert all(any(x.dimensions for x in p.stages.loops) for p in program_cache._PROGRAMS.values())
 
 
 def test_mixed_examples_are_refused():

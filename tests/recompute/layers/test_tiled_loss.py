@@ -47,7 +47,7 @@ def head_report(model):
     return report
 
 
-def trained(make, loss, is_tiled, labels=LABELS, weights=WEIGHTS, **options):
+def trained(make, loss, is_tiled, labels=LABELS, weights=WEIGHTS, recomputation=(), **options):
     keras.utils.set_random_seed(0)
     model = make()
     model(IDS)
@@ -58,7 +58,7 @@ def trained(make, loss, is_tiled, labels=LABELS, weights=WEIGHTS, **options):
     } | options
     model.compile(loss=loss, **options)
     if is_tiled:
-        bb.enable_recomputation(model, granularity="tiled", tile_size=4)
+        bb.enable_recomputation(model, granularity="tiled", tile_size=4, **dict(recomputation))
     data = {"x": IDS, "y": labels, "sample_weight": weights, "batch_size": 4, "verbose": 0}
     history = model.fit(**data, epochs=2, shuffle=False).history
     return model, [history, model.evaluate(**data), model.get_weights()]
@@ -122,6 +122,78 @@ def test_the_report_says_what_cannot_be_tiled(uncompiled, make, loss, reason, as
     model, ours = trained(make, loss, True)
     assert reason in str(head_report(model))
     assert_same(ours, trained(make, loss, False)[1])
+
+
+class TwiceHeaded(Tied):
+    def __init__(self):
+        super().__init__()
+        self.head = layers.Dense(WORDS)
+
+    def call(self, ids):
+        low = self.table(ids)
+        return (self.head(self.blocks[1](self.blocks[0](low))) + self.head(9 * low)) / 2
+
+
+class Masked(keras.Model):
+    """Its one block reads a constant that is too large for a graph to hold as an op."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = layers.Embedding(WORDS, WIDTH), layers.Dense(WORDS)
+        self.offsets = tf.constant(np.random.default_rng(0).normal(size=(11, WORDS)), "float32")
+
+    def call(self, ids):
+        return self.head(self.table(ids)) + self.offsets
+
+
+@pytest.mark.parametrize("make", [TwiceHeaded, Masked])
+def test_each_call_in_a_head_keeps_its_own_inputs(uncompiled, make, assert_same):
+    def run(is_tiled):
+        select = {"select": (layers.Dense, keras.Sequential)} if make is TwiceHeaded else {}
+        return trained(make, SPARSE(**LOGITS), is_tiled, recomputation=select)
+
+    model, ours = run(True)
+    assert head_report(model).granularity == "tiled", head_report(model)
+    assert_same(ours, run(False)[1])
+
+
+class Curious(Tied):
+    """Its step reports the size of the gradient by the logits, or else only by its weights."""
+
+    def __init__(self, differentiate):
+        super().__init__()
+        self.differentiate = differentiate
+
+    def train_step(self, data):
+        ids, labels, weights = data
+        with tf.GradientTape(persistent=True) as tape:
+            logits = self(ids, training=True)
+            loss = self.compute_loss(ids, labels, logits, weights)
+        grads = self.differentiate(tape, loss, logits, self.trainable_weights)
+        self.optimizer.apply(grads[: len(self.trainable_weights)], self.trainable_weights)
+        size = tf.norm(tf.convert_to_tensor(grads[-1]))
+        return self.compute_metrics(ids, labels, logits, weights) | {"size": size}
+
+
+DIFFERENTIATIONS = {
+    "together": lambda tape, loss, y, weights: tape.gradient(loss, [*weights, y]),
+    "apart": lambda tape, loss, y, weights: [*tape.gradient(loss, weights), tape.gradient(loss, y)],
+    "never": lambda tape, loss, _, weights: tape.gradient(loss, weights),
+}
+
+
+@pytest.mark.parametrize("way", DIFFERENTIATIONS)
+def test_a_gradient_by_the_logits(uncompiled, way, assert_same):
+    def run(is_tiled):
+        return trained(lambda: Curious(DIFFERENTIATIONS[way]), SPARSE(**LOGITS), is_tiled)
+
+    assert_same(run(True)[1], run(False)[1])
+
+
+def test_tf_gradients_by_the_logits_are_refused(uncompiled):
+    model = Curious(lambda _, loss, y, weights: tf.gradients(loss, [*weights, y]))
+    with pytest.raises(bb.RecomputeError, match="Use a tf.GradientTape"):
+        trained(lambda: model, SPARSE(**LOGITS), True)
 
 
 def test_a_label_outside_the_vocabulary_is_refused():

@@ -688,3 +688,35 @@ def test_what_a_layer_inherits(x):
 def test_layer_attributes_leave_out_the_name():
     first, second = (internals.layer_attributes(layers.Softmax(1, name=n)) for n in "ab")
     assert first == second and first["axis"] == 1
+
+
+def test_graph_gradients_pass_through_one_function(x):
+    def differentiate():
+        source = tf.identity(x)
+        return tf.gradients(tf.sin(source), source)
+
+    ((ys, xs, *_),) = calls(internals.GRAPH_GRADIENTS, lambda: traced(differentiate))
+    assert ys.op.inputs[0] is xs
+
+
+def test_is_bookkeeping():
+    assert internals.is_bookkeeping("_inbound_nodes") and not internals.is_bookkeeping("_dropout")
+
+
+def test_gradient_sources(x):
+    seen = []
+
+    @tf.custom_gradient
+    def noting(a):
+        return a + 1, lambda grad: seen.append(internals.gradient_sources()) or grad
+
+    def differentiate(by_tape):
+        with tf.GradientTape() as tape:
+            tape.watch(source := tf.identity(x))
+            y = noting(source)
+        (tape.gradient if by_tape else tf.gradients)(y, source)
+        assert seen.pop() == {internals.tensor_id(source)}
+
+    differentiate(True)
+    traced(lambda: differentiate(False))
+    assert internals.gradient_sources() == set()

@@ -1,5 +1,4 @@
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -19,11 +18,12 @@ def _steps(model, batches, mode, signature):
     if mode != "eager":
         step = tf.function(step, signature and [signature], False, jit_compile=mode == "jit")
     found = [step(tf.nest.map_structure(tf.constant, x)) for x in batches]
-    return found, [v.numpy() for v in model.variables]
+    state = [v.numpy() for v in model.variables]
+    return [part for pair in found for part in pair if part] + [[v] for v in state]
 
 
 @pytest.fixture
-def compare_tiled():
+def compare_tiled(assert_same):
     """Checks a model in tiles against its plain twin: results, gradients and state, step by step.
 
     Returns the report on the model's blocks.
@@ -37,17 +37,10 @@ def compare_tiled():
             model(tf.nest.map_structure(tf.constant, batches[0]))
             if is_tiled:
                 bb.enable_recomputation(model, granularity="tiled", **{"tile_size": 4} | options)
-            found.append(tf.nest.flatten(_steps(model, batches, mode, signature)))
+            found.append(_steps(model, batches, mode, signature))
             report = bb.recomputation_report(model) if is_tiled else report  # noqa: F821
-        assert [a is None for a in found[0]] == [b is None for b in found[1]]
-        pairs = [
-            [np.asarray(tf.convert_to_tensor(x)).astype("float64") for x in pair]
-            for pair in zip(*found, strict=True)
-            if pair[0] is not None
-        ]
-        for ours, plain in pairs:
-            scale = max(np.abs(plain).max(), 1)
-            np.testing.assert_allclose(ours, plain, rtol=0, atol=tolerance * scale)
+        for ours, plain in zip(*found, strict=True):
+            assert_same(ours, plain, tolerance)
         return report
 
     return check

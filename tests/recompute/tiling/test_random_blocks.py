@@ -75,6 +75,35 @@ def test_random_blocks(compare_tiled, names, is_known):
     assert [block.granularity for block in report] == ["tiled"]
 
 
+def hashed(numbers):
+    return tf.cast((numbers * 1103515245 + 12345) % 7, "float32")
+
+
+NUMBERS = {
+    "a range": lambda _: hashed(tf.range(WIDTH)),
+    "a narrowing cast": lambda _: hashed(tf.cast(tf.constant(2**33 + 5, tf.int64), tf.int32)),
+    "an open length": lambda n: tf.cast(n * 2**30 // 2**29, "float32"),
+    "an open length in 64 bits": lambda n: hashed(tf.cast(n, tf.int64) * 2**29 // 3),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_integers_wrap_around_as_in_the_plain_block(uncompiled, compare_tiled, monkeypatch, name):
+    monkeypatch.setitem(PIECES, name, lambda x, *_: x + NUMBERS[name](tf.shape(x)[1]))
+    x, signature = np.ones([2, 11, WIDTH], "float32"), tf.TensorSpec([None, None, WIDTH])
+    (block,) = compare_tiled(lambda: Composed([name]), [x], signature=signature)
+    assert block.granularity == "tiled"
+
+
+def test_a_running_sum_of_a_constant_rounds_as_in_the_plain_block(uncompiled, monkeypatch):
+    def counted(x, *_):
+        return x + tf.cast(tf.cumsum(tf.ones(tf.shape(x), "bfloat16"), 1), "float32")
+
+    monkeypatch.setitem(PIECES, "counted", counted)
+    plain, x = Composed(["counted"]), tf.zeros([1, 600, WIDTH])
+    np.testing.assert_allclose(bb.Tiled(plain, 64)(x, training=True), plain(x), rtol=1e-4)
+
+
 class Lookup(layers.Layer):
     def __init__(self, change):
         super().__init__()

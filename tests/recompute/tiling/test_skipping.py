@@ -91,7 +91,7 @@ def test_compiled_and_at_any_length(compare_tiled, mode, is_known, mask, way):
 @pytest.mark.parametrize("policy, tolerance", [("mixed_bfloat16", 5e-2), ("float64", 1e-9)])
 def test_other_precisions(uncompiled, compare_tiled, policy, tolerance):
     keras.mixed_precision.set_global_policy(policy)
-    compare_tiled(lambda: Attention("causal", "zeroed"), [(X, DOCUMENTS)], tolerance=tolerance)
+    compare_tiled(lambda: Attention("causal", "zeroed"), [(X / 2, DOCUMENTS)], tolerance=tolerance)
 
 
 def test_weights_that_are_not_used_linearly_visit_all_keys(
@@ -113,17 +113,96 @@ def test_the_work_of_a_window_grows_linearly(uncompiled, visited):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_bounds_find_the_tiles_that_the_whole_mask_does(uncompiled, visited, monkeypatch, mask):
-    bound, found, shares = masked_attention.upper_bounds, [], []
-    for bounds in (lambda *a: found.append(bound(*a)) or found[-1], lambda *_: None):
+    shares = []
+    for bounds_every_pair in (False, True):  # as it must where an op could raise an error
         program_cache._PROGRAMS.clear()
-        monkeypatch.setattr(masked_attention, "upper_bounds", bounds)
+        monkeypatch.setattr(masked_attention, "can_fail", lambda _, a=bounds_every_pair: a)
         layer = bb.Tiled(Attention(mask, "zeroed", 0.0), 4)
         tf.function(lambda x, layer=layer: layer(x, training=True))(
             (tf.constant(X), tf.constant(DOCUMENTS))
         )
         shares.append(visited())
     assert 0 < shares[0] == shares[1] < 1
-    assert (found[0] is None) == (mask == "dilated")
+
+
+class Scored(layers.Layer):
+    """Attention whose softmax gets `rule(scores, q, k, p)`, where `p` marks a prefix with ones."""
+
+    def __init__(self, rule):
+        super().__init__(dtype="float64")  # in which very large scores still have exact gradients
+        self.rule, self.dense = rule, layers.Dense(WIDTH, dtype="float64")
+
+    def call(self, inputs):
+        x, prefix, values = inputs
+        places = tf.range(tf.shape(x)[1])
+        scores = tf.einsum("bqd,bkd->bqk", self.dense(x), x)
+        return tf.nn.softmax(self.rule(scores, places[:, None], places[None], prefix)) @ values
+
+
+def hide(allowed, scores):
+    return tf.where(allowed, scores, -1e9)
+
+
+def added(allowed):
+    return tf.cast(tf.where(allowed, 0.0, -1e4), "float64")
+
+
+def pairs(p):
+    return tf.einsum("bid,bjd->bij", p, p)
+
+
+PREFIX = (np.arange(LENGTH) < [[10], [3]]).astype("float32")
+# Each with the share of the 6 x 6 tiles that it visits, where that can be told.
+RULES = {
+    "prefix": (lambda s, q, k, p: hide((q >= k) | (tf.einsum("bi,bj->bij", p, p) > 0), s), 22.5),
+    "prefix of vectors": (
+        lambda s, q, k, p: hide((q >= k) | (pairs(tf.stack([p, p], -1)) > 0), s),
+        36,
+    ),
+    "large scores pass": (lambda s, q, k, _: hide((abs(q - k) < 3) | (s > 1), s), 36),
+    "scores above an added mask": (lambda s, q, k, _: 3000 * s + added(q >= k), 36),
+    "scores below a chosen mask": (lambda s, q, k, _: tf.where(q >= k, 3000 * s, -1e4), 36),
+    "a mask that scales the scores": (lambda s, q, k, _: (s + 0.5) * added(q >= k), 36),
+    "an op without a rule": (lambda s, q, k, _: 2e4 * tf.sin(s) + added(q >= k), 36),
+    "positions that wrap": (lambda s, q, k, _: hide((q + k + 1) * 2**28 > 0, s), None),
+    "a NaN that is compared": (
+        lambda s, q, k, _: hide((q == k) | (tf.sqrt(tf.cast(q - k, "float32")) > 0.5), s),
+        21,
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_tile_is_skipped_only_if_its_weights_are_zero(uncompiled, visited, compare_tiled, rule):
+    make, tiles = RULES[rule]
+    (block,) = compare_tiled(lambda: Scored(make), [(X, PREFIX, X)])
+    assert block.attentions == 1
+    assert tiles is None or visited() == pytest.approx(tiles / 36)
+
+
+def outputs(rule, inputs):
+    plain = Scored(rule)
+    plain(inputs)
+    return [tf.function(f)(inputs, training=True) for f in (bb.Tiled(plain, 32), plain)]
+
+
+@pytest.mark.parametrize("bucket", [lambda x: tf.floor(x / 41.0), lambda x: x // 41.0])
+def test_no_position_is_rounded_into_another_bucket(bucket, assert_same):
+    def rule(scores, q, k, _):
+        return hide(bucket(tf.cast(q, "float32")) == bucket(tf.cast(k, "float32")), scores)
+
+    x = tf.constant(np.random.default_rng(0).normal(size=(1, 100, WIDTH)))
+    assert_same(*outputs(rule, (x, x, x)))
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_hidden_nan_spreads_as_in_the_plain_layer(uncompiled, place, assert_same):
+    x = np.random.default_rng(0).normal(size=(2, 100, WIDTH))
+    inputs = [x.copy(), x, x.copy()]
+    inputs[place][0, -1] = np.nan
+    ours, plain = outputs(lambda s, q, k, _: s + added(q >= k), tuple(map(tf.constant, inputs)))
+    assert np.isnan(plain[0]).all()
+    assert_same(ours, plain)
 
 
 @pytest.mark.parametrize("mask, count", [("window", 0), ("causal", 1)])

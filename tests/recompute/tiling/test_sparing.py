@@ -39,6 +39,20 @@ def test_frozen_weights_and_what_lies_below_get_no_gradient(
     assert len(replays) == (2 if granularity == "full" else 0)
 
 
+def test_a_frozen_weight_does_not_take_the_gradient_of_a_tf_variable(uncompiled, assert_same):
+    class Mixed(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(8, use_bias=False, trainable=False)
+            self.scale = tf.Variable(2.0)
+
+        def call(self, x):
+            return self.dense(x) * self.scale
+
+    plain = Mixed()
+    assert_same(gradients(bb.Tiled(plain, 4), plain.scale), gradients(plain, plain.scale))
+
+
 @pytest.mark.parametrize(
     "make", [lambda: layers.Dense(12), lambda: layers.EinsumDense("btw,whd->bthd", (None, 3, 4))]
 )
