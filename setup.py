@@ -27,7 +27,7 @@ setup(
         "huggingface-hub>=0.34",
         "ijson>=3.2",
         "keras>=3.13,<3.17",
-        "numpy>=1.26",
+        "numpy>=1.26,<2.6",  # TensorFlow 2.22 cannot be imported with 2.6
         "openpyxl>=3.1",
         "psutil>=5.9",
         "pyarrow>=15",
@@ -51,7 +51,7 @@ setup(
         "gpu": ["tensorflow[and-cuda]; sys_platform == 'linux'"],
         "plot": ["matplotlib"],
         "benchmark": [
-            *("torch", "transformers", "accelerate", "peft", "bitsandbytes"),
+            *("torch>=2.13", "transformers", "accelerate", "peft", "bitsandbytes"),
             *("matplotlib", KERAS_HUB),
         ],
     },
