@@ -55,4 +55,5 @@ def make_variables(step: Callable[[Any], Any], sample: Any) -> None:
     def run(sample: Any) -> None:
         step(sample)
 
-    tf.function(run).get_concrete_function(sample)
+    with internals.recording():  # `outside_the_step` pauses all tapes, the step's own too.
+        tf.function(run).get_concrete_function(sample)
