@@ -23,6 +23,7 @@ from bigbird_ckpt.recompute.graphs.twins import shared_trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.offload import offloading
 from bigbird_ckpt.recompute.replay.region import run_region
+from bigbird_ckpt.recompute.replay.watching import expects_gradient
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.frozen import handle_ids
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
@@ -105,7 +106,7 @@ def run_block(
         return block.adapter(lambda *a, **k: run_block(inner, plan, a, k, training), *args)
     if plan.granularity is None:
         return block.function(*args, **kwargs)
-    needs_gradient = training or internals.is_recording()
+    needs_gradient = expects_gradient(training)
     if plan.micro_batch_size and not internals.in_symbolic_call():
         return _run_in_micro_batches(block, plan, args, kwargs)
     if block.falls_back and needs_gradient and (obstacle := _replay_obstacle(block, args, kwargs)):
@@ -225,7 +226,7 @@ def _run_in_tiles(
         report = BlockReport(name, "full", reason=str(obstacle))
     else:
         report = BlockReport(name, "tiled", len(stages.attended), " ".join(stages.notes))
-    if training or internals.is_recording():
+    if expects_gradient(training):
         _report(block, report)
     if program and report.granularity == "tiled":
         result = traced.finish(program(traced.values, traced.frozen))

@@ -16,6 +16,7 @@ from bigbird_ckpt.recompute.blocks.running import Block, run_block
 from bigbird_ckpt.recompute.blocks.schedule import Node, Step, indices
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.replay.watching import expects_gradient
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 
@@ -52,7 +53,7 @@ def run_looped_stack(
     training: bool,
 ) -> Any:
     """Returns `whole_call()`, in which the calls of `layers` are recomputed as one stack."""
-    needs_gradient = training or internals.is_recording()
+    needs_gradient = expects_gradient(training)
     if internals.in_symbolic_call() or not (needs_gradient or policy.is_tiled):
         return whole_call()
     places = {id(layer): place for place, layer in enumerate(layers)}
@@ -71,7 +72,7 @@ def run_looped_blocks(
     training: bool,
 ) -> Any:
     """Returns `whole_call()`. `locate` gives each call of a block its place and its node."""
-    needs_gradient = training or internals.is_recording()
+    needs_gradient = expects_gradient(training)
     blocks: dict[int, Block] = {}
     noted: list[_Call] = []
     deferred: list[_DeferredResult] = []  # the result of the last noted call

@@ -24,6 +24,7 @@ from bigbird_ckpt.recompute.blocks.schedule import spread
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import is_training
+from bigbird_ckpt.recompute.replay.watching import expects_gradient
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import in_turn
 
@@ -303,7 +304,7 @@ def graph_runner(plain: type, names: Sequence[str], policy: RecomputePolicy) -> 
     def run_graph(self: Any, inputs: Any, operation_fn: Any = lambda op: op, **options: Any) -> Any:
         flat, training = keras.tree.flatten(inputs), is_training({})
         symbolic = any(isinstance(x, keras.KerasTensor) for x in flat)
-        if options or symbolic or not (policy.is_tiled or training or internals.is_recording()):
+        if options or symbolic or not (policy.is_tiled or expects_gradient(training)):
             return getattr(plain, internals.RUN_GRAPH)(self, inputs, operation_fn, **options)
         if self not in planned:
             planned[self] = _segments(self, names, policy)

@@ -175,6 +175,11 @@ def is_watching() -> bool:
     return hooks.is_hooked(*internals.EAGER_CUSTOM_GRADIENT)
 
 
+def expects_gradient(training: bool) -> bool:
+    """Tells whether a backward pass may follow a call. Both passes through a region agree on it."""
+    return training or internals.is_recording() or is_watching()
+
+
 def _resume(proceed: Any, *args: Any) -> Any:
     """A tape that the region itself opens must record, though the outer ones then do too."""
     internals.resume_recording()

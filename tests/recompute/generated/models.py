@@ -163,14 +163,29 @@ class Subclassed(keras.Model):
         return self.run(ids, length_of(ids))
 
 
+class ToldToTrain(Subclassed):
+    """Keras tells a model that it trains, and so turns dropout on, only if its call asks."""
+
+    def call(self, ids, training=None):
+        return super().call(ids)
+
+
+def subclassed(has_list):
+    def make(recipe, wrap):
+        base = ToldToTrain if recipe.seed % 2 else Subclassed
+        return stepping(base, recipe)(recipe, wrap, has_list)
+
+    return make
+
+
 # Each takes the recipe, and a function to put around each block that is a layer.
 FORMS = {
     "flat": flat,
     "nested": nested,
     "functional of layers": of_layers,
     "sequential": sequential,
-    "list of blocks": lambda recipe, wrap: stepping(Subclassed, recipe)(recipe, wrap, True),
-    "one block": lambda recipe, wrap: stepping(Subclassed, recipe)(recipe, wrap, False),
+    "list of blocks": subclassed(has_list=True),
+    "one block": subclassed(has_list=False),
 }
 FORMS_WITHOUT_BLOCKS = ("flat", "one block")
 

@@ -20,7 +20,7 @@ from .recipes import draw, draw_modes
 from .training import compile_model, train
 
 # These seeds are cheap, and differ in their forms, modes and executions.
-QUICK_SEEDS, SLOW_SEEDS = "6,20", "3,10,23,29,35,41,48,54"
+QUICK_SEEDS, SLOW_SEEDS = "6,20", "2,3,10,23,29,35,41,48,54"
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Tiled recomputation of",

@@ -127,3 +127,19 @@ def test_our_attention_layer_is_tiled_inside_a_users_block(attention_type):
     x = tf.random.stateless_normal([2, 64, 8], [0, 0])
     report = bb.check_recomputation(model, x, granularity="tiled", tile_size=16)
     assert report.ok and sum(block.attentions for block in report.blocks) == 1, report
+
+
+def test_both_passes_tile_the_same_inner_blocks_of_a_call_that_is_not_told_to_train(
+    uncompiled, assert_same
+):
+    plain, x = keras.layers.MultiHeadAttention(1, 2), tf.random.normal([2, 6, 4])
+    plain(x, x)
+
+    def gradients(layer):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(layer(x, x)))
+        return tape.gradient(loss, plain.trainable_weights)
+
+    ours = tf.function(lambda: gradients(bb.recompute_grad(tiled)))
+    tiled = bb.Tiled(plain, 4)
+    assert_same(ours(), gradients(plain))
