@@ -16,8 +16,7 @@ from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.blocks.selective import recomputing_modules
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.examples import divide_examples
-from bigbird_ckpt.recompute.graphs.heads import note_origins
-from bigbird_ckpt.recompute.graphs.stages import divide
+from bigbird_ckpt.recompute.graphs.heads import divide_block, note_origins
 from bigbird_ckpt.recompute.graphs.tracing import trace
 from bigbird_ckpt.recompute.graphs.twins import shared_trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
@@ -211,14 +210,14 @@ def _is_long(x: tf.Tensor) -> bool:
 def _run_in_tiles(
     block: Block, plan: LayerPlan, args: Sequence[Any], kwargs: dict[str, Any], training: bool
 ) -> Any:
-    name, program = block.name, None
+    name, program, looked_up = block.name, None, []
     if block.layers:
         tracing = trace(block.function, args, kwargs, block.layers)
     else:
         tracing = shared_trace(block.function, args, kwargs, block.owner)
     try:
         with tracing as traced:
-            program = program_for(traced, divide, plan.tile_size, block.owner, name)
+            program = program_for(traced, divide_block, plan.tile_size, block.owner, name)
             stages = program.stages
             if not stages.attended and not any(loop.dimensions for loop in stages.loops):
                 raise NotTileable(_NO_PRODUCT)
@@ -229,11 +228,12 @@ def _run_in_tiles(
     if expects_gradient(training):
         _report(block, report)
     if program and report.granularity == "tiled":
-        result = traced.finish(program(traced.values, traced.frozen))
+        computed, count = program(traced.values, traced.frozen), len(traced.outputs)
+        result, looked_up = traced.finish(computed[:count]), computed[count:]
     else:
         if report.reason != _NO_PRODUCT and block.inner_blocks:
             block = dataclasses.replace(block, function=_by_inner_blocks(block, plan, training))
         result = _run_whole(block, args, kwargs, training)
     if program:
-        note_origins(traced, program.stages.computation, result)
+        note_origins(traced, program.stages.computation, result, looked_up)
     return result

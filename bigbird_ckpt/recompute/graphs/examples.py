@@ -58,7 +58,7 @@ def divide_examples(computation: Computation) -> Stages:
         pieces = [cut_along(y, {examples: 0}) for y in results if y.shape[:1] == (batch,)]
         return follow([examples], pieces, _by_example)
 
-    lookups = [node for node in computation.nodes if node.keeps_sparse and node.inputs[1:]]
+    lookups = [node for node in computation.nodes if node.keeps_sparse and node.runs_whole]
     indices = [x for node in lookups for x in node.inputs[1:2] if x.is_activation]
     derived = _floats_from(computation, batched)
     loops = [loop_for([x]) for x in indices if x.dtype.is_integer]

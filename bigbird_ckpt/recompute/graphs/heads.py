@@ -1,17 +1,21 @@
 """Finding the ops that turn a model's narrow hidden states into its wide outputs, such as logits.
 
 They are copied into a new trace together with the loss. The originals are then left unused, so
-TensorFlow never runs them.
+TensorFlow never runs them. A look-up is never copied: if the original is used after all, the
+table's sparse gradient would get two rows in place of their sum.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.computation import Computation
+from bigbird_ckpt.recompute.graphs.computation import Computation, Value
 from bigbird_ckpt.recompute.graphs.entries import SMALL
+from bigbird_ckpt.recompute.graphs.lookups import LOOKUPS, may_be_weight
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
+from bigbird_ckpt.recompute.graphs.stages import Stages, divide
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection, redirected
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.replay.effects import WITHOUT_GRADIENT, Effect, effect_of
@@ -26,20 +30,44 @@ _ORIGIN = "_bigbird_ckpt_origin"
 
 @dataclasses.dataclass
 class _Origin:
-    """The trace of the block that gave a tensor, that tensor inside it, and whether it is wide."""
+    """The trace of the block that gave a tensor, that tensor inside it, and whether it is wide.
+
+    Attributes:
+        looked_up: The results of the block's look-ups, by the ids that they have in the trace.
+    """
 
     traced: Trace
     inner: tf.Tensor
     widens: bool
+    looked_up: dict[int, tf.Tensor]
 
 
 def _width(x: tf.Tensor) -> int | None:
     return x.shape[-1] if x.shape.rank else None
 
 
-def note_origins(traced: Trace, computation: Computation, result: Any) -> None:
+def _lookups(computation: Computation) -> list[Value]:
+    nodes = (node for node in computation.nodes if node.keeps_sparse)
+    return [node.outputs[0] for node in nodes if node.type.startswith(LOOKUPS)]
+
+
+def divide_block(computation: Computation) -> Stages:
+    """Like `divide`, but a block that may be part of a head also returns what it looks up."""
+    if computation.wide_outputs:
+        computation.outputs += _lookups(computation)
+    return divide(computation)
+
+
+def note_origins(
+    traced: Trace, computation: Computation, result: Any, looked_up: Sequence[tf.Tensor]
+) -> None:
     """Lets `Head` look into a block that widens its input, or that passes a wide one on."""
-    values = dict(zip(map(tensor_id, traced.outputs), computation.outputs, strict=True))
+    if len(lookups := _lookups(computation)) != len(looked_up):
+        return
+    ops = traced.graph.get_operations() if lookups else []
+    keys = [tensor_id(ops[int(x.node.index)].outputs[0]) for x in lookups]
+    given = dict(zip(keys, looked_up, strict=True))
+    values = dict(zip(map(tensor_id, traced.outputs), computation.outputs, strict=False))
     is_after_head = any(hasattr(x, _ORIGIN) for x in traced.values)
     for inner, y in zip(tensors_in(traced.result), tensors_in(result), strict=True):
         for inner_tensor, tensor in ((inner, y), (logits_of(inner), logits_of(y))):
@@ -49,7 +77,7 @@ def note_origins(traced: Trace, computation: Computation, result: Any) -> None:
                 if value is not None and (
                     widens or (is_after_head and not _multiplies(computation))
                 ):
-                    setattr(tensor, _ORIGIN, _Origin(traced, inner_tensor, widens))
+                    setattr(tensor, _ORIGIN, _Origin(traced, inner_tensor, widens, given))
 
 
 def _multiplies(computation: Computation) -> bool:
@@ -95,7 +123,7 @@ class Head:
             return
         self._seen.add(tensor_id(x))
         if (origin := getattr(x, _ORIGIN, None)) is not None and not is_operand:
-            for value in origin.traced.values:
+            for value in (*origin.traced.values, *origin.looked_up.values()):
                 self._add(value, is_operand=origin.widens)
             self._origins[tensor_id(x)] = origin
             self.widens |= origin.widens
@@ -136,7 +164,10 @@ class Head:
         for key, x in self.made.items():
             if (origin := self._origins.get(key)) is not None:
                 if id(traced := origin.traced) not in calls:
-                    calls[id(traced)] = copied_trace(traced, list(map(copy_of, traced.values)))
+                    given = {at: copy_of(y) for at, y in origin.looked_up.items()}
+                    calls[id(traced)] = copied_trace(
+                        traced, list(map(copy_of, traced.values)), given
+                    )
                 copies[key] = calls[id(traced)][tensor_id(origin.inner)]
             elif key not in copies:
                 copies |= _copied_op(x.op, list(map(copy_of, x.op.inputs)))
@@ -155,6 +186,8 @@ def _is_ordinary(x: tf.Tensor) -> bool:
         return False
     if op.type == "IdentityN" or "_gradient_op_type" in op.node_def.attr:
         return False
+    if op.type.startswith(LOOKUPS) and x.dtype.is_floating and may_be_weight(op.inputs[0]):
+        return False
     has_gradient = x.dtype.is_floating and op.type not in WITHOUT_GRADIENT
     return not has_gradient or internals.is_watched([x]) == internals.is_watched(list(op.inputs))
 
@@ -172,9 +205,14 @@ def _copied_op(op: tf.Operation, inputs: list[tf.Tensor]) -> dict[int, tf.Tensor
     return dict(zip(map(tensor_id, op.outputs), results, strict=False))
 
 
-def copied_trace(traced: Trace, values: list[tf.Tensor]) -> dict[int, tf.Tensor]:
-    """Makes a trace's ops again on these inputs. Returns the copies, by the ids of its tensors."""
-    copies = dict(zip(map(tensor_id, traced.inputs), values, strict=True))
+def copied_trace(
+    traced: Trace, values: list[tf.Tensor], given: dict[int, tf.Tensor]
+) -> dict[int, tf.Tensor]:
+    """Makes a trace's ops again on these inputs, apart from those whose results are `given`.
+
+    Both that argument and the result map the ids of the trace's tensors to their copies.
+    """
+    copies = given | dict(zip(map(tensor_id, traced.inputs), values, strict=True))
     for op in traced.graph.get_operations():
         if op.outputs and tensor_id(op.outputs[0]) not in copies:
             copies |= _copied_op(op, [copies[tensor_id(x)] for x in op.inputs])

@@ -16,7 +16,7 @@ from bigbird_ckpt.recompute.runtime import internals
 KEEP_SPARSE = ("AddN", "BiasAdd", "Cast", "ConcatV2", "Neg")
 MAY_KEEP_SPARSE = ("Add", "AddV2", "FloorMod", "Sub")
 _ALIASES = ("EnsureShape", "Identity", "IdentityN", "Snapshot")
-_LOOKUPS = ("Gather", "SparseSegment")  # the starts of their names
+LOOKUPS = ("Gather", "SparseSegment")  # the starts of their names
 
 
 def may_be_weight(x: tf.Tensor) -> bool:
@@ -37,14 +37,14 @@ def may_be_weight(x: tf.Tensor) -> bool:
 
 def has_lookup(graph: tf.Graph) -> bool:
     """Tells whether any op of a graph may pick rows of floats."""
-    ops = (op for op in graph.get_operations() if op.type.startswith(_LOOKUPS))
+    ops = (op for op in graph.get_operations() if op.type.startswith(LOOKUPS))
     return any(op.outputs[0].dtype.is_floating for op in ops)
 
 
 def _picks_rows(node: Node) -> bool:
     if node.type == "GatherV2":
         return node.inputs[2].integers() in ([0], None)
-    return node.type.startswith(_LOOKUPS)
+    return node.type.startswith(LOOKUPS)
 
 
 def mark_lookups(computation: Computation, tables: Collection[int]) -> None:
@@ -77,3 +77,8 @@ def mark_lookups(computation: Computation, tables: Collection[int]) -> None:
                 if sources[x] and not x.node.keeps_sparse:
                     x.node.runs_whole = x.node.keeps_sparse = True
                     pending += sources[x]
+    # The caller may look rows up in a table that is returned.
+    for x in computation.ancestors(y for y in computation.outputs if not y.is_activation):
+        x.node.keeps_sparse |= (
+            x.node.type in (*KEEP_SPARSE, *MAY_KEEP_SPARSE) and x.dtype.is_floating
+        )

@@ -111,7 +111,7 @@ class _Step:
 
         @tf.function(autograph=False)  # A tape sees its call, but would not see copied ops.
         def plain_loss(values: list[tf.Tensor]) -> tf.Tensor:
-            return copied_trace(plain, values)[tensor_id(plain.result)]
+            return copied_trace(plain, values, {})[tensor_id(plain.result)]
 
         def backward(grad: tf.Tensor) -> list[Any]:
             if self._bypassed.isdisjoint(internals.gradient_sources()):

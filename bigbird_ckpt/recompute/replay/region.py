@@ -209,6 +209,10 @@ class Region:
             others = [y for y, _ in used if y is not outputs[place]]
             if others and tape.gradient(others, outputs[place]) is not None:
                 _refuse(self._name, INNER_SOURCE)
+        used = [
+            _keeping_sparse(tape, y, g) if isinstance(g, tf.IndexedSlices) else (y, g)
+            for y, g in used
+        ]
         by_source = tape.gradient([y for y, _ in used], twins, [g for _, g in used])
         pairs = list(zip(self._sources, by_source, strict=True))
         awaited = [g for x, parts in pairs if tensor_id(x) in self._awaited for g in parts]
@@ -254,6 +258,16 @@ def _may_wait(x: tf.Tensor) -> bool:
     if may_be_shape(x) and not is_differentiable(x):
         return False
     return tf.get_static_value(x) is None
+
+
+def _keeping_sparse(
+    tape: tf.GradientTape, y: tf.Tensor, grad: tf.IndexedSlices
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns a target and its gradient that send `grad` to `y`. A tape would make it dense."""
+    target = tf.zeros([], y.dtype)
+    with internals.recording(), tape:
+        internals.record_operation("Sparse", [target], [y], lambda _: [grad])
+    return target, tf.ones([], y.dtype)
 
 
 def _total(parts: list[Gradient], first: list[tf.Operation]) -> Gradient:

@@ -140,7 +140,7 @@ class LoopPasses:
     ) -> None:
         self.loop, self.needs = loop, stages.needs(loop)
         self._computation, self._tile_size, self._like_xla = stages.computation, tile_size, like_xla
-        self.keeps_sparse = any(step.node.keeps_sparse for step in loop.steps)
+        self.keeps_sparse = not loop.dimensions and any(s.node.keeps_sparse for s in loop.steps)
         made = [Piece(y, step.cuts) for step in loop.steps for y in step.node.outputs]
         self._row_sizes = list(dict.fromkeys(x.row_size for x in made if x.has_positions))
         lengths = [d.size for d in loop.dimensions if d.is_position]

@@ -88,8 +88,15 @@ class TiledProgram:
         anchors, count = [x.anchor for x in offloaded.values()], len(outputs)
 
         def backward(given: Gradients) -> Gradients:
-            by_output = {n: dense(g) for n, g in zip(floats, given, strict=True) if g is not None}
-            present, asked = list(by_output.values()), internals.gradient_sources()
+            by_output = {
+                n: dense(g) if self._computation.outputs[n].is_activation else g
+                for n, g in zip(floats, given, strict=True)
+                if g is not None
+            }
+            present = [
+                g.values if isinstance(g, tf.IndexedSlices) else g for g in by_output.values()
+            ]
+            asked = internals.gradient_sources()
             self._check_complete([n for key, n in returned.items() if key in asked], by_output)
             back = [x.fetch(present) if isinstance(x, HostCopy) else x for x in saved]
             by_source: dict[int, Gradient] = {}
@@ -196,7 +203,8 @@ class TiledProgram:
         # A loss's gradient does not depend on the loss, so both passes could hold a tile at once.
         losses = [whole[x] for x in self.stages.kept if x not in self.stages.attended]
         output_grads = [
-            g if g is None or not losses else delayed_until(losses, [g])[0] for g in output_grads
+            delayed_until(losses, [g])[0] if losses and isinstance(g, tf.Tensor) else g
+            for g in output_grads
         ]
         for y, grad in zip(computation.outputs, output_grads, strict=True):
             if grad is not None and y in leads_back:
@@ -264,9 +272,7 @@ def _run(
 def _is_worth_a_delay(x: Value) -> bool:
     if x.is_activation:
         return bool(x.dtype.is_floating)
-    if (
-        x.feeds_threshold
-    ):  # Where TensorFlow folds the plain ops into a constant, it must fold ours.
+    if x.feeds_threshold:  # TensorFlow must fold it into a constant if it folds the plain one.
         return False
     # Tables that follow from positions would otherwise be folded into a constant for each layer.
     return x.node.type in ("Input", "Range") and (product(x.shape).known or 0) > SMALL

@@ -157,6 +157,24 @@ def test_each_call_in_a_head_keeps_its_own_inputs(uncompiled, make, assert_same)
     assert_same(ours, run(False)[1])
 
 
+class Penalized(Masked):
+    """Its one block looks words up, and has a second result: a loss of its own."""
+
+    def call(self, ids):
+        hidden = self.table(ids)
+        self.add_loss(ops.mean(ops.sin(hidden)))
+        return self.head(hidden)
+
+
+def test_a_table_gets_one_row_of_gradient_from_the_head_and_another_loss(uncompiled, assert_same):
+    def run(is_tiled):
+        return trained(Penalized, SPARSE(**LOGITS), is_tiled, optimizer=keras.optimizers.RMSprop())
+
+    model, ours = run(True)
+    assert head_report(model).granularity == "tiled", head_report(model)
+    assert_same(ours, run(False)[1])
+
+
 class Curious(Tied):
     """Its step reports the size of the gradient by the logits, or else only by its weights."""
 

@@ -91,6 +91,22 @@ def test_a_table_that_is_an_argument(uncompiled, compiled, assert_same):
     assert_same(compiled(lambda: gradients(plain, tf.constant(IDS)))(), expected)
 
 
+@pytest.mark.parametrize("granularity", ["full", "tiled"])
+def test_a_table_that_is_returned(uncompiled, granularity, assert_same):
+    class Returning(Table):
+        def call(self, ids):
+            return self.dense(tf.one_hot(ids, 4)), tf.concat([self.table, tf.ones([1, 4])], 0)
+
+    def by(layer):
+        with tf.GradientTape() as tape:
+            x, table = layer(tf.constant(IDS), training=True)
+            loss = tf.reduce_sum(tf.sin(x * tf.gather(table, IDS)))
+        return tape.gradient(loss, plain.trainable_weights)
+
+    plain = Returning(None)
+    assert_same(by(bb.Recompute(plain, granularity)), by(plain))
+
+
 @pytest.mark.parametrize("mode", ["eager", "function"])
 def test_a_look_up_in_a_sum_of_tables_is_recomputed_whole(uncompiled, compare_tiled, mode):
     with pytest.warns(UserWarning, match="in a sum with a trained table"):
