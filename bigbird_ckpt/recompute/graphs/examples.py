@@ -48,7 +48,8 @@ def divide_examples(computation: Computation) -> Stages:
     arguments = [x for x in computation.inputs if x.is_activation and x.shape]
     sizes = [x.shape[0] for x in arguments]
     leading = [y.shape[0] for y in computation.outputs if y.is_activation and y.shape]
-    batch = next((size for size in (*leading, *sizes) if size in sizes and size != ONE), None)
+    candidates = sorted(sizes, key=lambda size: size not in leading)
+    batch = next((size for size in candidates if size != ONE), None)
     if batch is None or (sizes[0] == ONE and batch not in leading):
         return around_loops(computation, [])
     examples = Dimension(batch, is_position=False)

@@ -90,6 +90,7 @@ class Head:
     Attributes:
         inputs: The tensors that they read.
         made: By id, the tensors of the step that they make, and that their copies leave unused.
+        originals: By the ids of their copies, those of them that are as wide as the output.
         widens: Whether there is such a product.
     """
 
@@ -97,6 +98,7 @@ class Head:
         self.output, self.widens = output, False
         self.inputs: list[tf.Tensor] = []
         self.made: dict[int, tf.Tensor] = {}  # in an order in which they can be made
+        self.originals: dict[int, tf.Tensor] = {}
         self._origins: dict[int, _Origin] = {}  # for those that a block makes
         self._seen: set[int] = set()
         for x in (output, internals.get_keras_logits(output)):
@@ -171,6 +173,8 @@ class Head:
                 copies[key] = calls[id(traced)][tensor_id(origin.inner)]
             elif key not in copies:
                 copies |= _copied_op(x.op, list(map(copy_of, x.op.inputs)))
+        wide = (x for x in self.made.values() if _width(x) == _width(self.output))
+        self.originals = {tensor_id(copy_of(x)): x for x in wide if x.dtype.is_floating}
         output = copy_of(self.output)
         if (logits := internals.get_keras_logits(self.output)) is not None:
             internals.set_keras_logits(output, copy_of(logits))

@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.computation import Computation, Node, NotTileable, Value
+from bigbird_ckpt.recompute.graphs.computation import Computation, Node, Value
 from bigbird_ckpt.recompute.runtime import internals
 
 # The ops that hand a sparse gradient on to their inputs. The second kind does so only in a graph.
@@ -47,12 +47,12 @@ def _picks_rows(node: Node) -> bool:
     return node.type.startswith(LOOKUPS)
 
 
-def mark_lookups(computation: Computation, tables: Collection[int]) -> None:
+def mark_lookups(computation: Computation, tables: Collection[int], is_eager: bool) -> None:
     """Marks the look-ups in the inputs of these numbers, and the ops that lead to them.
 
-    Raises:
-        NotTileable: Whether a table's gradient is sparse depends on how the step is run.
+    `is_eager` tells whether the plain computation would run eagerly.
     """
+    passing = KEEP_SPARSE if is_eager else KEEP_SPARSE + MAY_KEEP_SPARSE
     weights = {computation.inputs[number] for number in tables}
     sources: dict[Value, list[Value]] = {x: [] for x in weights}
     for node in computation.nodes:
@@ -64,7 +64,7 @@ def mark_lookups(computation: Computation, tables: Collection[int]) -> None:
             and (node.type == "Cast" or not (x in weights and x.is_activation))
             and (node.type == "ConcatV2" or x.shape == y.shape)
         ]
-        if passed and y.dtype.is_floating and node.type in (*KEEP_SPARSE, *MAY_KEEP_SPARSE):
+        if passed and y.dtype.is_floating and node.type in passing:
             sources[y] = passed
             weights |= {y} if node.type == "Cast" and passed[0] in weights else set()
         elif _picks_rows(node) and node.inputs[0] in sources:
@@ -72,13 +72,9 @@ def mark_lookups(computation: Computation, tables: Collection[int]) -> None:
             pending = [node.inputs[0]]
             while pending:
                 x = pending.pop()
-                if x.node.type in MAY_KEEP_SPARSE:
-                    raise NotTileable(f"its {node} looks rows up in a sum with a trained table")
                 if sources[x] and not x.node.keeps_sparse:
                     x.node.runs_whole = x.node.keeps_sparse = True
                     pending += sources[x]
     # The caller may look rows up in a table that is returned.
     for x in computation.ancestors(y for y in computation.outputs if not y.is_activation):
-        x.node.keeps_sparse |= (
-            x.node.type in (*KEEP_SPARSE, *MAY_KEEP_SPARSE) and x.dtype.is_floating
-        )
+        x.node.keeps_sparse |= x.node.type in passing and x.dtype.is_floating

@@ -172,7 +172,8 @@ def check_recomputation(
 
     if not has_no_call(model):
         internals.build(model, batch[0])
-    with _state_kept(model), recomputation_switch(False):  # builds what waits for its first call
+    # This builds what waits for its first call.
+    with _state_kept(model), recomputation_switch(False):
         if is_stepped:
             steps.make_variables(lambda both: gradients(*both), batch)
         else:
@@ -199,7 +200,7 @@ def check_recomputation(
         _selected(model, select, policy) if is_given else contextlib.nullcontext(),
         internals.fixed_randomness(),
     ):
-        with recomputation_switch(False), python_randomness_kept(), _state_kept(model):
+        with recomputation_switch(False), _state_kept(model):
             foreign = _not_owned(model, _variables_used_by(plain_step))
         outcome = functools.partial(_outcome, model, foreign)
         plain = outcome(plain_step, False)
@@ -245,7 +246,6 @@ def _outcome(
     tf.random.set_seed(0)
     with (
         recomputation_switch(recomputes) as switch,
-        python_randomness_kept(),
         _state_kept(model, foreign),
     ):
         for weight in model.trainable_weights if nudge is not None else ():
@@ -342,7 +342,7 @@ def _variables_used_by(run: Callable[[], Any]) -> list[tf.Tensor]:
     except Irreversible:
         raise ValueError(
             "check_recomputation must run the step several times, but cannot undo its op "
-            f"{undo.obstacle}. Pass what that op gives to the model as part of the batch."
+            f"{undo.obstacle}. Run that op outside the step, and put its result in the batch."
         ) from None
     return undo.handles
 
@@ -357,7 +357,7 @@ def _state_kept(model: keras.layers.Layer, foreign: Sequence[tf.Tensor] = ()) ->
     """Puts back the model's variables, and those of the `foreign` handles."""
     values = [(v, v.numpy()) for v in _variables(model)]
     try:
-        with Undo() as undo:
+        with python_randomness_kept(model), Undo() as undo:
             undo.note(foreign)
             yield
     finally:

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.planning import trials
+from bigbird_ckpt.recompute.replay.undo import own_streams_kept
 from bigbird_ckpt.recompute.runtime import hooks, internals
 
 Gradients = list[tuple[keras.Variable, Any]]
@@ -39,10 +40,11 @@ def gradients_of_call(model: keras.Layer, call: Callable[[], Any]) -> Gradients:
 
 @contextlib.contextmanager
 def outside_the_step(model: keras.Layer) -> Iterator[None]:
-    """Leaves the present trace and Keras' scopes, and then restores the model's added losses."""
+    """Leaves the present trace and Keras' scopes, then restores added losses and random streams."""
     with contextlib.ExitStack() as stack:
         for layer in (model, *internals.sublayers(model)):
             stack.callback(internals.save_losses(layer))
+        stack.enter_context(own_streams_kept(model))
         stack.enter_context(tf.init_scope())
         stack.enter_context(hooks.suspended())
         stack.enter_context(internals.keras_scopes([None] * 3))

@@ -97,28 +97,30 @@ class _Step:
         with trace(call, [activations, y, weights], {}, []) as traced:
             program = program_for(traced, divide, self._tile_size, self._model, NAME)
             _check_never_whole(program.stages, {head.output.shape[-1] for head in self._heads})
-        with trace(call_loss, [y, outputs, weights], {}, []) as plain:
-            self._bypassed.update(key for head in self._heads for key in head.made)
+        self._bypassed.update(key for head in self._heads for key in head.made)
         frozen = frozen_reads(traced.values, self._model.non_trainable_weights)
         computed = program(traced.values, traced.frozen | frozen)
         self._hold_back(traced, computed, [] if metrics is None else metrics.variables)
         self._metric_arguments, self.reason = tf.nest.flatten([y, outputs, weights]), ""
-        return self._with_plain_gradient(traced.finish(computed), plain)
+        return self._with_plain_gradient(traced.finish(computed), traced)
 
-    def _with_plain_gradient(self, loss: tf.Tensor, plain: Trace) -> tf.Tensor:
+    def _with_plain_gradient(self, loss: tf.Tensor, traced: Trace) -> tf.Tensor:
         """Lets a tape reach the outputs. The graph gets no such edge, or it would compute them."""
-        sources = [x for x in plain.values if x.dtype.is_floating]
+        originals = {key: x for head in self._heads for key, x in head.originals.items()}
+        given, count = [*traced.values, *originals.values()], len(traced.values)
+        sources = [x for x in given if x.dtype.is_floating]
 
         @tf.function(autograph=False)  # A tape sees its call, but would not see copied ops.
         def plain_loss(values: list[tf.Tensor]) -> tf.Tensor:
-            return copied_trace(plain, values, {})[tensor_id(plain.result)]
+            outputs = dict(zip(originals, values[count:], strict=True))
+            return copied_trace(traced, values[:count], outputs)[tensor_id(traced.result)]
 
         def backward(grad: tf.Tensor) -> list[Any]:
             if self._bypassed.isdisjoint(internals.gradient_sources()):
                 return [grad, *(None for _ in sources)]
             self.reason = "the step takes a gradient by the outputs"
             with tf.GradientTape() as tape:
-                values = list(map(tf.identity, plain.values))
+                values = list(map(tf.identity, given))
                 floats = [x for x in values if x.dtype.is_floating]
                 tape.watch(floats)
                 value = plain_loss(values)
@@ -153,6 +155,8 @@ class _Step:
         expected, self._metric_arguments = self._metric_arguments, []
         given = tf.nest.flatten([y_true, y_pred, sample_weight])
         is_ours = metrics is internals.compiled_loss_and_metrics(self._model)[1]
+        graph = tf.compat.v1.get_default_graph()  # The loss may have been in a branch or a loop.
+        is_ours &= all(value.graph is graph for _, value in self._metric_updates)
         if not is_ours or list(map(id, given)) != list(map(id, expected)):
             return proceed(metrics, y_true, y_pred, sample_weight=sample_weight)
         for variable, value in self._metric_updates:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import types
 import warnings
 import weakref
@@ -71,11 +72,13 @@ class TransparentWrapper(internals.UnscopedLayer):
             )
         kwargs.setdefault("name", internals.auto_name(f"{wrapper_name.lower()}_{layer.name}"))
         trainable = kwargs.pop("trainable", layer.trainable)
+        regularizer = keras.regularizers.get(kwargs.pop("activity_regularizer", None))
         super().__init__(autocast=False, dtype=layer.dtype_policy, **kwargs)
         self.wrapped = layer
         if trainable != layer.trainable:
             layer.trainable = trainable
-        self.supports_masking = True
+        if regularizer is not None:
+            layer.activity_regularizer = regularizer
 
     def __getattr__(self, name: str) -> Any:
         wrapped = vars(self).get("wrapped")
@@ -84,13 +87,12 @@ class TransparentWrapper(internals.UnscopedLayer):
         return getattr(wrapped, name, wrapped) if name == "layer" else getattr(wrapped, name)
 
     def _belongs_to_wrapped(self, name: str) -> bool:
-        """An attribute is written where it would be read. Keras adds private ones of its own."""
-        wrapped = vars(self).get("wrapped")
-        if wrapped is None or name in vars(self) or hasattr(type(self), name):
+        """A write goes where it would be read, unless the wrapper or Keras makes it for itself."""
+        if "wrapped" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             return False
-        return not name.startswith("_") or (
-            name in vars(wrapped) and not internals.is_bookkeeping(name)
-        )
+        writer = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+        is_own = writer is not None and writer.f_locals.get("self") is self
+        return not (is_own or internals.is_bookkeeping(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._belongs_to_wrapped(name):
@@ -201,10 +203,6 @@ class Recompute(TransparentWrapper):
         >>> model.weights[0].path
         'dense/kernel'
     """
-
-    # Named in the class, so that they are not set on the wrapped layer.
-    _micro_batch_size: int | None = None
-    _policy = RecomputePolicy()
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -12,17 +13,34 @@ from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.journal import Result, read_variable
 from bigbird_ckpt.recompute.runtime import internals
 
+# These change a resource, but nothing that a second run of the step could notice.
+_UNNOTICED = ("FlushSummaryWriter", "InitializeTable", "LookupTableImport", "Write")
+
 
 class Irreversible(Exception):
     """An op may change state that cannot be put back, such as an iterator's place."""
 
 
 @contextlib.contextmanager
-def python_randomness_kept() -> Iterator[None]:
-    """Puts the global random streams of Python and NumPy back after the block."""
+def own_streams_kept(model: keras.Layer | None) -> Iterator[None]:
+    """Puts back NumPy's global random stream, and any stream in an attribute of a model's layer."""
+    layers = [] if model is None else [model, *internals.sublayers(model)]
     with contextlib.ExitStack() as stack:
+        for x in (np.random, *(x for layer in layers for x in vars(layer).values())):
+            if isinstance(x, np.random.Generator):
+                stack.callback(setattr, x.bit_generator, "state", x.bit_generator.state)
+            elif isinstance(x, np.random.RandomState) or x is np.random:
+                stack.callback(x.set_state, x.get_state())
+            elif isinstance(x, random.Random) and not isinstance(x, random.SystemRandom):
+                stack.callback(x.setstate, x.getstate())
+        yield
+
+
+@contextlib.contextmanager
+def python_randomness_kept(model: keras.Layer | None = None) -> Iterator[None]:
+    """Also puts back Python's global stream, from which Keras draws the seeds of new weights."""
+    with own_streams_kept(model), contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
         yield
 
 
@@ -68,7 +86,8 @@ class Undo:
     def handle(self, op: effects.Op, run: Callable[[], Result]) -> Result:
         inner = [op_type for function in op.functions for op_type in effects.impure_ops(function)]
         for op_type in inner if op.effect is effects.Effect.CALL else [op.type]:
-            if _takes_resource(op_type) and not effects.leaves_no_trace(op_type):
+            is_safe = effects.leaves_no_trace(op_type) or op_type.startswith(_UNNOTICED)
+            if _takes_resource(op_type) and not is_safe:
                 self.obstacle = op_type
                 raise Irreversible(op_type)
         self.note(op.handles)

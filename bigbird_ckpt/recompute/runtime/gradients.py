@@ -36,7 +36,7 @@ class RecomputeError(RuntimeError):
 
 INNER_SOURCE = (
     "a gradient is taken by a tensor that it both makes and goes on to use, so a part of that "
-    "gradient would be missing. Choose regions that end at this tensor, and have them return it."
+    "gradient would be missing. Choose regions that end where this tensor is made."
 )
 
 

@@ -579,12 +579,15 @@ class _Unchecked(inspect.Signature):
         return self.bind_partial()
 
 
-def _applied_by_wrapped(name: str) -> property:
-    """Like `_of_wrapped`, for what Keras applies around a call. It must not do so twice."""
+def _applied_by_wrapped(name: str, own: Any = None) -> property:
+    """Like `_of_wrapped`, for what Keras applies around a call. It must not do so twice.
+
+    So during a call, the wrapper has the value `own`.
+    """
 
     def read(self: keras.layers.Layer) -> Any:
         is_visible = "wrapped" in vars(self) and model_call() is None
-        return getattr(self.wrapped, name) if is_visible else None
+        return getattr(self.wrapped, name) if is_visible else own
 
     def write(self: keras.layers.Layer, value: Any) -> None:
         if "wrapped" in vars(self):
@@ -622,7 +625,8 @@ class UnscopedLayer(LayerWithoutScope):
     dtype_policy, input_dtype = _of_wrapped("dtype_policy"), _of_wrapped("input_dtype")
     compute_dtype, variable_dtype = _of_wrapped("compute_dtype"), _of_wrapped("variable_dtype")
     activity_regularizer = _applied_by_wrapped("activity_regularizer")
-    autocast = _applied_by_wrapped("autocast")
+    autocast = _applied_by_wrapped("autocast", False)
+    supports_masking = _applied_by_wrapped("supports_masking", True)
     # `Model.quantize` then passes over the wrapper, and applies its filters to the layers inside.
     _is_quantized = property(lambda self: True, lambda self, value: None)
 

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.structures import by_id
 
 _LONGEST_SHAPE = 16  # entries
+_AXES = ("axis", "dimension", "perm", "reduction_indices")  # names of an op's last input
 _READ_ONLY_SHAPES = ("OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike")
 
 
@@ -21,8 +23,12 @@ def may_be_shape(x: tf.Tensor) -> bool:
 
 def _size_inputs(op: tf.Operation) -> list[tf.Tensor]:
     calls_function = op.type.endswith(("Call", "Case", "If", "While"))
+    calls_function |= internals.op_definition(op.type) is None
     if not calls_function and all(y.shape.is_fully_defined() for y in op.outputs):
-        return []
+        arguments = internals.op_definition(op.type).input_arg
+        return [op.inputs[-1]] if op.inputs and arguments[-1].name in _AXES else []
+    if op.type == "DynamicPartition":
+        return [op.inputs[1]]
     takes_floats = calls_function or op.type == "Range"
     numbers = (x for x in op.inputs if x.dtype.is_integer or (takes_floats and x.dtype.is_floating))
     return list(filter(may_be_shape, numbers))

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 
 import keras
+import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
 from bigbird_ckpt.recompute.graphs.lookups import has_lookup, mark_lookups
@@ -51,16 +52,17 @@ def program_for(
         raise NotTileable("one of its inputs is empty")
     shapes = repr([traced.inputs[number].shape for number in sorted(traced.activations)])
     tables = traced.tables if has_lookup(traced.graph) else frozenset()
+    is_eager = bool(tables) and tf.executing_eagerly()
     with _LOCK:
         compiled = _SHAPES.setdefault(owner, {}).setdefault(name, set())
         if len(compiled) < _COMPILED_SHAPES or _SHAPES_ARE_FEW.get():
             compiled.add(shapes)
         options = tile_size, internals.in_xla_context(), shapes in compiled
         graph = traced.graph, traced.inputs, traced.outputs
-        key = (traced.fingerprint, traced.activations, tables, into_stages, *options)
+        key = (traced.fingerprint, traced.activations, tables, is_eager, into_stages, *options)
         if key not in _PROGRAMS:
             computation = read_graph(*graph, traced.activations)
-            mark_lookups(computation, tables)
+            mark_lookups(computation, tables, is_eager)
             mark_thresholds(computation)
             _PROGRAMS[key] = TiledProgram(into_stages(computation), *options, _PROGRAMS.values())
             if len(_PROGRAMS) > _KEPT_PROGRAMS:

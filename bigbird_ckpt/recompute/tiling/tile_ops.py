@@ -345,7 +345,10 @@ class Window:
 
         (a, flip_a), (b, flip_b) = matrix(a, of_a, rows, summed), matrix(b, of_b, summed, columns)
         made = batch + rows + columns
-        y = _reshaped(tf.matmul(a, b, flip_a, flip_b), [sizes[label] for label in made])
+        # A CPU's matrix product cuts off the last bits of bfloat16, where an einsum rounds them.
+        y = _reshaped(
+            tf.matmul(a, b, flip_a, flip_b) if summed else a * b, [sizes[label] for label in made]
+        )
         return _reshaped(
             _ordered(y, made, result), self.shape(Piece(step.node.outputs[0], step.cuts))
         )

@@ -305,15 +305,17 @@ def test_planning_takes_nothing_from_an_iterator_or_a_random_stream(monkeypatch)
 
     class Stepping(keras.Sequential):
         def train_step(self, data):
-            return super().train_step((data[0] + 0 * (item := next(items)), data[1])) | {
-                "item": item
-            }
+            logs = super().train_step((data[0] + 0 * (item := next(items)), data[1]))
+            return logs | {"item": item, "draw": self.stream.random()}
 
     monkeypatch.setattr(planner, "_CLEARLY", 100)  # so that each plan would get its trial
     model = Stepping([keras.Input([None, 8]), Reading()])
+    model.stream = np.random.default_rng(0)
     model.compile("sgd", "mse")
     bb.enable_recomputation(model, memory_budget="20MiB")
-    assert model.fit(X[:1, :64], X[:1, :64], verbose=0).history["item"] == [0]
+    history = model.fit(X[:1, :64], X[:1, :64], verbose=0).history
+    assert history["item"] == [0]
+    assert history["draw"] == pytest.approx([np.random.default_rng(0).random()])
     once = tf.random.Generator.from_seed(0)
     once.normal([])
     assert noise.state.numpy().tolist() == once.state.numpy().tolist()

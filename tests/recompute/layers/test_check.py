@@ -125,12 +125,13 @@ def test_a_difference_within_the_models_own_noise_is_no_fault():
 
 
 @pytest.mark.parametrize("how", ["eager", "function"])
-def test_a_random_layer_that_the_model_does_not_own(how, assert_same):
+def test_a_random_layer_that_the_model_does_not_own(how, tmp_path, assert_same):
     outside, noise = layers.Dropout(0.5), tf.random.Generator.from_seed(0)
 
     class Borrowing(layers.Dense):
         def call(self, x):
             x = outside(super().call(x), training=True) + noise.normal([2])
+            tf.summary.scalar("mean", tf.reduce_mean(x), step=0)
             return x + keras.random.normal([2])
 
     def state():
@@ -138,7 +139,8 @@ def test_a_random_layer_that_the_model_does_not_own(how, assert_same):
 
     model = keras.Sequential([keras.Input([8]), Borrowing(2)])
     before = state()
-    report = bb.check_recomputation(model, X[:4], select=Borrowing, mode=how)
+    with tf.summary.create_file_writer(str(tmp_path)).as_default():
+        report = bb.check_recomputation(model, X[:4], select=Borrowing, mode=how)
     assert report.ok, report
     assert_same(state(), before, 0)
 

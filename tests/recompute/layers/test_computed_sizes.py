@@ -13,6 +13,7 @@ X = np.random.default_rng(0).normal(size=(2, 10, 4)).astype("float32")
 SIZES = {
     "a float": (np.float32(10), tf.range),
     "a float that is cast": (np.float32(5), lambda n: tf.ones([tf.cast(2 * n, "int32")])),
+    "an axis": (np.float32(0), lambda axis: tf.cumsum(tf.ones([10]), tf.cast(axis, "int32"))),
     "a large mask": (
         np.ones([2, 10], "float32"),
         lambda mask: tf.range(tf.reduce_max(tf.reduce_sum(mask, 1))),

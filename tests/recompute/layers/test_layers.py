@@ -308,3 +308,14 @@ def test_a_regularizer_that_is_set_on_a_wrapper_replaces_the_layers_own():
     wrapper.activity_regularizer = regularizer = keras.regularizers.L1(2.0)
     wrapper(tf.ones([1, 3]), training=True)
     assert wrapper.activity_regularizer is regularizer and list(map(float, wrapper.losses)) == [6]
+
+
+def test_a_subclass_of_a_wrapper_keeps_its_own_attributes():
+    class Gated(bb.Recompute):
+        def __init__(self, layer):
+            super().__init__(layer)
+            self.units = 7
+
+    wrapper = Gated(inner := keras.layers.Dense(3))
+    wrapper._scale, wrapper.supports_masking = 2, False
+    assert (wrapper.units, inner.units, inner._scale, inner.supports_masking) == (7, 3, 2, False)

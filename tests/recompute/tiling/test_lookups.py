@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import bigbird_ckpt as bb
-from bigbird_ckpt.recompute.graphs import axes
+from bigbird_ckpt.recompute.graphs import axes, lookups
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 IDS = np.random.default_rng(0).integers(0, 5, (3, 10)).astype("int32")
@@ -108,16 +108,15 @@ def test_a_table_that_is_returned(uncompiled, granularity, assert_same):
 
 
 @pytest.mark.parametrize("mode", ["eager", "function"])
-def test_a_look_up_in_a_sum_of_tables_is_recomputed_whole(uncompiled, compare_tiled, mode):
-    with pytest.warns(UserWarning, match="in a sum with a trained table"):
-        compare_tiled(
-            lambda: Table(lambda t, ids: tf.gather(t + tf.ones([9, 4]), ids)), [IDS], mode
-        )
+def test_a_look_up_in_a_sum_is_sparse_only_in_a_graph(uncompiled, compare_tiled, mode):
+    def in_sum(table, ids):
+        return tf.gather(table + tf.ones([9, 4]), ids)
+
+    (block,) = compare_tiled(lambda: Table(in_sum), [IDS], mode)
+    assert block.granularity == "tiled"
 
 
 def test_no_other_elementwise_op_hands_a_sparse_gradient_on():
-    from bigbird_ckpt.recompute.graphs import lookups
-
     def is_sparse(op, place):
         required = [p for p in inspect.signature(op).parameters.values() if p.default is p.empty]
         with tf.Graph().as_default():
