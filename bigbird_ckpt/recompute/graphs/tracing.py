@@ -29,7 +29,8 @@ class Trace:
     """One call as a graph. Nothing has been computed or assigned yet.
 
     Attributes:
-        inputs: The graph's placeholders, for which `values` holds the caller's tensors.
+        inputs: The graph's placeholders, for which `values` holds the caller's tensors. The
+            call's arguments come first, in their order.
         activations: The numbers of the inputs that are not weights or constants.
         variables: The Keras variables that the last inputs stand for.
         outputs: The graph's tensors behind the result, its masks, the updates and the losses.
@@ -196,6 +197,8 @@ def _trace(
     escaping += [x for _, x in (*updates, *losses)]
     captures = [(x, inner) for x, inner in graph.captures if x.dtype != tf.resource]
     arguments, trained = by_id(given), {tensor_id(v.handle): v for v in raw.watched_variables()}
+    order = {key: place for place, key in enumerate(arguments)}
+    captures.sort(key=lambda pair: order.get(tensor_id(pair[0]), len(order)))
     raw_values = [
         trained[key].read_value() if key in trained else read_variable(handle)
         for key, (handle, _) in reads.items()

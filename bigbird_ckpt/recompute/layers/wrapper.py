@@ -90,8 +90,10 @@ class TransparentWrapper(internals.UnscopedLayer):
         """A write goes where it would be read, unless the wrapper or Keras makes it for itself."""
         if "wrapped" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             return False
-        writer = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
-        is_own = writer is not None and writer.f_locals.get("self") is self
+        writer: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+        first, *_ = *writer.f_code.co_varnames, None
+        is_method = first == "self" or hasattr(type(self), writer.f_code.co_name)
+        is_own = is_method and writer.f_locals.get(first) is self
         return not (is_own or internals.is_bookkeeping(name))
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -61,8 +61,12 @@ def smallest_budget(model, recipe):
 
 
 def lengthened(recipe):
-    """At the usual lengths, the plain step is the smallest that the planner finds."""
-    return dataclasses.replace(recipe, length=recipe.length + 256)
+    """At the usual lengths, the plain step is the smallest that the planner finds.
+
+    Keras weighs each output's logged loss by the batch size only if it traced that size. With
+    several steps in an execution it traces none, while a budget looks at each batch.
+    """
+    return dataclasses.replace(recipe, length=recipe.length + 256, steps_per_execution=1)
 
 
 def has_blocks(recipe):
