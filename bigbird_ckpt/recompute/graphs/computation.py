@@ -93,6 +93,7 @@ class Node:
             input's number. None stands for an axis along which the op mixes or moves entries.
         labels: For a contraction, the names of the axes of both inputs and of the result.
         is_constant: Whether its results are small and follow from constants and shapes alone.
+        is_threshold: Whether XLA's own rounding could move its result by a whole step.
         runs_whole: Whether tiles must not compute it, because that could change training.
         keeps_sparse: Whether it makes a trained table's sparse gradient, or hands one on.
     """
@@ -106,6 +107,7 @@ class Node:
     links: list[dict[int, int] | None] = dataclasses.field(default_factory=list)
     labels: tuple[str, str, str] = ("", "", "")
     is_constant: bool = False
+    is_threshold: bool = False
     runs_whole: bool = False
     keeps_sparse: bool = False
 

@@ -3,12 +3,16 @@
 A compiler may divide by multiplying with a reciprocal, and XLA has its own logarithm. That is
 harmless on activations, which all but never lie on a threshold. Numbers that follow from positions
 do, as in `floor(position / 41.0)`, and one bit then moves a position into another bucket. Such an
-op runs whole and is left to TensorFlow, as in the plain computation.
+op must be computed as in the plain graph. TensorFlow folds a small one into a constant, so that one
+runs whole. A large one may run in tiles, but on TensorFlow's own kernels.
 """
 
-from bigbird_ckpt.recompute.graphs.computation import Computation, Node, Value
+import math
+
+from bigbird_ckpt.recompute.graphs.computation import Computation, Node, Value, product
 from bigbird_ckpt.recompute.graphs.simplifying import scalar_of
 
+_MAY_BE_FOLDED = 2**16 - 1  # entries; TensorFlow makes no constant of over 100 KiB
 _DIVIDING_STEPS = ("FloorDiv", "FloorMod", "Mod")
 _STEPS = ("Ceil", "Floor", "Rint", "Round", "Sign", *_DIVIDING_STEPS)
 # These give an entry of an input, or its negative.
@@ -39,8 +43,10 @@ def mark_thresholds(computation: Computation) -> None:
             continue
         is_step = node.type in _STEPS or not y.dtype.is_floating
         if floats and is_step and (node.type in _DIVIDING_STEPS or rounded.intersection(floats)):
-            node.runs_whole = True
-            thresholds.append(y)
+            node.is_threshold = True
+            if (product(y.shape).known or math.inf) <= _MAY_BE_FOLDED:
+                node.runs_whole = True
+                thresholds.append(y)
         elif y.dtype.is_floating and not _is_whole(node, floats, whole):
             if node.type not in _CHOICES or rounded.intersection(floats):
                 rounded.update(node.outputs)

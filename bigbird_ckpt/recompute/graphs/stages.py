@@ -33,8 +33,8 @@ from bigbird_ckpt.recompute.graphs.simplifying import transpose_operand
 
 _WORTH_A_NOTE = 2**16  # entries
 _SPARSE = (
-    ", because the table's gradient has a row for each index. Look up in `1.0 * table` to train "
-    "with a summed gradient, which tiles can make"
+    ", because the table's gradient has a row for each index. Freeze the table, or look up in "
+    "`1.0 * table` to train with a summed gradient, which tiles can make"
 )
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.blocks.reports import reports_kept
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.undo import Irreversible, Undo, python_randomness_kept
+from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
 
 _T = TypeVar("_T")
@@ -52,7 +53,7 @@ def traced(function: Callable[..., Any], *arguments: Any, compiled: bool = False
     """Returns the concrete function of a call in which Keras' variables keep their values."""
 
     def stateless(*arguments: Any) -> Any:
-        with keras.StatelessScope(collect_losses=True, initialize_variables=False):
+        with internals.VariablesUnchanged(collect_losses=True, initialize_variables=False):
             return function(*arguments)
 
     trial = tf.function(stateless, autograph=False, jit_compile=compiled)

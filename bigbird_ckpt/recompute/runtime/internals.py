@@ -239,6 +239,13 @@ class VariablesAsTensors(keras.StatelessScope):
         super().add_update(update)
 
 
+class VariablesUnchanged(keras.StatelessScope):
+    """Drops all assignments. Unlike Keras' own scope, it gives regularizers the stored weights."""
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        return self.state_mapping.get(id(variable), variable._value)
+
+
 def in_xla_context() -> bool:
     """Tells whether the graph being built will be compiled whole, by `jit_compile` or for a TPU."""
     graph = tf.compat.v1.get_default_graph()

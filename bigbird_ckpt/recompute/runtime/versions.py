@@ -21,7 +21,7 @@ PRIVATE_NAMES = {
     "keras.src.backend.common.name_scope": "current_path",
     "keras.src.backend.common.stateless_scope": "stateless_scope state_mapping add_update",
     "keras.src.backend.common.symbolic_scope": "in_symbolic_scope",
-    "keras.src.backend.common.variables": "autocast_scope _name",
+    "keras.src.backend.common.variables": "autocast_scope _name _value",
     "keras.src.backend.tensorflow.optimizer": "_all_reduce_sum_gradients",
     "keras.src.layers.layer": (
         "CallSpec current_call_ctx entry_layer _allow_non_tensor_positional_args "

@@ -145,6 +145,7 @@ class LoopPasses:
         self._row_sizes = list(dict.fromkeys(x.row_size for x in made if x.has_positions))
         lengths = [d.size for d in loop.dimensions if d.is_position]
         is_known = not any(size.symbols for size in (*lengths[-1:], *self._row_sizes))
+        may_compile &= not any(step.node.is_threshold for step in loop.steps)
         is_compiled = lengths and is_known and may_compile and not like_xla
         nodes = dict.fromkeys(step.node for step in loop.steps if is_compiled)
         self.checked = [] if has_accelerator() else list(filter(can_fail, nodes))

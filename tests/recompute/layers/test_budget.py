@@ -309,7 +309,7 @@ def test_planning_takes_nothing_from_an_iterator_or_a_random_stream(monkeypatch)
             return logs | {"item": item, "draw": self.stream.random()}
 
     monkeypatch.setattr(planner, "_CLEARLY", 100)  # so that each plan would get its trial
-    model = Stepping([keras.Input([None, 8]), Reading()])
+    model = Stepping([keras.Input([None, 8]), Reading(), layers.Dense(8, kernel_regularizer="l2")])
     model.stream = np.random.default_rng(0)
     model.compile("sgd", "mse")
     bb.enable_recomputation(model, memory_budget="20MiB")

@@ -720,3 +720,12 @@ def test_gradient_sources(x):
     differentiate(True)
     traced(lambda: differentiate(False))
     assert internals.gradient_sources() == set()
+
+
+def test_variables_unchanged():
+    layer = keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer="l2")
+    layer.build((None, 2))
+    with internals.VariablesUnchanged():
+        layer.bias.assign([5.0])
+        assert float(layer.bias[0]) == 5 and float(layer.losses[0]) == pytest.approx(0.02)
+    assert float(layer.bias[0]) == 0

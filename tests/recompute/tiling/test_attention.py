@@ -145,7 +145,9 @@ def capped_with_shared_keys(m, q, k, v):
 
 def with_a_learned_bias(m, q, k, v):
     places = ops.arange(ops.shape(q)[1])
-    bias = m.table(ops.clip(places[:, None] - places, -2, 2) + 2)
+    m.table.build()
+    table = 1.0 * m.table.embeddings  # or its sparse gradient would have a row for each pair
+    bias = ops.take(table, ops.clip(places[:, None] - places, -2, 2) + 2, 0)
     scores = tf.einsum("bqhd,bkhd->bqkh", q, k) + bias
     weights = tf.exp(scores - tf.reduce_max(scores, 2, keepdims=True))
     weights /= tf.reduce_sum(weights, 2, keepdims=True)

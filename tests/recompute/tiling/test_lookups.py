@@ -63,6 +63,11 @@ def test_tiles_give_the_plain_kind_of_gradient(uncompiled, compare_tiled, use):
     assert block.granularity == "tiled"
 
 
+def test_the_report_names_a_look_up_for_each_pair_of_positions(uncompiled, compare_tiled):
+    with pytest.warns(UserWarning, match="holds the result of its op .* Freeze the table"):
+        compare_tiled(lambda: Table(relative), [IDS], signature=tf.TensorSpec([3, None], tf.int32))
+
+
 @pytest.mark.parametrize("use", ["twice", "the nearest code"])
 def test_so_do_micro_batches(uncompiled, use, assert_same):
     plain = Table(USES[use])

@@ -195,6 +195,14 @@ def test_no_position_is_rounded_into_another_bucket(bucket, assert_same):
     assert_same(*outputs(rule, (x, x, x)))
 
 
+def test_nor_is_a_distance_in_a_mask_that_is_too_large_for_a_constant(assert_same):
+    def rule(scores, q, k, _):
+        return hide(tf.cast(abs(q - k), "float32") // 41.0 < 1, scores)
+
+    x = tf.constant(np.random.default_rng(0).normal(size=(1, 300, WIDTH)))
+    assert_same(*outputs(rule, (x, x, x)))
+
+
 @pytest.mark.parametrize("place", [0, 2])
 def test_a_hidden_nan_spreads_as_in_the_plain_layer(uncompiled, place, assert_same):
     x = np.random.default_rng(0).normal(size=(2, 100, WIDTH))
