@@ -35,9 +35,17 @@ def _unknown(dtype: tf.DType) -> Bounds:
     return (tf.constant(math.nan, _carrier(dtype)),) * 2
 
 
+def _minimum(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """Passes NaN on. XLA's own minima and maxima, and its reductions, may drop it."""
+    return tf.where((a < b) | tf.math.is_nan(a), a, b)
+
+
+def _maximum(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return tf.where((a > b) | tf.math.is_nan(a), a, b)
+
+
 def _hull(*values: tf.Tensor) -> Bounds:
-    """Elementwise minima and maxima pass NaN on, which XLA's reductions do not."""
-    pair = (tf.logical_and, tf.logical_or) if values[0].dtype.is_bool else (tf.minimum, tf.maximum)
+    pair = (tf.logical_and, tf.logical_or) if values[0].dtype.is_bool else (_minimum, _maximum)
     return functools.reduce(pair[0], values), functools.reduce(pair[1], values)
 
 
@@ -96,7 +104,9 @@ def _ordering(compare: Callable[..., tf.Tensor]) -> Callable[[Bounds, Bounds], B
     """It must ask for NaN, because TensorFlow rewrites `not x >= y` as `x < y`."""
 
     def rule(a: Bounds, b: Bounds) -> Bounds:
-        return compare(a[1], b[0]), compare(a[0], b[1]) | tf.math.is_nan(tf.minimum(a[0], b[1]))
+        return compare(a[1], b[0]), compare(a[0], b[1]) | tf.math.is_nan(a[0]) | tf.math.is_nan(
+            b[1]
+        )
 
     return rule
 
@@ -111,7 +121,7 @@ def _equal(a: Bounds, b: Bounds) -> Bounds:
 
 
 def _absolute(a: Bounds) -> Bounds:
-    return _hull(a[0], -a[1], tf.zeros([], a[0].dtype))[1], tf.maximum(-a[0], a[1])
+    return _hull(a[0], -a[1], tf.zeros([], a[0].dtype))[1], _maximum(-a[0], a[1])
 
 
 def _select(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
@@ -132,7 +142,7 @@ _RULES: dict[str, Callable[..., Bounds]] = {
     **dict.fromkeys(_MOVES, lambda a: a),
     "Abs": _absolute,
     "AddV2": _rising(tf.add),
-    "ClipByValue": _rising(lambda x, least, most: tf.maximum(tf.minimum(x, most), least)),
+    "ClipByValue": _rising(lambda x, least, most: _maximum(_minimum(x, most), least)),
     "Equal": _equal,
     "Exp": _approximated(tf.exp),
     "FloorDiv": _dividing(_whole_quotient),
@@ -143,13 +153,13 @@ _RULES: dict[str, Callable[..., Bounds]] = {
     "LogicalAnd": _rising(tf.logical_and),
     "LogicalNot": _not,
     "LogicalOr": _rising(tf.logical_or),
-    "Maximum": _rising(tf.maximum),
-    "Minimum": _rising(tf.minimum),
+    "Maximum": _rising(_maximum),
+    "Minimum": _rising(_minimum),
     "Mul": _at_corners(tf.multiply),
     "Neg": lambda a: (-a[1], -a[0]),
     "NotEqual": lambda a, b: _not(_equal(a, b)),
     "RealDiv": _dividing(tf.realdiv),
-    "Relu": _rising(lambda x: tf.maximum(x, tf.zeros([], x.dtype))),
+    "Relu": _rising(lambda x: _maximum(x, tf.zeros([], x.dtype))),
     "SelectV2": _select,
     "Sigmoid": _approximated(tf.sigmoid),
     "Sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),

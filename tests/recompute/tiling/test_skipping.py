@@ -164,6 +164,10 @@ RULES = {
     "scores below a chosen mask": (lambda s, q, k, _: tf.where(q >= k, 3000 * s, -1e4), 36),
     "a mask that scales the scores": (lambda s, q, k, _: (s + 0.5) * added(q >= k), 36),
     "an op without a rule": (lambda s, q, k, _: 2e4 * tf.sin(s) + added(q >= k), 36),
+    "a bias without a rule": (
+        lambda s, q, k, _: hide(q >= k, s + tf.cast(q % 2, s.dtype) * tf.cast(k == 5, s.dtype)),
+        21,
+    ),
     "positions that wrap": (lambda s, q, k, _: hide((q + k + 1) * 2**28 > 0, s), None),
     "a NaN that is compared": (
         lambda s, q, k, _: hide((q == k) | (tf.sqrt(tf.cast(q - k, "float32")) > 0.5), s),
@@ -178,6 +182,20 @@ def test_a_tile_is_skipped_only_if_its_weights_are_zero(uncompiled, visited, com
     (block,) = compare_tiled(lambda: Scored(make), [(X, PREFIX, X)])
     assert block.attentions == 1
     assert tiles is None or visited() == pytest.approx(tiles / 36)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(name, marks=() if name == "a bias without a rule" else pytest.mark.slow)
+        for name in RULES
+    ],
+)
+def test_the_bounds_hold_under_xla_too(rule, assert_same):
+    inputs = tuple(map(tf.constant, (X, PREFIX, X)))
+    plain = Scored(RULES[rule][0])
+    expected = plain(inputs)
+    assert_same(tf.function(bb.Tiled(plain, 4))(inputs, training=True), expected)
 
 
 def outputs(rule, inputs):
