@@ -78,7 +78,10 @@ def always_attends(recipe):
 
 
 def mixing_of_examples(recipe):
-    return "a few examples at a time" if recipe.parts & {"batch norm", "rnn"} else None
+    """A loss of the block's own is a mean over them. Padding of an open length is not followed."""
+    refused = {"batch norm", "rnn", "add_loss", "regularizers"}
+    refused |= set() if recipe.is_fixed else {"convolution"}
+    return "a few examples at a time" if recipe.parts & refused else None
 
 
 MODES = {

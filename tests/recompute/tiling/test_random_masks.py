@@ -24,7 +24,7 @@ FORMS = {
     ],
     "real": [
         *("s", "(900 * s)", "({real} + {real})", "({real} - {real})", "-{real}"),
-        *("tf.tanh({real})", "tf.sin(s)", "tf.abs({real})", "tf.maximum({real}, {real})"),
+        *("tf.sigmoid({real})", "tf.sin(s)", "tf.abs({real})", "tf.maximum({real}, {real})"),
         *("({real} * tf.cast({truth}, 'float64'))", "tf.where({truth}, {real}, -1e4)"),
         *("({real} - 1e4 * tf.cast({truth}, 'float64'))", "({real} / -3.0)", "tf.nn.relu({real})"),
     ],
@@ -54,6 +54,7 @@ class Attention(layers.Layer):
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))]
 )
+@pytest.mark.filterwarnings("error:Tiled recomputation")
 def test_a_random_expression(seed, assert_same):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     allowed, scores = expression(rng, "truth", 2), f"s + {expression(rng, 'real', 2)}"
