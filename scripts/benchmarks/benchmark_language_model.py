@@ -1,9 +1,10 @@
 """Fine-tuning a language model with LoRA in KerasHub, beside transformers with PEFT.
 
 Both sides load the same published weights in float32, train LoRA of rank 8 on the query and value
-projections with AdamW, and take one sequence of random tokens in each step. The peak is the whole
-process's, from its start to its last step, under the default allocator. The ways take their steps
-in turns, and a time is the median of the steps after the first.
+projections with AdamW, and take one sequence of random tokens in each step. Neither holds all the
+logits: PEFT's side uses PyTorch's chunked loss. The peak is the whole process's, from its start to
+its last step, under the default allocator. The ways take their steps in turns, and a time is the
+median of the steps after the first.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from benchmark_processes import in_turns
 
 SCRIPT = "benchmark_language_model.py"
 RANK, RATE = 8, 1e-4
+LOSS_CHUNK = 256  # positions
 WAYS = ("PEFT", "tiled", "plain")
 Step = Callable[[], float]
 
@@ -56,10 +58,14 @@ def peft_step(case: dict[str, Any], ids: np.ndarray) -> Step:
     model = peft.get_peft_model(model, lora).train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer, tokens = torch.optim.AdamW(trained, RATE, fused=True), torch.from_numpy(ids).long()
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    chunked = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=LOSS_CHUNK)
 
     def step() -> float:
-        labels = tokens[:, 1:].contiguous()
-        loss = model(tokens[:, :-1], labels=labels, shift_labels=labels, use_cache=False).loss
+        hidden = decoder(tokens[:, :-1], use_cache=False).last_hidden_state
+        loss = torch.nn.functional.linear_cross_entropy(
+            hidden[0], head.weight, tokens[0, 1:], options=chunked
+        )
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
