@@ -91,7 +91,7 @@ class TransparentWrapper(internals.UnscopedLayer):
         if "wrapped" not in vars(self) or name in vars(self) or hasattr(type(self), name):
             return False
         writer: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
-        first, *_ = *writer.f_code.co_varnames, None
+        first = next(iter(writer.f_code.co_varnames), None)
         is_method = first == "self" or hasattr(type(self), writer.f_code.co_name)
         is_own = is_method and writer.f_locals.get(first) is self
         return not (is_own or internals.is_bookkeeping(name))

@@ -200,7 +200,9 @@ DIFFERENTIATIONS = {
 }
 
 
-@pytest.mark.parametrize("way", DIFFERENTIATIONS)
+@pytest.mark.parametrize(
+    "way", ["together", *(pytest.param(way, marks=pytest.mark.slow) for way in ("apart", "never"))]
+)
 def test_a_gradient_by_the_logits(uncompiled, way, assert_same):
     def run(is_tiled):
         return trained(lambda: Curious(DIFFERENTIATIONS[way]), SPARSE(**LOGITS), is_tiled)
