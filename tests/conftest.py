@@ -208,12 +208,22 @@ def replays(monkeypatch):
 
 
 @pytest.fixture
-def recomputations(monkeypatch, replays):
+def note_backward_passes(monkeypatch, replays):
+    """Gives a function that adds a label to `replays` for each tiled backward pass of a module."""
+
+    def note(module, label):
+        guarded = module.first_order_only
+        noted = lambda *arguments: replays.append(label) or guarded(*arguments)  # noqa: E731
+        monkeypatch.setattr(module, "first_order_only", noted)
+        return replays
+
+    return note
+
+
+@pytest.fixture
+def recomputations(note_backward_passes):
     """Like `replays`, with "compiled" for each backward pass of a tiled or selective region."""
-    guarded = compiled_regions.first_order_only
-    noted = lambda *arguments: replays.append("compiled") or guarded(*arguments)  # noqa: E731
-    monkeypatch.setattr(compiled_regions, "first_order_only", noted)
-    return replays
+    return note_backward_passes(compiled_regions, "compiled")
 
 
 @pytest.fixture(scope="session")

@@ -63,11 +63,9 @@ def plain_results(recipe):
 
 
 @pytest.fixture
-def repeats(monkeypatch, recomputations):
+def repeats(note_backward_passes, recomputations):
     """Like `recomputations`, with "program" for each backward pass by tiles or by examples."""
-    guarded = programs.first_order_only
-    noted = lambda *arguments: recomputations.append("program") or guarded(*arguments)  # noqa: E731
-    monkeypatch.setattr(programs, "first_order_only", noted)
+    note_backward_passes(programs, "program")
     return recomputations
 
 
