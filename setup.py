@@ -31,6 +31,7 @@ setup(
         "openpyxl>=3.1",
         "psutil>=5.9",
         "pyarrow>=15",
+        "regex>=2023.12.25",
         "rouge-score>=0.1.2",
         "safetensors>=0.4.3",
         "scikit-learn>=1.4",
@@ -44,8 +45,9 @@ setup(
         "test": [
             *("pytest>=8", "pytest-xdist", "hypothesis>=6.100", "ruff", "mypy"),
             *("import-linter>=2.18", "griffe>=1.5", "seqeval>=1.2"),
-            *("matplotlib", "nbclient", "ipykernel", "build", KERAS_HUB, *TFDS),
+            *("matplotlib", "nbclient", "ipykernel", "build", "tensorflow-text", KERAS_HUB, *TFDS),
         ],
+        "text": ["tensorflow-text"],
         "tfds": TFDS,
         "transformers": ["torch", "transformers>=5", "peft", "sentence-transformers"],
         "gpu": ["tensorflow[and-cuda]; sys_platform == 'linux'"],

@@ -2,10 +2,13 @@
 import contextlib
 import gc
 import io
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from pathlib import Path
@@ -24,6 +27,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tokenizers
 from hypothesis import HealthCheck, Phase, settings
 
 from bigbird_ckpt import cli
@@ -48,6 +52,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+MODELS = Path(__file__).parent / "fixtures/huggingface"
 COMPILERS = {
     "eager": lambda f, **_: f,
     "function": tf.function,
@@ -192,6 +197,43 @@ def small_flags():
         --max_encoder_length=24 --max_position_embeddings=24 --initializer_range=0.2 --nojit_compile
         --vocab_model_file={vocabulary} --learning_rate=0.02 --hidden_dropout_prob=0
     """
+
+
+@pytest.fixture
+def hub_model(tmp_path):
+    """Copies a small Hugging Face model, and gives it a tokenizer whose words are w0 to w29.
+
+    Keywords change its `config.json`, and `files` adds other JSON files or entries to them.
+    """
+
+    def make(name, files=(), special=("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"), **config):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        shutil.copytree(MODELS / name, folder, dirs_exist_ok=True)
+        ids = {piece: i for i, piece in enumerate([*special, *(f"w{i}" for i in range(30))])}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token="[UNK]"))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        tokenizer.add_special_tokens(list(special))
+        ends = (("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
+        tokenizer.post_processor = tokenizers.processors.BertProcessing(*ends)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        usual = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": special[0]}
+        (folder / "tokenizer_config.json").write_text(json.dumps(usual))
+        for file, content in {"config.json": config, **dict(files)}.items():
+            (path := folder / file).parent.mkdir(exist_ok=True)
+            if path.exists() and isinstance(content, dict):
+                content = json.loads(path.read_text()) | content
+            path.write_text(json.dumps(content))
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def words():
+    """Gives a text of this many of `hub_model`'s words."""
+    return lambda count, seed=0: " ".join(
+        f"w{i}" for i in np.random.RandomState([count, seed]).randint(30, size=count)
+    )
 
 
 @pytest.fixture

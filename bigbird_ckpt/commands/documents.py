@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from bigbird_ckpt.files.paths import local_path
 from bigbird_ckpt.pretrained.archive import Archive, DamagedArchive, archive_of_run, list_archives
 from bigbird_ckpt.training.task import Results
 
+_log = logging.getLogger(__name__)
 _MODEL_FILE = re.compile(
     r"(.*config|tokenizer|vocab|.*tokens(_map)?|modules|bigbird_ckpt|.*\.index"
     r"|config_sentence_transformers|(eval|validation)_results)\.json"
@@ -101,6 +103,11 @@ def _check_replaceable(target: Path, options: DocumentSettings, data: DataSettin
             )
     if origin.resolve() in target.resolve().parents and _MODEL_FILE.fullmatch(target.name):
         raise ValueError(f"output_file {str(target)!r} belongs to the model; use another name.")
+
+
+def report_written(what: str, *paths: Path) -> None:
+    """Tells the user where the results are."""
+    _log.info("Wrote the %s to %s.", what, " and ".join(map(str, paths)))
 
 
 def model_origin(options: DocumentSettings) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bigbird_ckpt.commands.documents import Documents, checked_files, model_origin
+from bigbird_ckpt.commands.documents import Documents, checked_files, model_origin, report_written
 from bigbird_ckpt.commands.table import EMBEDDING_OVERRIDES
 from bigbird_ckpt.config.commands import EmbedSettings
 from bigbird_ckpt.config.fields import Params
@@ -16,7 +16,7 @@ from bigbird_ckpt.data.records import Reading
 from bigbird_ckpt.files.writing import json_line, write_atomically
 from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.tasks.embedding.task import EmbeddingTask, PassageTask, open_embedder
-from bigbird_ckpt.tasks.loading import for_inference, pretrained_params
+from bigbird_ckpt.tasks.loading import check_effects, for_inference, pretrained_params
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.inheritance import no_longer_than, trained_length
 from bigbird_ckpt.training.prediction import Predictor
@@ -42,9 +42,9 @@ def run(params: Params) -> None:
     weights, modules = open_embedder(model_origin(options), options.prompt, options.prompt_name)
     given = no_longer_than(trained_length(weights), given)
     task_class = PassageTask if options.passages else EmbeddingTask
-    embedder = task_class(
-        for_inference(pretrained_params(weights, task_class.name, given)), modules
-    )
+    flags = pretrained_params(weights, task_class.name, given)
+    check_effects(task_class.name, flags, given)
+    embedder = task_class(for_inference(flags), modules)
     with heap.unpooled():
         embedder.load(model := embedder.build_model(), weights)
     names = [given["text_column"]] if "text_column" in given else embedder.usual_columns
@@ -67,9 +67,11 @@ def run(params: Params) -> None:
             print(json.dumps(row))
     elif ending == ".npy":
         _write_npy(target, rows(), embedder.width)
+        report_written("vectors and their ids", target, _ids_file(target))
     else:
         with write_atomically(target) as file:
             writer_for(target).write(file, rows())
+        report_written("vectors", target)
 
 
 def _ids_file(target: Path) -> Path:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from bigbird_ckpt.commands.documents import Documents, checked_files, model_origin
+from bigbird_ckpt.commands.documents import Documents, checked_files, model_origin, report_written
 from bigbird_ckpt.commands.table import PREDICTION_OVERRIDES
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.commands import DocumentSettings
@@ -59,3 +59,4 @@ def run(params: Params) -> None:
         writer.write(
             file, rows(), [options.id_column or "id", *task.table_columns, "format_version"]
         )
+    report_written("answers", target)

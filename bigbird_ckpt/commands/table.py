@@ -45,7 +45,7 @@ class Command:
 # The flags of a model that `embed`, and `predict`, may set otherwise.
 EMBEDDING_OVERRIDES = (
     *("text_column", "encoding", "max_encoder_length", "window_overlap", "eval_batch_size"),
-    "precision",
+    *("precision", "cut_documents"),
 )
 PREDICTION_OVERRIDES = (
     *(*EMBEDDING_OVERRIDES, "text_pair_column", "max_decoder_length"),

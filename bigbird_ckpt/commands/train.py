@@ -11,7 +11,7 @@ from bigbird_ckpt.training.task import task_class
 def run(params: Params) -> None:
     """Runs the task that `params["task"]` names, and prints its results."""
     flags = dict(params)
-    results = trainer.run(task_class(flags.pop("task")), flags) or {}
+    results = trainer.run(task_class(flags.pop("task")), flags, is_command=True) or {}
     for name, value in results.items():
         if name != "format_version" and not isinstance(value, Mapping):
             print(f"{name}: {_shown(value)}")

@@ -68,6 +68,7 @@ class Setting:
         is_flag: Whether the command line has it. Others come from a model's files or from the data.
         model_default: Its value in a model whose `params` lack it, if that is not `default`.
         fine_tuning_default: Its default in a run with `num_train_epochs`, if that is not `default`.
+        is_fitted: Whether a new run fits it to the other settings, unless the user gives it.
     """
 
     name: str
@@ -82,6 +83,7 @@ class Setting:
     is_flag: bool = True
     model_default: Any = None
     fine_tuning_default: Any = None
+    is_fitted: bool = False
 
 
 def setting(

@@ -14,6 +14,11 @@ class RunSettings(SettingGroup):
     init_checkpoint: str | None = setting(
         None, "Starting weights: a Hugging Face model's name or folder, a run's folder or "
         "checkpoint, or a name-based TF checkpoint.", Resume.TRAINING)
+    presets: str | None = setting(
+        None, "Flags in one text, as a launcher gives them. Your own flags, the model of "
+        "init_checkpoint and a stored run overrule them.")
+    start_fingerprint: str | None = setting(
+        None, "A checksum of the weights that the run started from, or random.", is_flag=False)
     do_train: bool = setting(True, "Train.")
     do_eval: bool = setting(False, "Score the evaluation examples and write eval_results.json.")
     do_export: bool = setting(False, "Write the model into the run's folder.")
@@ -54,6 +59,14 @@ class DataSettings(InputSizes):
         None, "Text that replaces each newline.", Resume.KEPT, Inherit.SAME_TASK)
     has_long_documents: bool = setting(
         False, "Whether some training examples consist of several windows.", is_flag=False)
+
+
+class SplitSettings(SettingGroup):
+    """How the training that made some weights held documents out. Exports carry this."""
+
+    split_task: str | None = setting(None, "The task of that training.", is_flag=False)
+    split_seed: int = setting(0, "The seed that chose the documents.", is_flag=False)
+    split_share: float = setting(0.0, "Their share; 0 if it held none out.", is_flag=False)
 
 
 class MemorySettings(SettingGroup):

@@ -112,7 +112,7 @@ TASKS = {
         adds_head=True,
     ),
     "embedding": TaskEntry(
-        "embedding", "EmbeddingTask", "TextEmbedder", settings=tasks.WindowSettings
+        "embedding", "EmbeddingTask", "TextEmbedder", settings=tasks.CuttingSettings
     ),
 }
 TRAINED_TASKS = {name: entry for name, entry in TASKS.items() if entry.command}

@@ -8,6 +8,7 @@ from bigbird_ckpt.config.model import OF_THE_MODEL, RULES, DecoderSettings
 
 SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"
 REGRESSION = "regression"
+USUAL_OVERLAP, OVERLAP_DIVISOR = 128, 4  # the tokens that windows share, and their largest part
 
 
 # fmt: off
@@ -18,13 +19,31 @@ class WindowSettings(SettingGroup):
         None, "Tokens that a long document's windows share. Unset, 128, or a quarter of a smaller "
         "window.", Resume.TRAINING, Inherit.SAME_TASK, low=0)
 
+    def window_rules(self, length: int) -> dict[str, Any]:
+        """Returns what an export says about the reading of long documents.
 
-class PoolingSettings(WindowSettings):
-    """How a classifier gives one answer for a document that is longer than the model."""
+        `length` is that of a window, of which two tokens are special. The overlap is that of one
+        text; beside a prompt or a second text, the default is at most a quarter of the room left.
+        """
+        usual = min(USUAL_OVERLAP, (length - 2) // OVERLAP_DIVISOR)
+        overlap = usual if self.window_overlap is None else self.window_overlap
+        return {"window_length": length, "window_overlap": overlap}
+
+
+class CuttingSettings(WindowSettings):
+    """Whether a long document is read in windows at all."""
 
     cut_documents: bool = setting(
         False, "Read only the start of a long document, in place of all its windows.", Resume.KEPT,
         Inherit.SAME_TASK)
+
+    def window_rules(self, length: int) -> dict[str, Any]:
+        return super().window_rules(length) | {"cut_documents": self.cut_documents}
+
+
+class PoolingSettings(CuttingSettings):
+    """How a classifier gives one answer for a document that is longer than the model."""
+
     window_pooling: str | None = setting(
         None, "How the windows' logits become the document's. Unset, max for a model that gives a "
         "pair of texts one score, and otherwise mean.", Resume.KEPT, Inherit.SAME_TASK,
@@ -52,6 +71,12 @@ class ClassificationSettings(PoolingSettings):
         Resume.TRAINING)
     scale_new_head: bool = setting(
         True, "Scale a new head so that it passes on all of the signal.", Resume.FREE)
+    head_modules: str | None = setting(
+        None, "A cross-encoder's modules after its encoder, as JSON, in place of the pooler.",
+        **OF_THE_MODEL, is_flag=False)
+    score_activation: str = setting(
+        "linear", "What a cross-encoder applies to its score. Training sets it to linear.",
+        **OF_THE_MODEL, is_flag=False)
     weight_of_each_class: Sequence[float] = setting(
         (), "The numbers that class_weights came to.", Resume.FREE, is_flag=False)
     labels_are_multi_hot: bool | None = setting(
@@ -63,11 +88,8 @@ class ClassificationSettings(PoolingSettings):
         has_one_score = self.problem_type == REGRESSION or self.num_labels == 1
         return self.window_pooling or ("max" if self.text_pair_column and has_one_score else "mean")
 
-    def window_rules(self) -> dict[str, Any]:
-        """Returns what an export says about the reading of long documents."""
-        return {
-            "cut_documents": self.cut_documents,
-            "window_overlap": self.window_overlap,
+    def window_rules(self, length: int) -> dict[str, Any]:
+        return super().window_rules(length) | {
             "window_pooling": self.chosen_pooling,
             "reads_pairs": bool(self.text_pair_column),
         }
@@ -121,7 +143,8 @@ class PretrainingSettings(SettingGroup):
     masked_lm_prob: float = setting(
         0.15, "Share of the tokens to predict.", Resume.TRAINING, low=0, high=1)
     max_predictions_per_seq: int = setting(
-        75, "Most tokens to predict in one example.", Resume.TRAINING, low=1)
+        75, "Most tokens to predict in one example. Unset, it grows with the length.",
+        Resume.TRAINING, low=1, is_fitted=True)
     preprocessed_data: bool = setting(
         False, "Read examples that are already tokenized and masked.", Resume.TRAINING)
     use_nsp: bool = setting(

@@ -19,6 +19,7 @@ from absl.flags import FLAGS, DEFINE_bool, DEFINE_enum, DEFINE_float, DEFINE_int
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.flag_parsing import define
 from bigbird_ckpt.config.flag_table import CONFIG_VERSION, GIVEN, defaults
+from bigbird_ckpt.config.presets import flags_that_are_set
 from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.text.vocabulary import SHORTCUTS, Vocabulary, vocabulary_path
@@ -47,14 +48,8 @@ def as_dictionary(task: str | None = None, values: absl_flags.FlagValues = FLAGS
     file's path, in the flag too.
     """
     params = defaults(task)
-    shared = {flag.name: flag.default for flag in flag_table.flags_of(None)}
-    for name in params.keys() & shared.keys():
-        flag = values[name]
-        # A script that redefines a flag sets it through its default.
-        if not flag.using_default_value or flag.default != shared[name]:
-            params[name] = flag.value
-            params[GIVEN].append(name)
-    params[GIVEN].sort()
+    chosen = {name: x for name, x in flags_that_are_set(values).items() if name in params}
+    params |= {**chosen, GIVEN: sorted(chosen)}
     if params["vocab_model_file"] and not params["init_checkpoint"]:
         file = vocabulary_path(params["vocab_model_file"])
         if params["vocab_model_file"] in SHORTCUTS:  # Google's notebooks then open that file

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from bigbird_ckpt.config.tasks import OVERLAP_DIVISOR, USUAL_OVERLAP
 from bigbird_ckpt.data.examples import Draw, Examples, Ids
-
-_USUAL_OVERLAP = 128  # tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Window:
 
 def windows_over(count: int, size: int, overlap: int | None) -> list[Window]:
     """Covers `count` tokens. Unset, `overlap` is 128 tokens, or a quarter of a smaller window."""
-    overlap = min(_USUAL_OVERLAP, size // 4) if overlap is None else overlap
+    overlap = min(USUAL_OVERLAP, size // OVERLAP_DIVISOR) if overlap is None else overlap
     if overlap >= size:
         raise ValueError(
             f"a window has room for {max(size, 0)} tokens of the document, of which {overlap} "
@@ -61,6 +61,29 @@ def real_windows(fields: Sequence[tf.Tensor], pad_id: int) -> tuple[list[tf.Tens
     """
     places = tf.where(tf.reduce_any(fields[0] != pad_id, -1))
     return [tf.gather_nd(field, places) for field in fields], tf.cast(places[:, 0], tf.int32)
+
+
+def a_few_at_a_time(
+    function: Callable[[Sequence[tf.Tensor]], Any],
+    windows: Sequence[tf.Tensor],
+    size: int | tf.Tensor,
+    dtypes: Any = tf.float32,
+) -> Any:
+    """Returns `function(windows)` from a loop over `size` rows at a time, inside a graph too.
+
+    `dtypes` has the structure of that result.
+    """
+    size = tf.maximum(size, 1)  # a replica's share of the last batch may be empty
+    count = tf.maximum((tf.shape(windows[0])[0] + size - 1) // size, 1)
+
+    def step(index: tf.Tensor, parts: Any) -> tuple[tf.Tensor, Any]:
+        results = function([field[index * size : (index + 1) * size] for field in windows])
+        return index + 1, tf.nest.map_structure(lambda x, y: x.write(index, y), parts, results)
+
+    empty = tf.nest.map_structure(lambda x: tf.TensorArray(x, count, infer_shape=False), dtypes)
+    start = tf.constant(0), empty
+    _, parts = tf.while_loop(lambda i, _: i < count, step, start, parallel_iterations=1)
+    return tf.nest.map_structure(lambda x: x.concat(), parts)
 
 
 class EachWindow(Examples):

@@ -79,6 +79,11 @@ class ModelFiles:
                 f"({type(error).__name__}). Check the name; for a private or gated model, first "
                 "run `hf auth login`."
             ) from error
+        except Exception as error:  # whose class depends on the hub's HTTP library
+            raise ValueError(
+                f"The download of {name} from {self} broke off ({type(error).__name__}: {error}). "
+                "Check the connection and the free space on the disk, and try again."
+            ) from error
 
     def _lacks(self, name: str) -> bool:
         """Tells whether the hub says, or said when it was last reached, that a file is absent."""

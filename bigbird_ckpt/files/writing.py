@@ -35,6 +35,34 @@ def write_atomically(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Does what `write_atomically` does, for a library that takes a path and not a file.
+
+    It yields a path of the same name in a new folder. Once the block has ended, each file in that
+    folder takes the place of its namesake.
+    """
+    target = Path(os.path.realpath(path))
+    partial = _beside(target, "partial")
+    try:
+        partial.mkdir(parents=True)
+        yield partial / path.name
+        files = [file for file in partial.rglob("*") if file.is_file()]
+        for file in files:
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        for file in files:
+            old = Path(os.path.realpath(path.parent / file.relative_to(partial)))
+            old.parent.mkdir(parents=True, exist_ok=True)
+            _copy_permissions(old, file)
+            file.replace(old)
+        _sync_folder(target.parent)
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def _beside(path: Path, ending: str) -> Path:
     """Returns a name that no other file has, such as `labels.3fa85f64.csv.partial`."""
     return path.with_name(f"{path.stem[:50]}.{secrets.token_hex(4)}{path.suffix}.{ending}")

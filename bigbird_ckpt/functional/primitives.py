@@ -77,6 +77,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_erf": gelu_erf,
     "relu": tf.nn.relu,
     "silu": silu,
+    "sigmoid": tf.sigmoid,
     "tanh": tf.tanh,
     "linear": linear,
 }

@@ -1,7 +1,6 @@
 """What loading and exporting need to know of one kind of Hugging Face model."""
 
 import abc
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -28,7 +27,6 @@ WORDS = "embeddings/word_embeddings"  # the usual `Family.word_table`
 BERT_TEMPLATES = ("{cls} $A {sep}", "{cls} $A {sep} $B:1 {sep}:1")
 ROBERTA_TEMPLATES = ("{cls} $A {sep}", "{cls} $A {sep} {sep} $B {sep}")
 
-_log = logging.getLogger(__name__)
 # Their names and ours. An export takes the first of theirs that fits.
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"), "gelu"),
@@ -47,6 +45,10 @@ class Family(abc.ABC, Generic[Config]):
         class_name: The start of its classes' names in `transformers`.
         prefix: What a model with a head puts before the names of `body_names`.
         keys: For each of our keys, their key and its value where a config leaves it out.
+        aliases: Other names that `transformers` takes for their keys, and that then overrule them.
+        translated_keys: Their keys that the methods read, with spaces between them.
+        harmless_keys: Those that change no output, in the same form. Loading refuses any key that
+            is none of these, nor `required`.
         implied: Our keys that have one value in every model of the family.
         has_decoder: Whether it is an encoder and a decoder.
         word_table: The key of `body_names` that stands for the table of words.
@@ -62,6 +64,8 @@ class Family(abc.ABC, Generic[Config]):
     class_name: str
     prefix: str
     keys: Mapping[str, tuple[str, Any]]
+    aliases: Mapping[str, str] = {}
+    translated_keys = harmless_keys = ""
     implied: Json
     has_decoder = False
     word_table = WORDS
@@ -84,6 +88,8 @@ class Family(abc.ABC, Generic[Config]):
 
     def to_params(self, config: Json, origin: str) -> dict[str, Any]:
         """Returns the `params` of the model that a config describes, or raises `ValueError`."""
+        aliased = {key: config[x] for x, key in self.aliases.items() if config.get(x) is not None}
+        config = {**config, **aliased}
         params = {
             ours: default if config.get(theirs) is None else config[theirs]
             for ours, (theirs, default) in self.keys.items()
@@ -102,9 +108,6 @@ class Family(abc.ABC, Generic[Config]):
             model_config(params)
         except ValueError as error:
             raise ValueError(f"The config.json of {origin} is not valid: {error}") from error
-        for key in ("auto_map", "encoder_layerdrop", "decoder_layerdrop", "classifier_dropout"):
-            if config.get(key):
-                _log.warning("%s has %s=%r, which is not followed.", origin, key, config[key])
         return params
 
     def translated(self, params: Json, config: Json, origin: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.presets import with_presets
 from bigbird_ckpt.plan.report import MemoryPlan, PlanRow
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.recompute.planning import planner
@@ -30,6 +31,7 @@ def _most(fits: Callable[[int], bool], unit: int, most: int) -> int:
 def _resolved(params: Params, name: str) -> Task:
     """Resolves the flags as a new run does, as far as that needs no data."""
     task_type, params = task_class(name), flag_table.completed(name, as_flags(params))
+    params = with_presets(name, params)
     flag_table.check_finite(params)
     source = open_source(params["init_checkpoint"]) if params["init_checkpoint"] else None
     if source:

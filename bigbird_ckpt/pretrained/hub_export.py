@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from bigbird_ckpt.config.tasks import ClassificationSettings
+from bigbird_ckpt.config.tasks import REGRESSION, ClassificationSettings
 from bigbird_ckpt.files.hub import read_json
 from bigbird_ckpt.files.paths import PathLike, local_path
 from bigbird_ckpt.files.writing import check_replaceable, write_folder, write_json
@@ -26,9 +28,10 @@ from bigbird_ckpt.models.family import (
     refuse_export,
     scoped,
 )
-from bigbird_ckpt.pretrained.huggingface import hub_tokenizers
+from bigbird_ckpt.pretrained.huggingface import cross_encoders, hub_tokenizers
+from bigbird_ckpt.pretrained.huggingface.export_mark import MARK, TASK_OF_HEAD, mark_of
 from bigbird_ckpt.pretrained.huggingface.hub_generation import GENERATION_FILE, generation_config
-from bigbird_ckpt.pretrained.huggingface.hub_source import MARK, OUTPUT_LAYERS
+from bigbird_ckpt.pretrained.huggingface.hub_source import OUTPUT_LAYERS
 from bigbird_ckpt.pretrained.huggingface.hub_tensors import WEIGHTS_FILE, write_safetensors
 from bigbird_ckpt.pretrained.huggingface.sentence_modules import (
     SENTENCE_FILES,
@@ -39,7 +42,9 @@ from bigbird_ckpt.pretrained.loading import weight_readers
 from bigbird_ckpt.recompute.runtime.internals import sublayers
 from bigbird_ckpt.text.vocabulary import TOKENIZER_FILE, Vocabulary
 
-FORMAT_VERSION = 1
+_log = logging.getLogger(__name__)
+# The files of sentence-transformers that an export may have.
+_MODULE_FILE = re.compile(rf"\d+_[A-Za-z]+/(config\.json|{WEIGHTS_FILE})")
 
 # What only some exports have. An earlier export's must not stay beside the new weights.
 _OPTIONAL_FILES = (TOKENIZER_FILE, hub_tokenizers.OPTIONS_FILE, GENERATION_FILE)
@@ -66,8 +71,11 @@ def check(model: keras.layers.Layer, folder: Path) -> None:
 def optional_files(folder: Path) -> list[str]:
     """Returns the files of an earlier export in `folder` that the next one may not have."""
     mark = read_json(folder / MARK) if (folder / MARK).is_file() else {}
-    listed = [name for name in mark.get("sentence_files", ()) if name in SENTENCE_FILES]
-    return [*_OPTIONAL_FILES, *listed]
+    listed = map(str, mark.get("sentence_files", ()))
+    return [
+        *_OPTIONAL_FILES,
+        *(x for x in listed if x in SENTENCE_FILES or _MODULE_FILE.fullmatch(x)),
+    ]
 
 
 def save_pretrained(
@@ -113,6 +121,7 @@ class Export:
     head: str
     scope: str
     readers: Readers  # by their paths without the scope
+    head_modules: str | None = None  # a head that only sentence-transformers can run
 
     @classmethod
     def of(cls, model: keras.layers.Layer, merges_lora: bool = True) -> "Export":
@@ -121,17 +130,21 @@ class Export:
         declared = {getattr(layer, "exported_head", None) for layer in (model, *sublayers(model))}
         heads = (head for head in _HEADS if head in declared)
         head = GENERATOR if backbone.has_decoder else next(heads, NO_HEAD)
+        modules = backbone.params.get("head_modules") if head == CLASSIFIER else None
+        head = NO_HEAD if modules else head
         families = architecture_of(backbone.params).families
         family = next((x for x in families if x.takes(config, head)), None)
         if family is None:
             hint = ", such as an encoder alone with --norm_type=prenorm" * bool(families)
             refuse_export(f"which has no class for this {config.architecture} model{hint}")
         unscoped = {path.removeprefix(scope): read for path, read in readers.items()}
-        export = cls(backbone, family, head, scope, unscoped)
+        export = cls(backbone, family, head, scope, unscoped, modules)
         family.to_config(config, head)
         family.check_export(config, head)
         placed = {scoped(scope, export.model_path(path)) for path, _ in export.names}
         placed |= {weight.path for weight in backbone.pooler_weights()}  # which a head may not read
+        if modules:
+            placed |= {scope + path for path in cross_encoders.head_paths(modules)}
         if lost := [path for path in readers if path not in placed]:
             refuse_export(
                 f"whose {family.class_name}{head} has no place for {lost[0]}. To export the model "
@@ -148,24 +161,40 @@ class Export:
     ) -> None:
         """Writes the folder, which replaces an earlier export only once it is whole."""
         backbone, family, config = self.backbone, self.family, self.config_json(vocabulary)
+        width, length = backbone.config.hidden_size, backbone.config.max_encoder_length
+        task = "embedding" if modules else TASK_OF_HEAD.get(self.task_head)
+        reading = {**backbone.params, "max_encoder_length": backbone.requested_length}
+        mark = mark_of(task, reading, length)
         with write_folder(target, optional_files(target)) as partial:
             write_safetensors(partial / WEIGHTS_FILE, self.tensors())
             write_json(partial / "config.json", config)
-            length = backbone.config.max_encoder_length
-            mark: dict[str, Any] = {"format_version": FORMAT_VERSION, "max_encoder_length": length}
-            if self.head == CLASSIFIER:
-                mark["windows"] = ClassificationSettings.from_params(backbone.params).window_rules()
             if modules is not None:
-                write_sentence_modules(modules, partial, backbone.config.hidden_size, length)
+                write_sentence_modules(modules, partial, width, length)
                 mark["sentence_files"] = SENTENCE_FILES
+            elif self.head_modules:
+                head = self.head_modules, self.readers
+                mark["sentence_files"] = cross_encoders.write_head(*head, partial, width, length)
             write_json(partial / MARK, mark)
             if family.has_decoder:
                 write_json(partial / GENERATION_FILE, generation_config(backbone.params))
             if vocabulary is not None:
                 has_types = config.get("type_vocab_size", 0) > 1
+                fills_masks = self.head in (MASKED_LM, PRETRAINING)
                 hub_tokenizers.write_tokenizer(
-                    vocabulary, partial, backbone.params, family.has_decoder, has_types
+                    vocabulary, partial, backbone.params, family.has_decoder, has_types, fills_masks
                 )
+        if task and not mark["windows"].get("cut_documents"):
+            _log.warning(
+                "This model reads a document of more than %d tokens in windows, and transformers "
+                "does not by itself. To get the same answers there, divide it as `windows` in %s "
+                "says; see 'Long documents in transformers' in docs/models.md.",
+                *(backbone.requested_length, target / MARK),
+            )
+
+    @property
+    def task_head(self) -> str:
+        """The head that the model has, even if `transformers` is to load only its encoder."""
+        return CLASSIFIER if self.head_modules else self.head
 
     def model_path(self, path: str) -> str:
         """Returns the weight that does the work of `path`."""
@@ -174,15 +203,19 @@ class Export:
     def config_json(self, vocabulary: Vocabulary | None) -> dict[str, Any]:
         params = self.backbone.params
         config = self.family.to_config(self.backbone.exported_config(), self.head)
-        if self.head in (CLASSIFIER, TAGGER):
-            count = self.readers[f"{OUTPUT_LAYERS[self.head]}/kernel"]().shape[1]
+        if self.task_head in (CLASSIFIER, TAGGER):
+            count = self.readers[f"{OUTPUT_LAYERS[self.task_head]}/kernel"]().shape[1]
             labels = params.get("label_names") or [f"LABEL_{index}" for index in range(count)]
             if len(labels) != count:
                 raise ValueError(f"label_names has {len(labels)} names for {count} labels.")
             config["id2label"] = dict(enumerate(labels))
             config["label2id"] = {label: index for index, label in enumerate(labels)}
-        if self.head == CLASSIFIER and params.get("problem_type"):
+        if self.task_head == CLASSIFIER and params.get("problem_type"):
             config["problem_type"] = params["problem_type"]
+            activation = ClassificationSettings.from_params(params).score_activation
+            # Unless it is told otherwise, a CrossEncoder gives the sigmoid of a single score.
+            if params["problem_type"] == REGRESSION or activation != "linear":
+                config |= cross_encoders.activation_config(activation)
         if vocabulary is not None and not self.family.has_decoder:
             for key, role in (("bos", "start"), ("eos", "end"), ("cls", "cls"), ("sep", "sep")):
                 config[f"{key}_token_id"] = vocabulary.special(role)

@@ -29,6 +29,8 @@ def inherited(source: WeightSource, given: Params, length: int) -> dict[str, Any
 
     A Hugging Face model that is shorter than that is stretched, if its architecture can be.
     """
+    for name in source.refusals.keys() - given.keys():
+        raise ValueError(source.refusals[name])
     stored = dict(source.params)
     for name, declared in settings_of(None, stored).items():
         is_required = declared.inherit is Inherit.REQUIRED and name in given and name in stored

@@ -10,8 +10,8 @@ from bigbird_ckpt.files.writing import check_replaceable, write_folder, write_js
 from bigbird_ckpt.layers.lora import adapted_layers
 from bigbird_ckpt.models import family
 from bigbird_ckpt.pretrained import hub_export
-from bigbird_ckpt.pretrained.hub_export import FORMAT_VERSION, Export
-from bigbird_ckpt.pretrained.huggingface.hub_source import MARK
+from bigbird_ckpt.pretrained.hub_export import Export
+from bigbird_ckpt.pretrained.huggingface.export_mark import FORMAT_VERSION, MARK
 from bigbird_ckpt.pretrained.huggingface.hub_tensors import WEIGHTS_FILE, write_safetensors
 from bigbird_ckpt.pretrained.huggingface.peft_adapters import (
     ADAPTER_FILE,
@@ -35,6 +35,11 @@ def check(model: keras.layers.Layer, folder: PathLike) -> None:
             "another folder."
         )
     hub_export.check(model, target / BASE_FOLDER)
+    if Export.of(model).head_modules:
+        raise ValueError(
+            "PEFT cannot run a head of sentence-transformers' modules; export the model in "
+            "Hugging Face's format, which merges the adapters in."
+        )
 
 
 def save_adapter(

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Inherit
+from bigbird_ckpt.config.run import SplitSettings
 from bigbird_ckpt.config.tasks import SearchSettings
 from bigbird_ckpt.files.hub import ModelFiles, is_hub_name
 from bigbird_ckpt.files.paths import PathLike, local_path
@@ -69,6 +70,7 @@ def _with_handed_on(source: WeightSource) -> WeightSource:
     saved = source.flags
     declared = flag_table.settings_of(source.task, saved).values()
     names = [x.name for x in declared if x.inherit in (Inherit.ALWAYS, Inherit.REQUIRED)]
+    names += SplitSettings.declared()
     if saved.get("search_rules") == "huggingface":  # it searches as its pretrained model did
         names += ["max_decoder_length", *SearchSettings.declared()]
     params = {name: saved[name] for name in names if name in saved}

@@ -13,15 +13,17 @@ from bigbird_ckpt.config.task_table import TRAINED_TASKS
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.models.architecture import backbone_class, make_backbone
 from bigbird_ckpt.pretrained.inheritance import inherited, reading_flags
-from bigbird_ckpt.pretrained.loading import load_source
+from bigbird_ckpt.pretrained.loading import LoadReport, load_source
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import heap
+from bigbird_ckpt.tasks.chosen_flags import chosen_flags
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.inheritance import no_longer_than, trained_length
-from bigbird_ckpt.training.task import Task, task_class
+from bigbird_ckpt.training.setting_effects import without_effect
+from bigbird_ckpt.training.task import Task, global_precision, task_class
 
 _log = logging.getLogger(__name__)
 _FOR_INFERENCE = {
@@ -43,12 +45,14 @@ def from_pretrained(
             in, one of our runs, or the `.keras` file of a model on strings.
         task: "classifier", "summarization", "pretraining", "answering" or "tagging" for that
             task's model, with the file's head if it has one that fits.
-        **params: Any flags, over the model's own settings. `max_encoder_length` is by default the
+        **params: Flags of the model, of recomputation and of LoRA, over those that are set on
+            `FLAGS` and over the model's own settings. `max_encoder_length` is by default the
             model's. A greater one repeats the positions and makes attention block-sparse. Train
             such a model before you use it, because it has not learned those positions.
 
     Raises:
-        ValueError: If the model cannot be had, is of another kind, or conflicts with `params`.
+        ValueError: If the model cannot be had, is of another kind, or conflicts with `params`, or
+            if one of those would have no effect on it.
 
     Example:
         This makes RoBERTa read 4096 tokens, and gives it a new head for three classes::
@@ -59,15 +63,29 @@ def from_pretrained(
             loss, log_probs = model(ids, labels, training=True)
     """
     source = open_source(name_or_folder)
+    params = chosen_flags(source, task, params, takes_strings=False)
     merged = pretrained_params(source, task, params)
-    if task is None:
-        model = make_backbone(merged, source.has_decoder)
-        report = load_source(model, source, is_new=True)
-    else:
-        chosen_task = task_class(task)(merged)
-        report = chosen_task.load(model := chosen_task.make_model(), source)
-    _log.log(logging.WARNING if report.new else logging.INFO, "%s: %s.", source.path, report)
+    check_effects(task, merged, params)
+    with global_precision(params.get("precision")):
+        if task is None:
+            model = make_backbone(merged, source.has_decoder)
+            report = load_source(model, source, is_new=True)
+        else:
+            chosen_task = task_class(task)(merged)
+            report = chosen_task.load(model := chosen_task.make_model(), source)
+    log_loading(source, report)
     return model
+
+
+def log_loading(source: WeightSource, report: LoadReport) -> None:
+    """Says what was loaded, as a warning if some weights start new."""
+    _log.log(logging.WARNING if report.new else logging.INFO, "%s: %s.", source.path, report)
+
+
+def check_effects(task: str | None, params: Params, given: Params) -> None:
+    """Refuses a setting that is `given`, and that the model's other `params` make void."""
+    if flag_table.GIVEN not in given and (problem := without_effect(task, params, given)):
+        raise ValueError(f"{problem} Leave it out.")
 
 
 def pretrained_params(source: WeightSource, task: str | None, given: Params) -> dict[str, Any]:
@@ -114,6 +132,7 @@ def load_trained(
         raise ValueError(f"--{foreign[0]} has no effect on the task {name}; leave it out.")
     given = no_longer_than(trained_length(source), given)
     params = {**params, **given} if params else pretrained_params(source, name, given)
+    check_effects(name, params, given)
     if source.vocabulary is None:
         raise ValueError(f"{source.path} holds no vocabulary; copy its tokenizer's files too.")
     task = task_class(name)(for_inference(params))
@@ -143,7 +162,7 @@ def for_inference(params: Params) -> dict[str, Any]:
 
 def task_of(source: WeightSource) -> tuple[str | None, Params]:
     """Returns the task whose head a source has, if any, and the flags of a run that trained it."""
-    if source.flags:
+    if source.flags and not source.adapted:
         return source.task, source.flags
     fitting = (name for name in TRAINED_TASKS if task_class(name).has_head(source))
     return next(fitting, None), {}

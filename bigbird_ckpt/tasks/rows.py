@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from bigbird_ckpt.data.records import Record
 
+NO_WEIGHTS = "Weights for single examples are not supported; a classifier takes class_weights."
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
@@ -28,7 +30,9 @@ class Rows:
     def of(cls, x: Any, y: Any, input_names: Sequence[str], target_name: str = "") -> "Rows":
         """Takes lists, arrays, tensors, pandas data, dictionaries of columns, or a `Dataset`."""
         if isinstance(x, tf.data.Dataset):
-            x, y = _unpacked(x)
+            if y is not None:
+                raise ValueError("x is a Dataset, so it must hold the targets too; leave y out.")
+            x, y = _unpacked(x, has_targets=bool(target_name))
         inputs, targets = _listed(x, "x"), None if y is None else _listed(y, "y")
         if targets and (isinstance(y, Mapping) or hasattr(y, "columns")) and len(targets[0]) == 1:
             targets = [value for row in targets for value in row.values()]
@@ -79,9 +83,14 @@ def _listed(values: Any, name: str) -> list[Any]:
     return [x.tolist() if isinstance(x, np.generic | np.ndarray) else x for x in values]
 
 
-def _unpacked(data: tf.data.Dataset) -> tuple[list[Any], list[Any] | None]:
+def _unpacked(data: tf.data.Dataset, has_targets: bool) -> tuple[list[Any], list[Any] | None]:
     if data.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError("The dataset never ends; leave out its repeat().")
+    if has_targets and isinstance(data.element_spec, tuple) and len(data.element_spec) != 2:
+        raise ValueError(
+            f"Each element of the dataset has {len(data.element_spec)} parts, but must be a "
+            f"document and its target. {NO_WEIGHTS} Put a pair of texts into a tuple of its own."
+        )
     is_batched = tf.nest.flatten(data.element_spec)[0].shape.rank
     rows = list((data.unbatch() if is_batched else data).as_numpy_iterator())
     if not isinstance(data.element_spec, tuple):

@@ -16,7 +16,9 @@ import tensorflow as tf
 
 from bigbird_ckpt.config.migration import migrated
 from bigbird_ckpt.files.paths import PathLike, local_path
+from bigbird_ckpt.files.writing import replacing
 from bigbird_ckpt.layers.frozen import frozen_config, restore_frozen
+from bigbird_ckpt.models.backbone import backbone_of
 from bigbird_ckpt.pretrained.hub_export import save_pretrained
 from bigbird_ckpt.recompute.layers.steps import outside_the_step
 from bigbird_ckpt.recompute.runtime import internals
@@ -69,6 +71,7 @@ class TextModel(keras.Model):
 
     def _update_settings(self, **changes: Any) -> None:
         self.task, self._predictors = self.task.updated(**changes), {}
+        backbone_of(self.network).params.update(changes)  # from which exports take them
 
     def _note_training(self) -> None:
         """From now on, the model predicts at its own length."""
@@ -191,7 +194,7 @@ class TextModel(keras.Model):
         """Answers documents, in batches of like length. The model's class says with what.
 
         A document that is longer than `max_encoder_length` is read in overlapping windows. Only a
-        `Summarizer`, and a classifier with `cut_documents`, cut it instead, with a warning. A model
+        `Summarizer`, and a model with `cut_documents`, cut it instead, with a warning. A model
         that `from_pretrained` made longer reads at its former length until it has been trained.
 
         Args:
@@ -218,6 +221,40 @@ class TextModel(keras.Model):
         listeners.on_predict_end()
         return results
 
+    def save(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:
+        """Writes a `.keras` file, which replaces an earlier one only once it is whole.
+
+        Args:
+            filepath: The file to write.
+            overwrite, **kwargs: As in Keras.
+
+        Raises:
+            OSError: If the file cannot be written. An earlier one is then as it was.
+
+        Example:
+            `keras.saving.load_model` and `from_pretrained` both open the file::
+
+                model.save("reviews.keras")
+        """
+        _save_whole(functools.partial(super().save, **kwargs), filepath, overwrite)
+
+    def save_weights(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:
+        """Writes a `.weights.h5` file, which replaces an earlier one only once it is whole.
+
+        Args:
+            filepath: The file to write.
+            overwrite, **kwargs: As in Keras.
+
+        Raises:
+            OSError: If the file cannot be written. An earlier one is then as it was.
+
+        Example:
+            A model with the same settings reads the file with `load_weights`::
+
+                model.save_weights("reviews.weights.h5")
+        """
+        _save_whole(functools.partial(super().save_weights, **kwargs), filepath, overwrite)
+
     def save_pretrained(self, folder: PathLike) -> None:
         """Writes the model and its tokenizer in Hugging Face's format, with any LoRA merged in.
 
@@ -240,9 +277,9 @@ class TextModel(keras.Model):
     ) -> None:
         """Writes the SavedModel of `--do_export`, which runs wherever TensorFlow does.
 
-        TensorFlow cannot run the tokenizer, so the SavedModel takes ids. The vocabulary is in its
-        folder `assets.extra`. It reads one window at a time; for a classifier, `windows` in
-        `assets.extra/bigbird_ckpt.json` says how to pool the `logits` of a long document.
+        It takes ids, and the vocabulary is in its folder `assets.extra`. The signature
+        `serving_default` reads one window. For a classifier or an embedder, `documents` or
+        `document_pairs` reads documents of any length, and answers as `predict` does.
 
         Args:
             filepath: The folder to write: new, empty or an earlier export, which is replaced.
@@ -295,6 +332,15 @@ class TextModel(keras.Model):
     def _stored_arguments(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the constructor's arguments besides the settings and the vocabulary."""
         return {}
+
+
+def _save_whole(save: Callable[..., None], filepath: PathLike, overwrite: bool) -> None:
+    """Keras writes straight into the file, so a failure would destroy the earlier one."""
+    if "://" in str(filepath) or (not overwrite and Path(filepath).exists()):
+        save(filepath, overwrite=overwrite)  # which uploads, or asks the user
+        return
+    with replacing(Path(filepath)) as partial:
+        save(partial)
 
 
 def _untrainable(output: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """The Keras models on strings that have a task's loss. Their `fit` takes the commands' step."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -12,7 +13,7 @@ import tensorflow as tf
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.model import InputSizes
-from bigbird_ckpt.config.run import MemorySettings
+from bigbird_ckpt.config.run import SplitSettings
 from bigbird_ckpt.data.batches import evaluation_batches, training_batches
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.holdout import hold_out
@@ -20,14 +21,17 @@ from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.models.backbone import backbone_of
 from bigbird_ckpt.optimizers.registry import make_optimizer
 from bigbird_ckpt.optimizers.schedules import get_schedule
+from bigbird_ckpt.pretrained.loading import LoadReport
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.recompute.layers.layer_classes import plain_class
 from bigbird_ckpt.recompute.runtime.internals import unconverted
-from bigbird_ckpt.tasks.loading import as_trained, pretrained_params
-from bigbird_ckpt.tasks.rows import Rows
+from bigbird_ckpt.tasks.chosen_flags import chosen_flags
+from bigbird_ckpt.tasks.loading import as_trained, check_effects, log_loading, pretrained_params
+from bigbird_ckpt.tasks.rows import NO_WEIGHTS, Rows
 from bigbird_ckpt.tasks.text_model import TextModel
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import inheritance, resolution
+from bigbird_ckpt.training.partition import next_split
 from bigbird_ckpt.training.prediction import report_cuts
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.passes import cuts_padding, needed_length
@@ -49,6 +53,7 @@ class TrainableTextModel(TextModel):
 
     input_names: tuple[str, ...] = ("text",)
     target_name: ClassVar[str] = ""
+    has_outputs: ClassVar[bool] = False  # for Keras' own losses and metrics
     optimizer: keras.optimizers.Optimizer | None
     train_function: Any
 
@@ -71,30 +76,34 @@ class TrainableTextModel(TextModel):
         Args:
             name_or_folder: As in `bigbird_ckpt.from_pretrained`.
             **flags: Any flags of the model, of memory and of optimization, such as
-                `max_encoder_length`, `micro_batch_size`, `lora_rank` and `learning_rate`.
+                `max_encoder_length`, `micro_batch_size`, `lora_rank` and `learning_rate`. They
+                overrule those that are set on `FLAGS`.
 
         Raises:
-            ValueError: If the model cannot be had, has no tokenizer, or conflicts with `flags`.
+            ValueError: If the model cannot be had, has no tokenizer, or conflicts with `flags`, or
+                if a flag would have no effect on it.
 
         Example:
             This prepares RoBERTa for training with adapters::
 
                 model = TextClassifier.from_pretrained("FacebookAI/roberta-base", lora_rank=8)
         """
-        if MemorySettings.from_params(flags).memory_limit:
-            raise ValueError(
-                "memory_limit bounds a command's whole process; give recompute_memory_budget, "
-                "which bounds the step."
-            )
         source = open_source(name_or_folder)
         if source.vocabulary is None:
             raise ValueError(f"{source.path} holds no vocabulary; copy its tokenizer's files too.")
+        flags = chosen_flags(source, cls.task_name, flags, takes_strings=True)
         params = pretrained_params(source, cls.task_name, flags) | {"num_train_epochs": 1}
         params = inheritance.for_fine_tuning(cls.task_name, params, source)
+        check_effects(cls.task_name, params, flags)
         model = cls(params, Vocabulary(source.vocabulary))
-        model.task.load(model.network, source)
+        report = model.task.load(model.network, source)
+        log_loading(source, report)
+        model._note_loading(report)
         model._as_trained = as_trained(source, cls.task_name, flags)
         return model
+
+    def _note_loading(self, report: LoadReport) -> None:
+        """Is told which weights `from_pretrained` left new."""
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
         """Sets the optimizer, the loss and the metrics, as in Keras. Calling it is optional.
@@ -113,6 +122,8 @@ class TrainableTextModel(TextModel):
 
                 model.compile(keras.optimizers.AdamW(2e-5))
         """
+        is_compared = loss is not None or kwargs.get("metrics") or kwargs.get("weighted_metrics")
+        self._ignores_compiled = bool(is_compared and not self.has_outputs)
         if kwargs.setdefault("jit_compile", "auto") == "auto":
             kwargs["jit_compile"] = self.task.settings.compiles_whole_step
         if optimizer is not None:
@@ -222,7 +233,34 @@ class TrainableTextModel(TextModel):
         )
 
     def _rows(self, x: Any, y: Any = None) -> Rows:
-        return Rows.of(x, y, self.input_names, self.target_name)
+        if self._ignores_compiled and not self._overridden_method():
+            raise ValueError(
+                f"A {type(self).__name__} has a loss of its own, and no outputs for another loss "
+                "or a metric; compile it without those."
+            )
+        rows = Rows.of(x, y, self.input_names, self.target_name)
+        if rows.targets is not None and not self.target_name:
+            raise ValueError(
+                f"A {type(self).__name__} learns from no targets; give only the texts."
+            )
+        return rows
+
+    def _divided(
+        self, train: Records, validation_data: Any, share: float
+    ) -> tuple[Records, Records | None, SplitSettings]:
+        """Returns the records to train on and to score, and how any were held out."""
+        if share and validation_data is not None:
+            raise ValueError("validation_split has no effect beside validation_data; give one.")
+        given = validation_data if isinstance(validation_data, tuple) else (validation_data,)
+        if len(given) > 2 and given[2] is not None:
+            raise ValueError(f"validation_data has {len(given)} parts. {NO_WEIGHTS}")
+        held: Records | None = None if validation_data is None else self._rows(*given[:2])
+        task = self.task
+        split = next_split(task, SplitSettings.from_params(task.settings.params), share, False)
+        if share:
+            rule = split.split_share, split.split_seed
+            train, held = hold_out(train, task.document, task.stratum, *rule)
+        return train, held, split
 
     def _learn_labels(self, train: Records, others: list[Records]) -> None:
         """Lets the first training data name what the head has no names for."""
@@ -252,7 +290,8 @@ class TrainableTextModel(TextModel):
             epochs: The number of passes over the examples.
             validation_data: `(x, y)` or a `Dataset`, to be scored after each epoch.
             validation_split: In place of that, the share of the documents to hold out. The choice
-                follows `seed`, and takes the same share of each class.
+                follows `seed`, and takes the same share of each class. A model that has been
+                trained with a share holds out the same documents again.
             **kwargs: Keras' own, such as `callbacks`, `steps_per_epoch` and `verbose`.
 
         Returns:
@@ -267,17 +306,13 @@ class TrainableTextModel(TextModel):
 
                 history = model.fit(documents, targets, epochs=2, validation_split=0.1)
         """
-        if weighted := [n for n in ("sample_weight", "class_weight") if kwargs.get(n) is not None]:
-            raise ValueError(f"{weighted[0]} is not supported; give the model class_weights.")
-        settings, train = self.task.settings, self._rows(x, y)
-        given = validation_data if isinstance(validation_data, tuple) else (validation_data,)
-        records: Records = train
-        held: Records | None = None if validation_data is None else self._rows(*given)
-        if validation_split and held is None:
-            task = self.task
-            records, held = hold_out(
-                train, task.document, task.stratum, validation_split, settings.run.seed
+        _refuse_weights(kwargs)
+        if not kwargs.get("shuffle", True):
+            raise ValueError(
+                "Batches are always shuffled, in an order that `seed` decides; leave shuffle out."
             )
+        settings = self.task.settings
+        records, held, split = self._divided(self._rows(x, y), validation_data, validation_split)
         self._learn_labels(records, [held] if held else [])
         examples = self.task.tokenize(records, self.vocabulary)
         replicas = self.distribute_strategy.num_replicas_in_sync
@@ -292,6 +327,7 @@ class TrainableTextModel(TextModel):
         seed, classes = settings.run.seed, task.stratified_classes(examples)
         data = self._batches(training_batches(examples, per_step, seed, start, classes=classes))
         self._note_training()
+        self._update_settings(**dataclasses.asdict(split))
         if held:
             kwargs["validation_data"] = self._for_evaluation(
                 held, kwargs.pop("validation_batch_size", None)
@@ -314,7 +350,7 @@ class TrainableTextModel(TextModel):
         if has_optimizer:  # which has its own schedule and clipping
             task = task.updated(max_grad_norm=0.0)
         else:
-            task = resolution.with_length(task, max(steps, 1))
+            task = resolution.with_length(task, max(steps, 1), {})
         if bool(self.jit_compile) != task.settings.compiles_whole_step:
             task = task.updated(jit_compile=bool(self.jit_compile))
         if self._step_task is None or self._step_task.settings.params != task.settings.params:
@@ -426,6 +462,7 @@ class TrainableTextModel(TextModel):
 
                 loss = model.evaluate(documents, targets, return_dict=True)["loss"]
         """
+        _refuse_weights(kwargs)
         spec = x.element_spec if isinstance(x, tf.data.Dataset) else None
         if not (isinstance(spec, tuple) and isinstance(spec[0], Mapping) and _FIELDS in spec[0]):
             x = self._for_evaluation(self._rows(x, y), batch_size)  # or else `fit` has done so
@@ -435,6 +472,12 @@ class TrainableTextModel(TextModel):
             self.make_test_function(force=has_windows != self._tests_windows)
         self._tests_windows = has_windows
         return super().evaluate(x, **kwargs)
+
+
+def _refuse_weights(arguments: Mapping[str, Any]) -> None:
+    for name in ("sample_weight", "class_weight"):
+        if arguments.get(name) is not None:
+            raise ValueError(f"{name} is not supported; give the model class_weights.")
 
 
 @contextlib.contextmanager

@@ -25,8 +25,8 @@ _SPELLINGS = {
 
 
 # Under this key of its model, where the library ignores it, a tokenizer.json may name special
-# tokens that have none of the usual spellings.
-_ROLES_KEY = "bigbird_ckpt"
+# tokens that have none of the usual spellings, and say which side of a text is cut.
+_NOTE_KEY = "bigbird_ckpt"
 
 # One space before what looks like `<n>` or `[SEP]`, which Google's summarizer leaves out.
 SPACE_BEFORE_MARKUP = r" (?=[<\[]\S+[>\]])"
@@ -86,6 +86,7 @@ class Tokenizer(Protocol):
 
     size: int
     special: dict[str, int]
+    keeps_end: bool
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -121,6 +122,8 @@ def replace_first_pieces(model: SentencePieceModel, count: int, special: Sequenc
 
 class SentencePieces:
     """A SentencePiece model, whose special ids are taken to be BigBird's."""
+
+    keeps_end = False
 
     def __init__(self, serialized: bytes, source: str) -> None:
         self._processor = sentencepiece.SentencePieceProcessor()
@@ -191,9 +194,10 @@ class HubTokenizer:
         tokenizer.encode_special_tokens = True  # or "[PAD]" in a document would be padding
         self.size = max(tokenizer.get_vocab().values(), default=0) + 1
         self.special = {}
-        self._named: dict[str, str] = {}
-        if f'"{_ROLES_KEY}"'.encode() in serialized:
-            self._named = json.loads(serialized)["model"].get(_ROLES_KEY, {}).get("roles", {})
+        has_note = f'"{_NOTE_KEY}"'.encode() in serialized
+        note = json.loads(serialized)["model"].get(_NOTE_KEY, {}) if has_note else {}
+        self._named: dict[str, str] = note.get("roles", {})
+        self.keeps_end = note.get("keeps_end", False)
         for role, usual in _SPELLINGS.items():
             spellings = [self._named[role]] if role in self._named else usual
             if role_ids := [i for i in map(tokenizer.token_to_id, spellings) if i is not None]:
@@ -257,7 +261,7 @@ class HubTokenizer:
             tokenizer.decoder = tokenizers.decoders.Sequence(steps)
         content = json.loads(tokenizer.to_str())
         content["added_tokens"] = [t for t in content["added_tokens"] if t["content"] not in plain]
-        return with_roles(content, self._named)
+        return with_note(content, self._named, self.keeps_end)
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
@@ -274,7 +278,8 @@ class HubTokenizer:
         return sorted(set(self._tokenizer.get_vocab().values()) - self._special_ids())
 
 
-def with_roles(content: Mapping[str, Any], roles: Mapping[str, str]) -> bytes:
-    """Serializes a `tokenizer.json`, and notes in it the special tokens that have these `roles`."""
-    note = {_ROLES_KEY: {"format_version": 1, "roles": dict(roles)}} if roles else {}
+def with_note(content: Mapping[str, Any], roles: Mapping[str, str], keeps_end: bool) -> bytes:
+    """Serializes a `tokenizer.json`, and notes in it which tokens have `roles`, and `keeps_end`."""
+    entries = {"roles": dict(roles)} | ({"keeps_end": True} if keeps_end else {})
+    note = {_NOTE_KEY: {"format_version": 1, **entries}} if roles or keeps_end else {}
     return json.dumps({**content, "model": content["model"] | note}, ensure_ascii=False).encode()

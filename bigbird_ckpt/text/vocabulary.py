@@ -39,13 +39,14 @@ class Vocabulary:
     Attributes:
         serialized: The content of a SentencePiece `.model` file or of a `tokenizer.json`.
         file_name: The name under which a run keeps that content.
+        keeps_end: Whether a text that is cut loses its start, as some pretrained models expect.
     """
 
     def __init__(self, serialized: bytes, source: str = "The vocabulary") -> None:
         is_json = serialized.lstrip().startswith(b"{")
         tokenizer_class = tokenization.HubTokenizer if is_json else tokenization.SentencePieces
         self._tokenizer: tokenization.Tokenizer = tokenizer_class(serialized, source)
-        self._source = source
+        self._source, self.keeps_end = source, self._tokenizer.keeps_end
         self.serialized = _without_limits(serialized) if is_json else serialized
         self.file_name = TOKENIZER_FILE if is_json else SENTENCEPIECE_FILE
 
@@ -112,13 +113,20 @@ class Vocabulary:
         """Adds no special id. Text that spells one, such as `[SEP]`, stays text."""
         return self._tokenizer.encode(text)
 
+    def cut(self, ids: list[int], count: int) -> list[int]:
+        """Returns the first `count` ids, or the last under `keeps_end`."""
+        return ids[max(len(ids) - count, 0) :] if self.keeps_end else ids[:count]
+
     def encode_start(self, text: str, count: int) -> tuple[list[int], bool]:
-        """Returns the first `count` ids and whether more follow, reading only what that takes."""
-        size = 16 * count + 1024
+        """Returns the `count` ids that `cut` keeps, and whether there are more.
+
+        For a text's start, it reads only as much as that takes.
+        """
+        size = len(text) if self.keeps_end else 16 * count + 1024
         # Cutting a text changes its last few ids, so far more than `count` must be there.
         while len(ids := self.encode(text[:size])) < 2 * count + 64 and size < len(text):
             size *= 4
-        return ids[:count], len(ids) > count
+        return self.cut(ids, count), len(ids) > count
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[Span]]:
         """Returns what `encode` does, and for each id the characters of `text` that it stands for.
@@ -149,7 +157,7 @@ class Vocabulary:
     ) -> tuple[list[int], list[int], bool]:
         """Returns the ids and token types of a framed pair, and whether it was cut to `length`.
 
-        The longer text loses its end first, as in `transformers`.
+        The longer text is cut first, as in `transformers`.
         """
         room = length - self.pair_frame.size
         if room < 2:
@@ -160,8 +168,8 @@ class Vocabulary:
         texts = [self.encode(first), self.encode(second)]
         is_cut = sum(map(len, texts)) > room
         shorter, longer = sorted(texts, key=len)
-        del shorter[room // 2 if is_cut else room :]
-        del longer[room - len(shorter) :]
+        shorter[:] = self.cut(shorter, room // 2 if is_cut else room)
+        longer[:] = self.cut(longer, room - len(shorter))
         return *self.pair_frame.around(*texts), is_cut
 
     def for_export(self) -> bytes:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.presets import chosen_by_user
 from bigbird_ckpt.config.run import DataSettings, DeviceSettings, MemorySettings, RunSettings
 from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.functional.primitives import get_activation
@@ -12,6 +13,7 @@ from bigbird_ckpt.layers.lora import LoraConfig
 from bigbird_ckpt.models.architecture import backbone_class
 from bigbird_ckpt.optimizers.registry import optimizer_entry
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.training.setting_effects import without_effect
 from bigbird_ckpt.training.task import Task
 
 _log = logging.getLogger(__name__)
@@ -108,6 +110,18 @@ def check_training(task: Task) -> None:
     if LoraConfig.from_params(settings.params) and not settings.run.init_checkpoint:
         _log.warning("LoRA freezes the model's random weights; give an --init_checkpoint.")
     task.check()
+
+
+def check_effects(task: Task, is_command: bool) -> None:
+    """Refuses a flag that would have no effect. A dictionary of flags only gets a warning.
+
+    Google's users share one dictionary among runs, so it may hold flags that one of them ignores.
+    """
+    params = task.settings.params
+    if problem := without_effect(task.name, params, chosen_by_user(params)):
+        if is_command:
+            raise ValueError(f"{problem} Leave it out.")
+        _log.warning("%s", problem)
 
 
 def warn_of_slow_training(settings: Settings) -> None:

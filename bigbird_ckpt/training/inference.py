@@ -37,14 +37,20 @@ class Runner:
         """`token_fields` are the places of the fields whose padding may be cut."""
         self._settings, self._layout, self._token_fields = settings, layout, token_fields
         self._lengths = BatchLengths(settings)
+        self._shapes: set[tuple[int, int]] = set()  # of the batches so far
         self._run = layout.on_devices(function, settings.compiles_whole_step)
 
-    def rows(self, examples: Examples, title: str, limit: int | None = None) -> Iterator[Rows]:
-        """Yields a row of the function's results for each example in order, up to `limit`."""
+    def rows(
+        self, examples: Examples, title: str, limit: int | None = None, unit: str = "examples"
+    ) -> Iterator[Rows]:
+        """Yields a row of the function's results for each example in order, up to `limit`.
+
+        The progress bar has the `title`, and calls the examples `unit`.
+        """
         total = min(len(examples), limit or len(examples))
         longest = math.prod(examples.shapes[0])
         together = min(_SORTED_TOGETHER, -(-_MOST_TOKENS // longest))
-        with progress_bar(title, total, "doc") as bar:
+        with progress_bar(title, total, unit) as bar:
             for first in range(0, total, together):
                 indices, done = range(first, min(first + together, total)), {}
                 tokens = {index: len(examples.example(index)[0]) for index in indices}
@@ -55,7 +61,11 @@ class Runner:
                     size = self._batch_size(length, total)
                     count = size * self._layout.copies
                     chosen, waiting = waiting[:count], waiting[count:]
+                    if (size, length) not in self._shapes:
+                        self._shapes.add((size, length))
+                        bar.set_postfix_str(f"compiling for {length} tokens")
                     results = self._batch(examples, chosen, size, length)
+                    bar.set_postfix_str("", refresh=False)
                     for row, index in enumerate(chosen):
                         done[index] = {name: values[row] for name, values in results.items()}
                     bar.update(len(chosen))
@@ -99,8 +109,8 @@ class Scorer:
         """Raises `ValueError` if a score is not finite."""
         if 0 < self._limit < len(examples):
             _log.warning(
-                "Scoring the first %d of %d examples; give --max_eval_steps=0 for all.",
-                *(self._limit, len(examples)),
+                "Scoring the first %d of %d %s; give --max_eval_steps=0 for all.",
+                *(self._limit, len(examples), self._task.example_unit),
             )
         columns = collections.defaultdict(list)
         for number, row in enumerate(self._rows(examples), 1):
@@ -112,10 +122,12 @@ class Scorer:
     def _rows(self, examples: Examples) -> Iterator[Rows]:
         """An example of several windows gets one row too."""
         if not examples.windowed_fields:
-            yield from self._runner.rows(examples, "Evaluating", self._limit)
+            yield from self._runner.rows(
+                examples, "Evaluating", self._limit, self._task.example_unit
+            )
             return
         windows = EachWindow(examples, min(len(examples), self._limit or len(examples)))
-        rows = self._runner.rows(windows, "Evaluating")
+        rows = self._runner.rows(windows, "Evaluating", unit="windows")
         for count in windows.counts:
             of_document = list(itertools.islice(rows, count))
             yield self._task.document_score(of_document) if count > 1 else of_document[0]

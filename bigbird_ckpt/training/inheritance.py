@@ -10,8 +10,10 @@ from typing import Any
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.architecture_table import model_config
-from bigbird_ckpt.config.fields import Params, Resume
+from bigbird_ckpt.config.fields import Inherit, Params, Resume
 from bigbird_ckpt.config.flag_table import DERIVED, GIVEN, settings_of
+from bigbird_ckpt.config.model import DecoderSettings
+from bigbird_ckpt.config.presets import PRESET, without_presets
 from bigbird_ckpt.config.task_table import TASKS
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.pretrained.inheritance import inherited, reading_flags
@@ -47,36 +49,65 @@ def from_source(task_class: type[Task], params: Params, source: WeightSource) ->
 
     A model that this package trained goes on reading text as it did, at the same length.
     """
+    if source.params:
+        params = _without_model_presets(task_class, params, source)
     reading = reading_flags(source, task_class.name, same_columns=not params["do_train"])
+    if (length := trained_length(source)) and "max_encoder_length" not in reading:
+        # A summarizer cuts what does not fit, so it takes all the length that it has learned.
+        is_whole = source.has_decoder or length < params["max_encoder_length"]
+        reading |= {"max_encoder_length": length} if is_whole else {}
     params = with_defaults(params, reading)
     given = {name: params[name] for name in params[GIVEN]}
     needed = inherited(source, given, params["max_encoder_length"])
     declared = settings_of(task_class.name, {**params, **needed})
     needed = {name: value for name, value in needed.items() if name in declared}
+    positions = {**params, **needed}["max_position_embeddings"]
+    if {**params, **needed}.get("max_decoder_length", 0) > positions:
+        needed |= _not_given(params, {"max_decoder_length": positions})
     return with_derived(params, needed | task_class.adapt(source, {**params, **needed}))
+
+
+def _without_model_presets(
+    task_class: type[Task], params: Params, source: WeightSource
+) -> dict[str, Any]:
+    """Drops what a launcher says of the model, and a length that the weights cannot be given."""
+    declared = settings_of(task_class.name, source.params).values()
+    names = {x.name for x in declared if x.inherit in (Inherit.ALWAYS, Inherit.REQUIRED)}
+    names.add("substitute_newline")  # which goes with a vocabulary
+    if not source.has_decoder:  # so the decoder is still the launcher's to describe
+        names -= DecoderSettings.declared().keys()
+    config = model_config(source.params)
+    for name in ("max_encoder_length", "max_decoder_length"):
+        length = params.get(name, 0)
+        can_stretch = source.adapted and config.stretched(length, {})
+        if length > config.max_position_embeddings and not can_stretch:
+            names.add(name)
+    return without_presets(task_class.name, params, names)
 
 
 def from_checkpoint(task: str, params: Params, checkpoint: Archive) -> dict[str, Any]:
     """Gives the flags that were not set the values of the stored run, as `Resume` describes.
 
     A command that sets the training anew takes only what the weights need, and what the run filled
-    in at its start.
+    in at its start. The stored run overrules a launcher's presets.
     """
-    saved, given = checkpoint.params, set(params[GIVEN])
-    if checkpoint.manifest["task"] != task:
-        check_same_run(checkpoint, task, params)
+    saved = checkpoint.params
     marked, declared = functools.partial(names_marked, task, saved), settings_of(task, saved)
-    names = [name for name in saved.get(DERIVED, ()) if name in declared]
-    if params["do_train"] and params["init_checkpoint"] not in (None, saved["init_checkpoint"]):
-        names = [name for name in names if name == "start_id"]  # the rest were another model's
+    of_the_command = marked(Resume.UNSTORED, Resume.BUDGET)
+    presets = [name for name in params.get(PRESET, ()) if name not in of_the_command]
+    given = set((others := without_presets(task, params, presets))[GIVEN])
+    names = [*presets, *(name for name in saved.get(DERIVED, ()) if name in declared)]
     names += marked(Resume.FIXED, Resume.KEPT)
     if not (params["do_train"] and given & {*marked(Resume.OPTIMIZER, Resume.SCHEDULE)}):
         names += marked(Resume.OPTIMIZER, Resume.SCHEDULE, Resume.TRAINING, Resume.FREE)
         if not given & {*marked(Resume.MEMORY, Resume.BUDGET)}:
             names += marked(Resume.MEMORY)
-    stored = _not_given(params, {name: saved[name] for name in names if name in saved})
+    stored = _not_given(others, {name: saved[name] for name in names if name in saved})
     stored.pop("replicas", None)  # which the devices decide
-    derived = {name: stored[name] for name in saved.get(DERIVED, ()) if name in stored}
+    stored["start_fingerprint"] = saved.get("start_fingerprint")
+    settled = [*saved.get(DERIVED, ()), *(x.name for x in declared.values() if x.is_fitted)]
+    derived = {name: stored[name] for name in settled if name in stored}
+    given |= {*presets}
     given |= {*head_settings(task)} & {*saved.get(GIVEN, ())}  # such as names for numbered tags
     return with_derived({**params, **stored, GIVEN: sorted(given)}, derived)
 
@@ -121,32 +152,6 @@ def _for_steps(params: Params, defaults: Params) -> dict[str, Any]:
     if "learning_rate" not in params[GIVEN]:
         chosen |= {name: defaults[name] for name in ("learning_rate", "optimizer")}
     return chosen
-
-
-def check_same_run(checkpoint: Archive, task: str, params: Params) -> None:
-    """Refuses a checkpoint of another model, and warns of other changes that alter the results."""
-    saved = {**checkpoint.params, "task": checkpoint.manifest["task"]}
-    now = {**params, "task": task}
-
-    def changed(names: list[str]) -> str:
-        return ", ".join(
-            f"{name}={saved[name]} (now {now[name]})"
-            for name in names
-            if name in saved and name in now and saved[name] != now[name]
-        )
-
-    refused = ["task", *names_marked(task, saved, Resume.FIXED)]
-    warned = names_marked(task, saved, Resume.KEPT)
-    if params["do_train"]:
-        refused += names_marked(task, saved, Resume.OPTIMIZER)
-        warned += names_marked(task, saved, Resume.SCHEDULE, Resume.TRAINING)
-    if conflicts := changed(refused if saved["task"] == task else ["task"]):
-        raise ValueError(
-            f"{checkpoint.path} was trained with {conflicts}; "
-            "give the same flags, or another --output_dir."
-        )
-    if changes := changed(warned):
-        _log.warning("%s was trained with %s.", checkpoint.path, changes)
 
 
 def trained_length(source: WeightSource) -> int | None:

@@ -63,8 +63,9 @@ def train(
     most_unsaved, saved_at = settings.run.save_checkpoints_secs or math.inf, time.monotonic()
     with (
         run_folder.deferred_signals() as signals,
-        progress(log_dir if layout.is_chief else None, position.step, last_step) as report,
+        progress(log_dir if layout.is_chief else None, position.step, last_step) as reports,
     ):
+        report, train_step.announce = reports
         for step in range(position.step + 1, last_step + 1):
             batches = [next(stream) for _ in range(count)]
             learning_rate = float(train_step.schedule(step - 1))

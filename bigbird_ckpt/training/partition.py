@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.run import SplitSettings
 from bigbird_ckpt.data import holdout
 from bigbird_ckpt.data.holdout import Ledger, Subset
 from bigbird_ckpt.data.splits import NoSplit, Split, is_one_file
@@ -30,8 +31,10 @@ class Partition:
         evaluation: What `do_eval` scores.
         ledger: What its checkpoints are to record of the documents, if anything.
         trained_on: Those of `validation` and `evaluation` that hold only training documents.
+        split: How the weights, once trained, have had documents held out.
     """
 
+    split: SplitSettings
     train: Records | None = None
     validation: Records | None = None
     evaluation: Records | None = None
@@ -56,8 +59,10 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         settings.run.do_eval,
         settings.data.data_dir,
     )
+    run = _run_of(task, start)
+    split = _split_settings(task, start, run)
     if not (trains or evaluates):
-        return Partition()
+        return Partition(split)
     document, one_file = task.document, is_one_file(str(data_dir))
     validates = trains and settings.optimizer.num_train_epochs
     whole = _split(task, "train") if trains or one_file else None
@@ -66,19 +71,22 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         with contextlib.suppress(NoSplit):
             validation = _split(task, "validation")
     needs_share = bool((validates and not validation) or (one_file and evaluates))
-    run = _run_of(task, start)
     ledger, stored_split = run and read_ledger(run), None
     if run and not ledger and (one_file or needs_share):
         ledger, stored_split = _recovered(task, run, needs_share, run is start)
-    ledger = ledger or Ledger()
+    has_ledger, ledger = ledger is not None, ledger or Ledger()
 
     train, held, is_recorded = whole if trains else None, None, trains
     if whole and trains:
         if stored_split is not None and run is start:
             train, held = holdout.divided(whole, stored_split)
         elif needs_share or (one_file and len(ledger.held_out)):
-            share, seed = settings.data.validation_share, settings.run.seed
+            share = settings.data.validation_share
+            split = next_split(task, split, share, has_ledger)
+            share, seed = share if has_ledger else split.split_share, split.split_seed
             train, held = holdout.hold_out(whole, document, task.stratum, share, seed, ledger)
+        if not held:
+            split = next_split(task, split, 0, has_ledger)
         sides = [holdout.hashes_of(records or (), document) for records in (train, held)]
         ledger = ledger.extended(*sides)
         # A ledger cannot hold a stored split that has a document on both sides.
@@ -104,7 +112,47 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         scored[records] = _untrained(records, is_new, is_refused=one_file and not trains)
         trained_on += [records] * (not is_new.any())
     recorded = ledger if is_recorded else None
-    return Partition(train, scored[validation], scored[evaluation], recorded, tuple(trained_on))
+    return Partition(
+        split, train, scored[validation], scored[evaluation], recorded, tuple(trained_on)
+    )
+
+
+def next_split(task: Task, earlier: SplitSettings, share: float, has_ledger: bool) -> SplitSettings:
+    """Returns how to hold out about `share`, for weights whose `earlier` training did so too.
+
+    Without a ledger that lists its documents, only the same seed and share hold out the same ones.
+    """
+    if earlier.split_task != task.name:
+        seed = task.settings.run.seed
+        return SplitSettings(split_task=task.name, split_seed=seed, split_share=share)
+    same = dataclasses.replace(earlier, split_share=share)
+    if has_ledger or not share:
+        return earlier if share else same
+    if not earlier.split_share:
+        _log.warning(
+            "The starting model was trained with no document held out, and does not list its "
+            "documents. If these are among them, give validation data that it has not seen."
+        )
+        return same
+    is_as_asked = (share, task.settings.run.seed) == (earlier.split_share, earlier.split_seed)
+    _log.log(
+        logging.INFO if is_as_asked else logging.WARNING,
+        "Holding out %g of the documents with the seed %d, as the starting model's training did, "
+        "so that none of those that it was trained on is scored.",
+        *(earlier.split_share, earlier.split_seed),
+    )
+    return earlier
+
+
+def _split_settings(
+    task: Task, start: Archive | WeightSource | None, run: Archive | None
+) -> SplitSettings:
+    """Returns what the weights record. For a checkpoint without that, its ledger tells."""
+    if run and "split_task" not in run.params:
+        ledger, saved = read_ledger(run), flag_table.defaults(task.name) | run.params
+        share = saved["validation_share"] if ledger and len(ledger.held_out) else 0.0
+        return SplitSettings(split_task=task.name, split_seed=saved["seed"], split_share=share)
+    return SplitSettings.from_params(start.params if start else {})
 
 
 def _split(task: Task, name: str) -> Records:

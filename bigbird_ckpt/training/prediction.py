@@ -56,7 +56,8 @@ class Predictor:
             report_cuts(records, len(counts), truncated, length)
 
         def answered() -> Iterator[tuple[Record, Results]]:
-            rows = self._runner.rows(store, "Predicting")
+            unit = "windows" if len(store) > len(counts) else "documents"
+            rows = self._runner.rows(store, "Predicting", unit=unit)
             for record, count in zip(records, counts, strict=True):
                 window_rows = list(itertools.islice(rows, count))
                 for row in window_rows:

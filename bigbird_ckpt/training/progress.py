@@ -26,7 +26,10 @@ class _Lines(io.TextIOBase):
 
 
 def progress_bar(title: str, total: int, unit: str, initial: int = 0) -> tqdm:
-    """Returns a bar. Off a terminal it is a plain line at the start, the end and every 30 s."""
+    """Returns a bar. Off a terminal it is a plain line at the start, the end and every 30 s.
+
+    `unit` is what it counts.
+    """
     is_terminal = sys.stderr.isatty()
     drawing = "|{bar}| " * is_terminal
     return tqdm(
@@ -39,15 +42,19 @@ def progress_bar(title: str, total: int, unit: str, initial: int = 0) -> tqdm:
         maxinterval=60,
         miniters=1,
         position=None if is_terminal else 0,
-        bar_format="{desc} {n_fmt}/{total_fmt} " + drawing + "{elapsed}<{remaining}{postfix}",
+        bar_format="{desc} {n_fmt}/{total_fmt} {unit} "
+        + drawing
+        + "{elapsed}<{remaining}{postfix}",
     )
 
 
 @contextlib.contextmanager
 def progress(
     log_dir: Path | None, first_step: int, last_step: int
-) -> Iterator[Callable[[int, float, float, int], None]]:
-    """Yields `report(step, loss, learning_rate, tokens)`, to be called after each update.
+) -> Iterator[tuple[Callable[[int, float, float, int], None], Callable[[str], None]]]:
+    """Yields `report(step, loss, learning_rate, tokens)`, and `announce(text)`.
+
+    Call the first after each update, and the second to say what an update is waiting for.
 
     The bar shows a moving average of the loss, and TensorBoard each step's own. Without a `log_dir`
     nothing is logged.
@@ -55,7 +62,7 @@ def progress(
     with _writing(log_dir):
         writer = tf.summary.create_file_writer(str(log_dir)) if log_dir else None
     writer = writer or tf.summary.create_noop_writer()
-    bar = progress_bar("Training", last_step, "step", first_step)
+    bar = progress_bar("Training", last_step, "steps", first_step)
     last_time, average = time.perf_counter(), 0.0
 
     def report(step: int, loss: float, learning_rate: float, tokens: int) -> None:
@@ -76,7 +83,7 @@ def progress(
 
     try:
         with bar:
-            yield report
+            yield report, bar.set_postfix_str
     finally:
         with contextlib.suppress(tf.errors.OpError):  # it would hide the error that ends the run
             writer.close()

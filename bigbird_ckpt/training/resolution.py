@@ -6,16 +6,19 @@ import math
 from pathlib import Path
 from typing import Any
 
+from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.flag_table import DERIVED, GIVEN
+from bigbird_ckpt.config.presets import chosen_by_user
 from bigbird_ckpt.config.run import DataSettings, RunSettings
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.holdout import Ledger
 from bigbird_ckpt.pretrained.archive import Archive, newest_archive
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
+from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training import flag_checks, inheritance
+from bigbird_ckpt.training import flag_checks, inheritance, resuming
 from bigbird_ckpt.training.partition import partition
 from bigbird_ckpt.training.task import Records, Task
 
@@ -65,12 +68,13 @@ class Job:
     ledger: Ledger | None
 
 
-def resolve(task_class: type[Task], params: Params, folder: Path) -> Job:
+def resolve(task_class: type[Task], params: Params, folder: Path, is_command: bool = False) -> Job:
     """Checks the flags, the stored run and every record. Writes nothing into `folder`."""
     checkpoint, source = newest_archive(folder / "checkpoints"), None
     request = RunSettings.from_params(params)
     only_predicts = request.do_eval and not request.do_train and task_class.answers_documents
     if checkpoint:
+        resuming.check_same_task(checkpoint, task_class.name)
         params = inheritance.from_checkpoint(task_class.name, params, checkpoint)
         if only_predicts:
             length = DataSettings.from_params(checkpoint.params).max_encoder_length
@@ -87,10 +91,15 @@ def resolve(task_class: type[Task], params: Params, folder: Path) -> Job:
         )
     if not checkpoint or "num_train_epochs" in params[GIVEN]:  # or else the run's own values stay
         params = inheritance.for_fine_tuning(task_class.name, params, source)
+    if request.do_train and not checkpoint:
+        with heap.unpooled():
+            params = {**params, "start_fingerprint": source.fingerprint if source else "random"}
     task = task_class(params)
     flag_checks.check_training(task)
+    flag_checks.check_effects(task, is_command)
     data = partition(task, checkpoint or source)
     train, validation, evaluation = splits = data.train, data.validation, data.evaluation
+    params = {**params, **dataclasses.asdict(data.split)}
     if train:
         others = [records for records in (validation, evaluation) if records]
         # A stored run's classes are as settled as those that the user names.
@@ -107,7 +116,7 @@ def resolve(task_class: type[Task], params: Params, folder: Path) -> Job:
     task = task_class({**params, "vocab_model_file": str(folder / vocabulary.file_name)})
     epochs = task.settings.optimizer.num_train_epochs
     if checkpoint and not epochs:  # or else the steps are not yet known
-        inheritance.check_same_run(checkpoint, task.name, task.settings.params)
+        resuming.check_same_run(checkpoint, task.name, task.settings.params)
     tokenized = {
         records: TokenizedSplit(
             records, task.tokenize(records, vocabulary), records in data.trained_on
@@ -120,9 +129,9 @@ def resolve(task_class: type[Task], params: Params, folder: Path) -> Job:
         task = for_examples(task, tokenized[train].examples)
         if epochs and not checkpoint and "num_train_steps" not in task.settings.given:
             task = for_epochs(task, tokenized[train].examples, epochs)
-        task, steps_per_epoch = _with_steps(task, len(tokenized[train].examples))
+        task, steps_per_epoch = _with_steps(task, len(tokenized[train].examples), checkpoint)
     if checkpoint and epochs:
-        inheritance.check_same_run(checkpoint, task_class.name, task.settings.params)
+        resuming.check_same_run(checkpoint, task_class.name, task.settings.params)
     if train and not start:
         _log.info("There is no --init_checkpoint, so the model starts from random weights.")
     first, second, third = (tokenized[records] if records else None for records in splits)
@@ -147,22 +156,45 @@ def for_epochs(task: Task, examples: Examples, epochs: float) -> Task:
     return task.updated(**inheritance.with_defaults(params, chosen))
 
 
-def with_length(task: Task, steps: int) -> Task:
-    """Returns the task for a run of this many steps, with the warm-up that its share comes to."""
+def with_length(task: Task, steps: int, stored: Params) -> Task:
+    """Returns the task for a run of this many steps, with the warm-up that its share comes to.
+
+    `stored` has the settings of the run that is resumed, if one is.
+    """
     ratio, warmup = task.settings.optimizer.warmup_ratio, task.settings.optimizer.num_warmup_steps
     if ratio is not None and "num_warmup_steps" not in task.settings.given:
         warmup = int(ratio * steps)
-    return task.updated(num_train_steps=steps, num_warmup_steps=warmup)
+    return _with_fitting_rate(task.updated(num_train_steps=steps, num_warmup_steps=warmup), stored)
 
 
-def _with_steps(task: Task, examples: int) -> tuple[Task, int]:
+def _with_fitting_rate(task: Task, stored: Params) -> Task:
+    """Keeps the peak of a rate that the user did not choose, under a schedule that they did.
+
+    `rsqrt` divides the rate by hundreds, so a rate for it would ruin a run under another schedule.
+    """
+    params, updates = task.settings.params, task.settings.optimizer
+    chosen = chosen_by_user(params)
+    meant_for = flag_table.defaults(task.name)["lr_schedule"]
+    if stored.get("learning_rate") == updates.learning_rate:
+        meant_for = stored.get("lr_schedule", meant_for)
+    elif "learning_rate" in params.get(DERIVED, ()):
+        meant_for = "linear"
+    power = (updates.lr_schedule == "rsqrt") - (meant_for == "rsqrt")
+    if not power or "learning_rate" in chosen or "lr_schedule" not in chosen:
+        return task
+    divisor = math.sqrt(task.settings.model.hidden_size * max(updates.num_warmup_steps, 1))
+    rate = float(f"{updates.learning_rate * divisor**power:.2g}")
+    return task.updated(**inheritance.with_derived(params, {"learning_rate": rate}))
+
+
+def _with_steps(task: Task, examples: int, checkpoint: Archive | None) -> tuple[Task, int]:
     """Turns epochs and shares into steps. Also returns the number of steps in an epoch."""
     updates, params = task.settings.optimizer, task.settings.params
     per_step = updates.train_batch_size * updates.gradient_accumulation_steps * updates.replicas
     per_epoch, steps = -(-examples // per_step), updates.num_train_steps
     if updates.num_train_epochs and "num_train_steps" not in task.settings.given:
         steps = math.ceil(updates.num_train_epochs * per_epoch)
-    task = with_length(task, steps)
+    task = with_length(task, steps, checkpoint.params if checkpoint else {})
     if updates.num_train_epochs or "learning_rate" in params.get(DERIVED, ()):
         flags = " ".join(f"--{n}={task.settings.params[n]}" for n in _SHOWN if n in params)
         _log.info("Fine-tuning with %s (%d steps in an epoch).", flags, per_epoch)

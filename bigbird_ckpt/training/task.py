@@ -16,6 +16,7 @@ from bigbird_ckpt.config.architecture_table import model_config
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.config.task_table import task_entry
+from bigbird_ckpt.config.tasks import WindowSettings
 from bigbird_ckpt.data.examples import Examples, Ids, Shape
 from bigbird_ckpt.data.records import Columns, Record
 from bigbird_ckpt.files.writing import json_line, write_atomically
@@ -63,6 +64,27 @@ class Evaluation:
             yield lambda line: file.write(json_line({**line, "format_version": LINES_VERSION}))
 
 
+@dataclasses.dataclass(frozen=True)
+class DocumentReader:
+    """How an export answers whole documents inside its graph.
+
+    Attributes:
+        task: The task whose `serve` answers a window.
+        texts: The number of texts in a document: 1, or 2 for a pair.
+        prepare: Turns a vector of strings into what the vocabulary is to encode.
+        divide: Takes each text's ids, with a ragged row for each document. It returns the
+            `serving_inputs` with a ragged row for each window, and each window's document.
+        join: Takes the results of `serve`, each window's document and the number of documents.
+            It returns the outputs.
+    """
+
+    task: "Task"
+    texts: int
+    prepare: Callable[[tf.Tensor], tf.Tensor]
+    divide: Callable[..., tuple[list[tf.RaggedTensor], tf.Tensor]]
+    join: Callable[[dict[str, tf.Tensor], tf.Tensor, tf.Tensor], dict[str, tf.Tensor]]
+
+
 class Task(abc.ABC):
     """A data format, a model, and what it learns and answers.
 
@@ -83,6 +105,7 @@ class Task(abc.ABC):
         answers_file: The name of the file in which an evaluation lists its answers, if any.
         answers_documents: Whether its model gives an answer for a document with no target.
         usual_columns: Where `predict` looks for a document that no flag names the column of.
+        example_unit: What its examples are, for messages.
         eval_split: The stem of the files that `do_eval` scores.
         plain_text: Whether `.txt` files hold enough to train on.
         counts_characters: Whether its targets and answers are offsets into the text.
@@ -99,10 +122,11 @@ class Task(abc.ABC):
     answers_file: ClassVar[str] = ""
     answers_documents: ClassVar[bool] = True
     usual_columns: ClassVar[tuple[str, ...]] = ("text", "document")
+    example_unit: ClassVar[str] = "examples"
     eval_split: ClassVar[str] = "test"
     plain_text: ClassVar[bool] = False
     counts_characters: ClassVar[bool] = False
-    reads_pooler: ClassVar[bool] = True
+    reads_pooler: bool = True
     table_columns: ClassVar[tuple[str, ...]] = ()
     table_version: ClassVar[int] = 1
     pools_windows: bool = False
@@ -190,12 +214,8 @@ class Task(abc.ABC):
         """Makes the model at the chosen precision. First it `seeds` Python, NumPy and Keras."""
         if seeds:
             keras.utils.set_random_seed(self.settings.run.seed)
-        before = keras.config.dtype_policy()
-        keras.config.set_dtype_policy(self.settings.memory.precision)
-        try:
+        with global_precision(self.settings.memory.precision):
             return self.make_model()
-        finally:
-            keras.config.set_dtype_policy(before)
 
     def weights_to_renew(
         self, model: keras.layers.Layer, source: WeightSource
@@ -276,7 +296,13 @@ class Task(abc.ABC):
 
     def export_notes(self) -> dict[str, Any]:
         """Returns what those who serve an export must know, for its manifest."""
-        return {}
+        if not isinstance(self.options, WindowSettings):
+            return {}
+        return {"windows": self.options.window_rules(self.settings.data.max_encoder_length)}
+
+    def document_readers(self, vocabulary: Vocabulary) -> list[DocumentReader]:
+        """Returns the ways in which an export answers documents of any length, if it can."""
+        return []
 
     def encode(self, record: Record, vocabulary: Vocabulary) -> tuple[list[Sequence[Ids]], bool]:
         """Returns the `serving_inputs` of each window of a document, and whether it was cut."""
@@ -289,6 +315,17 @@ class Task(abc.ABC):
     def table_rows(self, answer: Results) -> list[Results]:
         """Returns an answer as rows of a table, with one plain value for each column."""
         return [answer]
+
+
+@contextlib.contextmanager
+def global_precision(precision: str | None) -> Iterator[None]:
+    """Within the block, new layers get this dtype policy. None leaves Keras' own as it is."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(precision or before)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 def reorder_classes(head: keras.layers.Layer, order: Sequence[int]) -> None:

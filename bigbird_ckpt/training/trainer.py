@@ -13,13 +13,14 @@ import keras
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params, Resume
 from bigbird_ckpt.config.flag_table import warn_of_near_misses
+from bigbird_ckpt.config.presets import with_presets
 from bigbird_ckpt.config.run import DeviceSettings, RunSettings
 from bigbird_ckpt.files.paths import local_path
 from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.pretrained import archive
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import heap
-from bigbird_ckpt.training import flag_checks, inference, inheritance, loop, resolution
+from bigbird_ckpt.training import flag_checks, inference, inheritance, loop, resolution, resuming
 from bigbird_ckpt.training.resolution import Job, TokenizedSplit
 from bigbird_ckpt.training.sizing import footprint, limit
 from bigbird_ckpt.training.stepping import devices, steps
@@ -34,17 +35,18 @@ _EVALUATION_FILE, _VALIDATION_FILE = "eval_results.json", "validation_results.js
 _log = logging.getLogger(__name__)
 
 
-def run(task_class: type[Task], params: Params) -> Results | None:
+def run(task_class: type[Task], params: Params, is_command: bool = False) -> Results | None:
     """Trains, evaluates and exports as `params`, over the flags' defaults, says.
 
-    Settings, data and checkpoints are all checked before anything is written.
+    Settings, data and checkpoints are all checked before anything is written. `is_command` says
+    that the flags were typed for this run, so that one without effect is refused.
 
     Returns:
         In the chief worker, the content of `eval_results.json` with `do_eval`, or else that of
         `validation_results.json` if the run validates. Otherwise None.
     """
     params = {n: os.fspath(x) if isinstance(x, os.PathLike) else x for n, x in params.items()}
-    params = flag_table.completed(task_class.name, as_flags(params))
+    params = with_presets(task_class.name, flag_table.completed(task_class.name, as_flags(params)))
     warn_of_near_misses(params)
     flag_checks.check_request(params)
     folder = local_path(str(RunSettings.from_params(params).output_dir), "output_dir").absolute()
@@ -52,7 +54,9 @@ def run(task_class: type[Task], params: Params) -> Results | None:
     layout = Layout.from_settings(DeviceSettings.from_params(params))
     lock = run_folder.locked(folder) if layout.is_chief else contextlib.nullcontext()
     with lock, layout.watching_workers():
-        job = resolution.resolve(task_class, params | {"replicas": layout.copies}, folder)
+        job = resolution.resolve(
+            task_class, params | {"replicas": layout.copies}, folder, is_command
+        )
         devices.report_devices(layout.strategy)
         return _Run(job, folder, layout).run()
 
@@ -75,6 +79,8 @@ class _Run:
         job, task, layout = self.job, self.task, self.layout
         exports = task.settings.run.do_export
         self._check_files()
+        if job.checkpoint:
+            self._check_stored_run(job.checkpoint)
         if job.train:
             footprint.compile_ahead(task, job.train.examples, layout)
         with layout.scope(), heap.unpooled():
@@ -115,6 +121,24 @@ class _Run:
             names += filter(None, [_EVALUATION_FILE, self.task.answers_file])
         run_folder.check_replaceable(self.folder, names)
 
+    def _check_stored_run(self, checkpoint: archive.Archive) -> None:
+        """Refuses a command whose model, data or flags the stored run would ignore."""
+        settings, split = self.task.settings, self.job.train
+        position = checkpoints.position_of(checkpoint)
+        has_ended = bool(split and loop.why_complete(position, settings.optimizer))
+        with heap.unpooled():
+            resuming.check_same_start(checkpoint, settings.params, has_ended)
+        if split and checkpoint.manifest["data_fingerprint"] != split.examples.fingerprint:
+            if has_ended:
+                raise ValueError(
+                    f"The run in {self.folder} has ended, and its training examples were not those "
+                    f"of {split.records}. To train on these, give another --output_dir or make the "
+                    "run longer; to only score or export it, give --nodo_train."
+                )
+            _log.warning("The training examples differ from those of %s.", checkpoint.path)
+        if has_ended:
+            resuming.check_ended_alike(checkpoint, self.task.name, settings.params)
+
     def _restore(self, model: keras.layers.Layer, state: dict[str, keras.Variable]) -> None:
         checkpoint, source = self.job.checkpoint, self.job.source
         with heap.unpooled():
@@ -142,14 +166,6 @@ class _Run:
         self._check_workers_agree(split)
         fingerprint = split.examples.fingerprint
         cause = loop.why_complete(self.position, task.settings.optimizer)
-        if job.checkpoint and job.checkpoint.manifest["data_fingerprint"] != fingerprint:
-            if cause:
-                raise ValueError(
-                    f"The run in {folder} has ended, and its training examples were not those of "
-                    f"{split.records}. To train on these, give another --output_dir or make the "
-                    "run longer; to only score or export it, give --nodo_train."
-                )
-            _log.warning("The training examples differ from those of %s.", job.checkpoint.path)
         validation, validation_fingerprint = None, None
         if held_out := job.validation:
             scorer = inference.Scorer(task, model, layout)

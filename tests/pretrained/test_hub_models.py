@@ -74,13 +74,15 @@ def test_generation_settings_are_followed(copied, search):
     assert from_pretrained(folder).generate(ids).numpy().tolist() == search["ids"]
 
 
-def test_an_older_config_holds_the_generation_settings_itself(copied, caplog):
+def test_an_older_config_holds_the_generation_settings_itself(copied):
     folder = copied("bart", num_beams=7, max_length=20, do_sample=True, activation_dropout=0.2)
     (folder / "generation_config.json").unlink()
     params = open_source(folder).params
     assert (params["beam_size"], params["max_decoder_length"]) == (7, 19)
     assert params["activation_dropout_prob"] == 0.2
-    assert "do_sample=True, which is not followed" in caplog.text
+    with pytest.raises(ValueError, match="do_sample=True, which our search does not follow"):
+        from_pretrained(folder)
+    assert from_pretrained(folder, search_rules="huggingface").params["beam_size"] == 7
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "bart"])

@@ -1,6 +1,7 @@
 """Excel workbooks, through openpyxl. Formulas are never evaluated: their stored results count."""
 
 import datetime
+import io
 import itertools
 import re
 import warnings
@@ -16,6 +17,8 @@ LONGEST_CELL, MOST_ROWS = 32_767, 1_048_576  # Excel's limits
 
 Cells = tuple[Any, ...]  # of openpyxl, each with a `value` and a `data_type`
 
+_CELL_TEXT = re.compile(rb"(?<=>)[^<>]*</t>")
+_DECLARATION_WITHIN = 100  # bytes
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -32,7 +35,8 @@ def read_workbook(path: Path, reading: Reading) -> Iterator[Record]:
         text_files.check_growth(path, path.stat().st_size, sum(sizes))
         try:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions
-                book = load_workbook(file, read_only=True, data_only=True)
+                content = _with_carriage_returns(file) if reading.counts_characters else file
+                book = load_workbook(content, read_only=True, data_only=True)
         except Exception as error:  # its parsers each have their own
             raise _unreadable(path, error) from error
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
@@ -51,7 +55,8 @@ def read_workbook(path: Path, reading: Reading) -> Iterator[Record]:
         if others := [s.title for s in sheets if s is not sheet and any(_rows(s, path))]:
             reading.warn(f"Reading {name}, and not {', '.join(others)}.")
         for place, cells in reading.without_empty(_body(sheet, path, name, start)):
-            row = [*map(_text, cells), *[""] * (len(header) - len(cells))]
+            row = [_text(cell, reading.counts_characters) for cell in cells]
+            row += [""] * (len(header) - len(cells))
             if tables.repeats_header(row, header, place, reading):
                 continue
             if LONGEST_CELL in map(len, row):
@@ -61,6 +66,25 @@ def read_workbook(path: Path, reading: Reading) -> Iterator[Record]:
                 for text, cell in itertools.zip_longest(row, cells)
             )
             yield reading.record(list(zip(header, values, strict=False)), place)
+
+
+def _with_carriage_returns(file: BinaryIO) -> BinaryIO:
+    """Returns the workbook with each cell's carriage returns escaped, so that XML keeps them.
+
+    openpyxl writes them as they are. Excel escapes them itself, and its raw CRLF is only the line
+    end of its files, which then also follows their XML declaration.
+    """
+    copy = io.BytesIO()
+    with (
+        zipfile.ZipFile(file) as source,
+        zipfile.ZipFile(copy, "w", zipfile.ZIP_DEFLATED) as target,
+    ):
+        for name in source.namelist():
+            part = source.read(name)
+            if name.endswith(".xml") and b"?>\r\n" not in part[:_DECLARATION_WITHIN]:
+                part = _CELL_TEXT.sub(lambda text: text[0].replace(b"\r", b"&#13;"), part)
+            target.writestr(name, part, compresslevel=1)
+    return copy
 
 
 def _body(sheet: Any, path: Path, name: str, start: int) -> Iterator[tuple[str, Cells | None]]:
@@ -90,12 +114,13 @@ def _rows(sheet: Any, path: Path) -> Iterator[tuple[int, Cells]]:
         raise _unreadable(path, error) from error
 
 
-def _text(cell: Any) -> str:
+def _text(cell: Any, keeps_crlf: bool = False) -> str:
     value = cell.value
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     text = "" if value is None else str(value)
-    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text).replace("\r\n", "\n")
+    text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+    return text if keeps_crlf else text.replace("\r\n", "\n")
 
 
 def write_workbook(

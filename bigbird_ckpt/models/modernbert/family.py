@@ -57,14 +57,21 @@ class ModernBertFamily(Family[ModernBertConfig]):
         "pooler_act": ("classifier_activation", "gelu"),
         "pooler_bias": ("classifier_bias", False),
     }
+    translated_keys = "layer_types global_attn_every_n_layers rope_parameters sliding_window"
+    # The tensors show whether there is a `decoder_bias`, and nothing reads `layer_norm_eps`.
+    harmless_keys = """
+        decoder_bias layer_norm_eps position_embedding_type initializer_cutoff_factor
+        deterministic_flash_attn reference_compile sparse_prediction sparse_pred_ignore_index
+        repad_logits_with_grad
+    """
     implied = {"type_vocab_size": 0}
     tied_words = ("decoder.weight",)
     tokenizer_classes = ()
 
     def required(self, params: Json) -> dict[str, tuple[Any, Any]]:
-        """Its configs may name a `position_embedding_type`, which nothing reads."""
-        unusual = ("quantization_config", "rope_scaling")
-        return dict.fromkeys(unusual, (None, None)) | {"is_causal": (False, False)}
+        unusual = dict.fromkeys(("quantization_config", "rope_scaling"), (None, None))
+        causal = ("is_causal", "causal_mask", "is_decoder", "add_cross_attention")
+        return unusual | dict.fromkeys(causal, (False, False))
 
     def translated(self, params: Json, config: Json, origin: str) -> dict[str, Any]:
         """Version 5 of `transformers` writes the layers' types and positions in another form."""
@@ -76,16 +83,9 @@ class ModernBertFamily(Family[ModernBertConfig]):
         }
         if config.get("local_rope_theta", 0) is None:
             values["local_rope_theta"] = params["global_rope_theta"]
-        for letter, layer_type in _LAYER_TYPES.items():
-            rope = (config.get("rope_parameters") or {}).get(layer_type) or {}
-            if rope.get("rope_type", "default") != "default":
-                raise ValueError(
-                    f"{origin} has rope_type={rope['rope_type']!r}, but only 'default' can be "
-                    "loaded; use another model."
-                )
-            if "rope_theta" in rope:
-                values[_THETAS[letter]] = rope["rope_theta"]
-        return values
+        if (reach := config.get("sliding_window")) is not None:
+            values["local_attention"] = 2 * reach
+        return values | _rope_thetas(config, origin)
 
     def exported_values(self, config: ModernBertConfig) -> dict[str, Any]:
         return vars(config) | {
@@ -146,6 +146,23 @@ class ModernBertFamily(Family[ModernBertConfig]):
 
     def takes(self, config: ModernBertConfig, head: str) -> bool:
         return head in (NO_HEAD, *self.head_names(config))
+
+
+def _rope_thetas(config: Json, origin: str) -> dict[str, Any]:
+    """Returns the settings in `rope_parameters`, which may give each type of layer only a base."""
+    thetas, names = {}, {_LAYER_TYPES[letter]: name for letter, name in _THETAS.items()}
+    for layer_type, rope in (config.get("rope_parameters") or {}).items():
+        is_of_layers = layer_type in names and isinstance(rope or {}, dict)
+        for key, value in ((rope or {}) if is_of_layers else {layer_type: rope}).items():
+            if is_of_layers and key == "rope_theta":
+                thetas[names[layer_type]] = value
+            elif (key, value) not in (("rope_type", "default"), ("type", "default")):
+                raise ValueError(
+                    f"{origin} has {key}={value!r} in rope_parameters, but only the default "
+                    "rope_type with a rope_theta for each type of layer can be loaded; use another "
+                    "model."
+                )
+    return thetas
 
 
 def _layer_pattern(config: Json, layers: Any, origin: str) -> str:

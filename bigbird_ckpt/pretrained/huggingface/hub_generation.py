@@ -7,6 +7,7 @@ from bigbird_ckpt.config.model import BigBirdConfig
 from bigbird_ckpt.files.hub import ModelFiles, read_json
 from bigbird_ckpt.functional.search_rules import SearchRules
 from bigbird_ckpt.models.family import Json
+from bigbird_ckpt.pretrained.huggingface.known_keys import OFF, KnownKeys
 
 GENERATION_FILE = "generation_config.json"
 
@@ -22,32 +23,48 @@ _KEYS: dict[str, tuple[str, Any]] = {
     "forced_last_id": ("forced_eos_token_id", None),
     "early_stopping": ("early_stopping", False),
 }
-# Settings that change a summary and that our search lacks, each with the value that does nothing.
-_NOT_FOLLOWED = {
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "constraints", "sequence_bias")),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids")),
-    **dict.fromkeys(("exponential_decay_length_penalty", "stop_strings", "max_time")),
-    **dict.fromkeys(("watermarking_config", "dola_layers", "penalty_alpha", "token_healing")),
-    **dict.fromkeys(("do_sample", "renormalize_logits", "encoder_no_repeat_ngram_size")),
-    **dict.fromkeys(("num_beam_groups", "num_return_sequences"), 1),
-    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
-}
+_NO_SEARCH_OF_OURS = """
+    bad_words_ids force_words_ids constraints sequence_bias suppress_tokens begin_suppress_tokens
+    forced_decoder_ids exponential_decay_length_penalty stop_strings max_time watermarking_config
+    dola_layers penalty_alpha token_healing do_sample renormalize_logits
+    encoder_no_repeat_ngram_size assistant_ensemble_weight
+"""
+_FACTORS = "num_beam_groups num_return_sequences encoder_repetition_penalty guidance_scale"
+GENERATION_KEYS = KnownKeys(
+    followed=f"""
+        {" ".join(key for key, _ in _KEYS.values())} decoder_start_token_id eos_token_id
+        max_length max_new_tokens min_new_tokens
+    """,
+    # Most of these act only in sampling or in beam groups, or only on the speed.
+    harmless="""
+        temperature top_k top_p top_h min_p typical_p epsilon_cutoff eta_cutoff diversity_penalty
+        bos_token_id pad_token_id force_bos_token_to_be_generated remove_invalid_values
+        output_attentions output_hidden_states output_scores output_logits return_dict_in_generate
+        use_cache cache_implementation cache_config max_cache_len return_legacy_cache low_memory
+        compile_config disable_compile continuous_batching_config prefill_chunk_size use_mtp
+        is_assistant num_assistant_tokens num_assistant_tokens_schedule speculation_type
+        assistant_confidence_threshold assistant_early_exit assistant_lookbehind target_lookbehind
+        prompt_lookup_num_tokens max_matching_ngram_size _from_model_config transformers_version
+    """,
+    limited=dict.fromkeys(_NO_SEARCH_OF_OURS.split(), OFF) | dict.fromkeys(_FACTORS.split(), (1,)),
+)
 
 
-def read_generation(files: ModelFiles, config: Json, params: Json) -> dict[str, Any]:
-    """Returns the `params` of a model's search, and warns of settings that are not followed.
+def read_generation(
+    files: ModelFiles, config: Json, params: Json
+) -> tuple[dict[str, Any], str | None]:
+    """Returns the `params` of a model's search, and any setting of it that is not followed.
 
     As in `transformers`, `config.json` holds them where there is no file of their own.
     """
     path = files.find(GENERATION_FILE)
-    theirs = {k: x for k, x in (read_json(path) if path else config).items() if x is not None}
-    for key, neutral in _NOT_FOLLOWED.items():
-        if theirs.get(key) and theirs[key] != neutral:
-            _log.warning("%s has %s=%r, which is not followed.", files, key, theirs[key])
+    stated = read_json(path) if path else {k: x for k, x in config.items() if k in GENERATION_KEYS}
+    theirs = {key: value for key, value in stated.items() if value is not None}
+    unfollowed = GENERATION_KEYS.unfollowed(theirs)
     for key in ("eos_token_id", "forced_eos_token_id"):
         if isinstance(ids := theirs.get(key), list) and ids:
             if len(ids) > 1:
-                _log.warning("%s has %s=%r, of which only the first is followed.", files, key, ids)
+                unfollowed = f"{key}={ids!r}"
             theirs[key] = ids[0]
     search = {ours: theirs.get(key, default) for ours, (key, default) in _KEYS.items()}
     search["early_stopping"] = str(search["early_stopping"]).lower()
@@ -65,7 +82,7 @@ def read_generation(files: ModelFiles, config: Json, params: Json) -> dict[str, 
         SearchRules.from_params({**params, **search})
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"The generation settings of {files} are not valid: {error}") from error
-    return search
+    return search, unfollowed
 
 
 def generation_config(params: Json) -> dict[str, Any]:

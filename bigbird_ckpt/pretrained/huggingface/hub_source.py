@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bigbird_ckpt.config.architecture_table import model_config
-from bigbird_ckpt.config.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL, PoolingSettings
+from bigbird_ckpt.config.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bigbird_ckpt.files.hub import ModelFiles, read_json
 from bigbird_ckpt.models.architecture import family_of
 from bigbird_ckpt.models.family import (
@@ -23,14 +23,18 @@ from bigbird_ckpt.models.family import (
     Names,
     scoped,
 )
+from bigbird_ckpt.pretrained.huggingface import cross_encoders
+from bigbird_ckpt.pretrained.huggingface.export_mark import with_mark
+from bigbird_ckpt.pretrained.huggingface.hub_config import read_config
 from bigbird_ckpt.pretrained.huggingface.hub_generation import read_generation
 from bigbird_ckpt.pretrained.huggingface.hub_tensors import StoredTensors, list_tensors
-from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import OPTIONS_FILE, read_tokenizer
+from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import read_tokenizer
 from bigbird_ckpt.pretrained.huggingface.peft_adapters import Adapter
+from bigbird_ckpt.pretrained.huggingface.sentence_modules import listed_modules
+from bigbird_ckpt.pretrained.huggingface.torch_files import StoredTensor
 from bigbird_ckpt.pretrained.weight_source import Shapes, WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
-MARK = "bigbird_ckpt.json"  # the file by which our own exports are known
 # The path of the last layer of each head that a task trains.
 OUTPUT_LAYERS = {CLASSIFIER: "classifier", TAGGER: "tagger", ANSWERER: "qa_outputs"}
 
@@ -48,6 +52,8 @@ def hub_vocabulary(files: ModelFiles) -> bytes | None:
     base, _, config = _base_and_config(files)
     family, stated = family_of(config, str(files)), str(config.get("architectures"))
     head = next((head for head in OUTPUT_LAYERS if head in stated), NO_HEAD)
+    if cross_encoders.has_head_of_modules(files, listed_modules(files)):
+        head = CLASSIFIER
     return _tokenizer(files, base, family, family.to_params(config, str(files)), head)
 
 
@@ -73,26 +79,6 @@ def _tokenizer(
     return serialized
 
 
-def _trained_length(files: ModelFiles, positions: int) -> int | None:
-    """Returns the length at which one of our exports was trained; None for any other model."""
-    if (mark := files.find(MARK)) is None:
-        return None
-    length = read_json(mark).get("max_encoder_length")
-    if length is None and (options := files.find(OPTIONS_FILE)):  # only there in older exports
-        length = read_json(options).get("model_max_length")
-    return min(length, positions) if isinstance(length, int) else None
-
-
-def _window_params(files: ModelFiles) -> dict[str, Any]:
-    """Returns how a classifier that we exported reads long documents. Older exports cut them."""
-    if (mark := files.find(MARK)) is None:
-        return {}
-    rules = read_json(mark).get("windows", {"cut_documents": True})
-    if rules.get("window_pooling") == "mean" and not rules.get("reads_pairs"):
-        del rules["window_pooling"]  # which is the default, and says nothing about pairs
-    return {name: rules[name] for name in PoolingSettings.declared() if rules.get(name) is not None}
-
-
 class _HubModel:
     """The files of one model, matched with the paths of our weights."""
 
@@ -100,34 +86,57 @@ class _HubModel:
         self._origin = str(files)
         base, adapter, self._json = _base_and_config(files)
         self._family = family = family_of(self._json, self._origin)
-        params = family.to_params(self._json, self._origin)
+        params = read_config(family, self._json, self._origin)
         self._config, tensors = model_config(params), list_tensors(base)
         tensors = adapter.merged(tensors, family.prefix) if adapter else tensors
-        self._tensors = StoredTensors(tensors, self._origin)
+        self._tensors, length = StoredTensors(tensors, self._origin), None
         self._has_prefix = any(name.startswith(family.prefix) for name in self._tensors.shapes)
         self._body, self._zeros = self._find_body()
         self._head, self._head_names = self._find_head()
-        if self._head == CLASSIFIER:
-            params |= self._classifier_params() | _window_params(base)
+        has_modules = cross_encoders.has_head_of_modules(files, listed_modules(files))
+        if has_modules or self._head == CLASSIFIER:
+            scorer = cross_encoders.read_cross_encoder(files, self._json)
+            if has_modules:
+                self._take_head(scorer, tensors)
+            else:
+                params["pooler_act"] = family.pooler_activation(self._config, CLASSIFIER)
+            params |= {**self._classifier_params(), **scorer.params}
+            length = scorer.length and min(scorer.length, params["max_position_embeddings"])
         elif self._head == TAGGER:
             labels = self._labels()
             numbered = [f"LABEL_{index}" for index in range(labels["num_labels"])]
             params["tag_names"] = labels["label_names"] or numbered
         elif self._head == ANSWERER:
             params["qa_feed_forward"] = any("qa_classifier/" in x for x in self._head_names)
+        refusals = {}
         if family.has_decoder:
-            params |= read_generation(base, self._json, params)
+            search, unfollowed = read_generation(base, self._json, params)
+            params |= search
+            if unfollowed:
+                refusals["search_rules"] = (
+                    f"{files} has {unfollowed}, which our search does not follow. To search "
+                    "without it, give --search_rules=huggingface."
+                )
         if (serialized := _tokenizer(files, base, family, params, self._head)) is not None:
             params["pad_id"] = Vocabulary(serialized, f"The tokenizer of {files}").special("pad")
-        self.source = WeightSource(
-            self._origin,
-            list(self._tensors.shapes),
-            self._tensors.read,
-            serialized,
-            params,
-            self._adapted,
-            _trained_length(base, params["max_position_embeddings"]),
-        )
+        elif params["pad_id"] in (self._json.get("cls_token_id"), self._json.get("sep_token_id")):
+            refusals["pad_id"] = (
+                f"{files} has pad_token_id={params['pad_id']}, which is also a token of every "
+                "text. Copy its tokenizer's files too, or give a pad_id that no text has."
+            )
+        names, read = list(self._tensors.shapes), self._tensors.read
+        source = WeightSource(self._origin, names, read, serialized, params, self._adapted, length)
+        self.source = with_mark(dataclasses.replace(source, refusals=refusals), base, self._head)
+
+    def _take_head(
+        self, scorer: cross_encoders.CrossEncoder, tensors: dict[str, StoredTensor]
+    ) -> None:
+        """Takes a head of modules. The config's labels count only if they can be that head's."""
+        self._tensors = StoredTensors(tensors | scorer.tensors, self._origin)
+        self._head, self._head_names = CLASSIFIER, scorer.names
+        [count] = self._tensors.shapes[scorer.names["classifier/bias"]]
+        if len(self._json.get("id2label") or ()) != count:
+            self._json |= {"id2label": None, "problem_type": None}
 
     def _disagree(self, problem: str) -> NoReturn:
         raise ValueError(f"{self._origin} {problem}; copy or download it again.")
@@ -191,7 +200,7 @@ class _HubModel:
         count, named = self._tensors.shapes[kernel][0], self._json.get("id2label")
         if not isinstance(named, dict):
             return {"num_labels": count, "label_names": None}
-        self._check_shape(kernel, (len(named), self._config.hidden_size))
+        self._check_shape(kernel, (len(named), *self._tensors.shapes[kernel][1:]))
         names = [named.get(str(index)) for index in range(count)]
         is_named = all(isinstance(name, str) for name in names) and names[0] != "LABEL_0"
         return {"num_labels": count, "label_names": names if is_named else None}
@@ -204,10 +213,7 @@ class _HubModel:
                 f"{', '.join(_PROBLEM_TYPES)}."
             )
         is_score = labels["num_labels"] == 1 and stated != MULTI_LABEL
-        return labels | {
-            "problem_type": REGRESSION if is_score else stated or SINGLE_LABEL,
-            "pooler_act": self._family.pooler_activation(self._config, CLASSIFIER),
-        }
+        return labels | {"problem_type": REGRESSION if is_score else stated or SINGLE_LABEL}
 
     def _language_heads(self) -> Names:
         """Returns the heads that score words, if they use the word table itself as ours do."""

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,17 +16,19 @@ from bigbird_ckpt.files.hub import ModelFiles, read_json
 from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.models.family import (
     BERT_TEMPLATES,
+    NO_HEAD,
     ROBERTA_TEMPLATES,
     Family,
     Json,
 )
+from bigbird_ckpt.pretrained.huggingface.known_keys import OFF, KnownKeys, refuse_entry
 from bigbird_ckpt.text.tokenization import (
     SPACE_BEFORE_MARKUP,
     Frame,
     HubTokenizer,
     SentencePieceModel,
     sentencepiece_model,
-    with_roles,
+    with_note,
 )
 from bigbird_ckpt.text.vocabulary import TOKENIZER_FILE, Vocabulary
 
@@ -42,6 +45,34 @@ _BERT_OPTIONS = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
+# The classes that do nothing but what their tokenizer.json and the options below say.
+_CLASSES_OF_A_FILE = """
+    Albert Bart Barthez Bert BigBird Camembert ConvBert Deberta DebertaV2 DistilBert Electra GPT2
+    GPTNeoX Gemma Herbert LED Llama Longformer MPNet MobileBert Pegasus Roberta T5 XLMRoberta
+"""
+_CLEANS_BYTE_PAIRS = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_AFTER_NO_SPACE = r"[.?!,]|n't|'m|'s|'ve|'re"  # in a summary whose spaces are cleaned up
+TOKENIZER_KEYS = KnownKeys(
+    followed=f"""
+        {" ".join(_BERT_OPTIONS)} tokenizer_class added_tokens_decoder add_prefix_space offset
+        additional_special_tokens extra_special_tokens model_input_names truncation_side
+        clean_up_tokenization_spaces {_CLEANS_BYTE_PAIRS} add_bos_token add_eos_token
+    """,
+    # Other special tokens are text to us, and we do our own padding and cutting.
+    harmless="""
+        *_token mask_token_sent model_specific_special_tokens split_special_tokens
+        model_max_length max_len max_length stride truncation truncation_strategy padding
+        padding_side pad_to_multiple_of pad_token_type_id return_tensors errors trim_offsets
+        name_or_path *_file backend is_local local_files_only use_fast from_slow cache_dir legacy
+        revision trust_remote_code processor_class chat_template unk_id
+        spaces_between_special_tokens
+    """,
+    limited={
+        **dict.fromkeys(("never_split", "sp_model_kwargs", "init_inputs", "auto_map"), OFF),
+        **dict.fromkeys(("fix_mistral_regex", "src_lang", "tgt_lang"), OFF),
+        **dict.fromkeys(("do_basic_tokenize", "keep_accents"), (True,)),
+    },
+)
 
 
 def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -> bytes | None:
@@ -55,13 +86,16 @@ def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -
         their_class.removesuffix("Fast").removesuffix("Tokenizer"),
         files.find(TOKENIZER_FILE),
     )
-    if not whole and class_name and class_name not in family.tokenizer_classes:
-        _log.warning("%s has a %s without a tokenizer.json, which is left out.", files, their_class)
+    known = (*_CLASSES_OF_A_FILE.split(), *_PLAIN_CLASSES) if whole else family.tokenizer_classes
+    if class_name and class_name not in known:
+        cause = ", which we do not know" if whole else " without a tokenizer.json"
+        _log.warning("%s has a %s%s, so its tokenizer is left out.", files, their_class, cause)
         return None
-    if options.get("truncation_side") == "left":
-        _log.warning("%s has truncation_side='left', which is not followed.", files)
-    if family.has_decoder and options.get("clean_up_tokenization_spaces"):
-        _log.warning("%s has clean_up_tokenization_spaces=True, which is not followed.", files)
+    place = f"The {OPTIONS_FILE} of {files}"
+    TOKENIZER_KEYS.check(options, place)
+    for key in () if whole else ("add_bos_token", "add_eos_token"):  # or that file overrules them
+        if key in options:
+            refuse_entry(f"{key}={options[key]!r}", place)
     has_types = params.get("type_vocab_size", 0) > 1
     drops_types = has_types and not family.sees_token_types(options, head)
     # BigBird's own files exchange the start and the end, which no encoder uses.
@@ -73,7 +107,8 @@ def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -
             model = sentencepiece_model(path.read_bytes())
             family.arrange_pieces(model, options)
             named = {**family.special_tokens, **roles}
-            if not drops_types and _has_bigbirds_ids(model, path, named, options):
+            is_changed = drops_types or _keeps_end(options) or _cleans_up(options, family)
+            if not is_changed and _has_bigbirds_ids(model, path, named, options):
                 return path.read_bytes()
             parts = _Parts(_from_sentencepiece(model), family.special_tokens, family.templates)
         elif (lists := _from_word_lists(files, roles)) is not None:
@@ -89,7 +124,17 @@ def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -
             tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
         if class_name not in _PLAIN_CLASSES:
             _apply_options(tokenizer, options)
-        return _serialized(tokenizer, roles, params["vocab_size"], drops_types)
+        if _cleans_up(options, family):
+            _clean_up_spaces(tokenizer, options)
+        if not family.has_decoder:
+            is_plain = class_name in _PLAIN_CLASSES  # or else the options overrule the file
+            is_trained = head != NO_HEAD or bool(files.find("modules.json"))
+            framing = _framing_tokens(tokenizer, is_trained and is_plain)
+            roles = roles | framing if is_plain else framing | roles
+        keeps_end = _keeps_end(
+            {"truncation_side": (tokenizer.truncation or {}).get("direction"), **options}
+        )
+        return _serialized(tokenizer, roles, params["vocab_size"], drops_types, keeps_end)
     except Exception as error:  # which is what the library raises
         raise ValueError(f"Cannot read the tokenizer of {files} ({error}).") from error
 
@@ -185,11 +230,77 @@ def _apply_options(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
     elif options.get("add_prefix_space") is False and "\u2581" in "".join(
         tokenizer.encode("a").tokens
     ):
-        _log.warning("The tokenizer's add_prefix_space=False is not followed.")
+        raise ValueError("its add_prefix_space=False is not followed; use another model")
+
+
+def _keeps_end(options: Json) -> bool:
+    return options.get("truncation_side") == "left"
+
+
+def _cleans_up(options: Json, family: Family) -> bool:
+    return family.has_decoder and bool(options.get("clean_up_tokenization_spaces"))
+
+
+def _clean_up_spaces(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
+    """Has decoding drop the spaces that `transformers` does. It spares byte-pair tokenizers."""
+    if isinstance(tokenizer.model, models.BPE) and not options.get(_CLEANS_BYTE_PAIRS):
+        return
+    steps = [tokenizer.decoder or decoders.WordPiece(prefix="\0", cleanup=False), decoders.Fuse()]
+    steps += [decoders.Replace(" ' ", "'")]
+    steps += [decoders.Replace(tokenizers.Regex(f" (?={_AFTER_NO_SPACE})"), "")]
+    tokenizer.decoder = decoders.Sequence(steps)
+
+
+def _framing_tokens(tokenizer: tokenizers.Tokenizer, needs_own: bool) -> dict[str, str]:
+    """Returns the two tokens that the file puts around a text, which our encoders then get too.
+
+    A file that adds none gets the usual ones, unless the model was trained with the file's own.
+    """
+    before, after = Vocabulary(tokenizer.to_str().encode()).summary_frame.ids
+    if len(before) == len(after) == 1:
+        return {
+            "cls": str(tokenizer.id_to_token(*before)),
+            "sep": str(tokenizer.id_to_token(*after)),
+        }
+    if before or after or needs_own:
+        raise ValueError(
+            f"its post_processor puts {len(before)} token(s) before a text and {len(after)} after "
+            "it, and only one on each side is followed; use another model"
+        )
+    return {}
+
+
+def _padding_token(content: Json, roles: Mapping[str, str], rows: int) -> str:
+    """Returns a token that no text or frame has, so that the ids tell each text's length.
+
+    That is the tokenizer's own unless it has another role too, as `[SEP]` may. The model never
+    reads a padded position, so any other such token serves as well.
+    """
+    pieces = content["model"]["vocab"]
+    pieces = pieces if isinstance(pieces, dict) else {x: i for i, (x, _) in enumerate(pieces)}
+    special = {x["content"]: x["id"] for x in content["added_tokens"] if x["special"]}
+    spare = [x for x in pieces if re.fullmatch(r"\[(PAD|unused\d+)]|<pad>", x)]
+    ids, taken = pieces | special, {x for role, x in roles.items() if role not in ("pad", "mask")}
+    taken.add(content["model"].get("unk_token"))
+    taken |= {x for x in ids if len(x) == 1}  # text that spells a longer one is cut in two
+    candidates = [x for x in (*spare, *special) if x not in taken and ids[x] < rows]
+    if (own := roles["pad"]) not in taken | {roles.get("mask")}:
+        return own
+    # Only pre-training uses the mask.
+    if chosen := min(candidates, key=lambda x: x == roles.get("mask"), default=None):
+        return chosen
+    raise ValueError(
+        f"its pad_token is {own!r}, which texts have too, and no other special token is free to "
+        "stand for padding; add one to the tokenizer and the model"
+    )
 
 
 def _serialized(
-    tokenizer: tokenizers.Tokenizer, roles: Mapping[str, str], rows: int, drops_types: bool
+    tokenizer: tokenizers.Tokenizer,
+    roles: Mapping[str, str],
+    rows: int,
+    drops_types: bool,
+    keeps_end: bool,
 ) -> bytes:
     """`rows` is the size of the word table. Special tokens beyond it are left out."""
     vocabulary = Vocabulary(tokenizer.to_str().encode())
@@ -204,7 +315,10 @@ def _serialized(
         if isinstance(pieces, dict):
             pieces.pop(token["content"], None)
     known = {role: x for role, x in roles.items() if tokenizer.token_to_id(x) is not None}
-    return with_roles(content, {role: x for role, x in known.items() if usual.get(role) != x})
+    if "pad" in usual | known:
+        known["pad"] = _padding_token(content, usual | known, rows)
+    unusual = {role: x for role, x in known.items() if usual.get(role) != x}
+    return with_note(content, unusual, keeps_end)
 
 
 def _processor(
@@ -224,7 +338,12 @@ def _processor(
 
 
 def write_tokenizer(
-    vocabulary: Vocabulary, folder: Path, params: Json, has_decoder: bool, has_types: bool
+    vocabulary: Vocabulary,
+    folder: Path,
+    params: Json,
+    has_decoder: bool,
+    has_types: bool,
+    fills_masks: bool = False,
 ) -> None:
     """Writes the files from which `transformers.AutoTokenizer` gives the ids that our tasks do.
 
@@ -234,6 +353,7 @@ def write_tokenizer(
         params: The model's. They say how long a text may be, and how it is prepared.
         has_decoder: Whether the model is a summarizer.
         has_types: Whether the model's class in `transformers` takes token types.
+        fills_masks: Whether it is a masked language model, whose users spell `[MASK]` in a text.
     """
     serialized = vocabulary.serialized
     if vocabulary.file_name != TOKENIZER_FILE:
@@ -263,7 +383,8 @@ def write_tokenizer(
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": reading.max_encoder_length,
         "model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
-        "split_special_tokens": True,
+        "split_special_tokens": not fills_masks,
+        "truncation_side": "left" if vocabulary.keeps_end else "right",
     }
     write_json(folder / OPTIONS_FILE, options)
 

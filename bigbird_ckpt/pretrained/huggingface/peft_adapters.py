@@ -12,6 +12,7 @@ from bigbird_ckpt.files.hub import ModelFiles, is_hub_name, read_json
 from bigbird_ckpt.files.paths import local_path
 from bigbird_ckpt.models import family
 from bigbird_ckpt.pretrained.huggingface.hub_tensors import TORCH_FILE, WEIGHTS_FILE, list_tensors
+from bigbird_ckpt.pretrained.huggingface.known_keys import OFF, KnownKeys
 from bigbird_ckpt.pretrained.huggingface.torch_files import StoredTensor
 
 CONFIG_FILE, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -25,13 +26,27 @@ TASK_TYPES = {
 }
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
-# Options with which an adapter is more than an update of each weight.
-_NOT_FOLLOWED = (
-    *("layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config"),
-    *("trainable_token_indices", "target_parameters", "lora_bias"),
+_MORE_THAN_AN_UPDATE = """
+    layer_replication alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config
+    trainable_token_indices target_parameters lora_bias monteclora_config megatron_config
+"""
+ADAPTER_KEYS = KnownKeys(
+    followed="base_model_name_or_path revision lora_alpha alpha_pattern use_rslora use_dora",
+    # The tensors show where the adapters are, and their ranks. The others act only in training.
+    harmless="""
+        r rank_pattern target_modules exclude_modules layers_to_transform layers_pattern bias
+        modules_to_save ensure_weight_tying fan_in_fan_out lora_dropout inference_mode auto_mapping
+        peft_version megatron_core qalora_group_size runtime_config merge_weights velora_config
+        loftq_config eva_config corda_config astra_config lora_ga_config
+    """,
+    limited={
+        "peft_type": ["LORA"],
+        "task_type": [*TASK_TYPES.values(), "FEATURE_EXTRACTION"],
+        # Every other initialization changes the base's weights too, which the adapter lacks.
+        "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"],
+        **dict.fromkeys((*_MORE_THAN_AN_UPDATE.split(), "enable_lora"), OFF),
+    },
 )
-# These initializations change the base's weights too, which the adapter's file does not hold.
-_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class Adapter:
@@ -46,13 +61,8 @@ class Adapter:
         """Raises `ValueError` for an adapter that cannot be merged, or whose base is not found."""
         self._files, self._options = files, read_json(files.get(CONFIG_FILE))
         options = self._options
-        unfollowed = [key for key in _NOT_FOLLOWED if options.get(key)]
-        if str(options.get("init_lora_weights")).lower().startswith(_CHANGES_BASE):
-            unfollowed.append("init_lora_weights")
-        if options.get("peft_type") != "LORA":
-            unfollowed.insert(0, "peft_type")
-        if unfollowed:
-            self._refuse(f"has {unfollowed[0]}={options.get(unfollowed[0])!r}")
+        if entry := ADAPTER_KEYS.unfollowed({"peft_type": "", **options}):
+            self._refuse(f"has {entry}")
         heads = {task_type: head for head, task_type in TASK_TYPES.items()}
         self.base, self.head = self._find_base(), heads.get(str(options.get("task_type")))
 

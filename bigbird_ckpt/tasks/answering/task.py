@@ -30,6 +30,7 @@ class AnsweringTask(Task):
 
     options: AnsweringSettings
     name = "answering"
+    example_unit = "windows"
     config_file = "answering.config"
     answers_file = "answers.jsonl"
     usual_columns = ("context", *Task.usual_columns)

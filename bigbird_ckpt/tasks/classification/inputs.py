@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.config.run import DataSettings
 from bigbird_ckpt.config.tasks import ClassificationSettings, PoolingSettings
+from bigbird_ckpt.data import graph_windows
 from bigbird_ckpt.data.examples import Ids, Shape
 from bigbird_ckpt.data.input_fn import InputFn, build_input_fn
 from bigbird_ckpt.data.records import Record
@@ -16,6 +17,7 @@ from bigbird_ckpt.data.windows import in_one_example, windows_over
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.tasks.classification.labels import Labels, class_number, find_labels
 from bigbird_ckpt.tasks.classification.problems import Problem, SingleLabel
+from bigbird_ckpt.text.tokenization import Frame
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -79,6 +81,45 @@ def _pair_parts(
         (firsts[index * len(firsts) // count], seconds[index * len(seconds) // count])
         for index in range(count)
     ]
+
+
+def prepare_in_graph(substitute_newline: str | None, texts: tf.Tensor) -> tf.Tensor:
+    """Does what `prepare` does to a vector of strings."""
+    if not substitute_newline:
+        return texts
+    return tf.strings.reduce_join(tf.strings.split(texts, "\n"), 1, separator=substitute_newline)
+
+
+def windows_in_graph(
+    vocabulary: Vocabulary, length: int, options: PoolingSettings, *texts: tf.RaggedTensor
+) -> tuple[list[tf.RaggedTensor], tf.Tensor]:
+    """Does what `encode` does to the ids of a batch, for an export to run.
+
+    Returns:
+        The fields with a row for each window, and the number of each window's document.
+    """
+    sizes = [graph_windows.lengths(ids) for ids in texts]
+    frame = Frame.of_text([vocabulary.special("cls")], [vocabulary.special("sep")])
+    rooms = [tf.fill(tf.shape(sizes[0]), length - frame.size)]
+    if len(texts) == 2:
+        frame = vocabulary.pair_frame
+        room, shorter = length - frame.size, tf.minimum(*sizes)
+        most = room // 2 if options.cut_documents else int(_MOST_REPEATED * room)
+        kept = tf.where(shorter <= most, shorter, room // 2)
+        first = tf.where(sizes[0] <= sizes[1], kept, room - kept)
+        rooms = [first, room - first]
+    if options.cut_documents:
+        texts = tuple(map(graph_windows.cut, texts, rooms, [vocabulary.keeps_end] * len(texts)))
+    each = [
+        graph_windows.Windows(*x, options.window_overlap) for x in zip(texts, rooms, strict=True)
+    ]
+    counts = tf.reduce_max([windows.counts for windows in each], 0)
+    owners, places = graph_windows.numbered(counts)
+    parts = [
+        x.ids(owners, places * tf.gather(x.counts, owners) // tf.gather(counts, owners))
+        for x in each
+    ]
+    return graph_windows.framed(frame, parts)[: len(texts)], owners
 
 
 def tokenize(

@@ -11,6 +11,7 @@ from typing import Any
 from bigbird_ckpt.data.records import Record
 
 MAX_LABELS, MAX_NAME_LENGTH = 100_000, 200
+_MOST_SHOWN = 20  # labels in a message
 
 _log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
@@ -30,8 +31,26 @@ def class_number(value: Any) -> float | None:
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
 
+def _spelling(name: str) -> str:
+    """Returns a name without the differences that cannot be seen."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
 def _key(name: str) -> str:
+    """Returns what is left of a name without its case and a full stop at its end."""
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")
+
+
+def _is_word(spelling: str) -> bool:
+    """Tells whether a name is written as words are. In a code, as in CO and Co, case may count."""
+    is_long = sum(map(str.isalpha, spelling)) > 2 or _key(spelling) in ("no", "ok")
+    parts = re.findall(r"[^\W_]+", spelling)
+    return is_long and all(x in (x.lower(), x.upper(), x.capitalize()) for x in parts)
+
+
+def _class_key(name: str) -> str:
+    """Returns what is the same for all the spellings that are surely one class."""
+    return _key(name) if _is_word(_spelling(name)) else _spelling(name).removesuffix(".")
 
 
 def _name(record: Record) -> str:
@@ -44,6 +63,8 @@ def _name(record: Record) -> str:
             f"{record.column('label')!r} is the list {record.shown('label')}; give one class, or "
             "--problem_type=multi_label_classification."
         )
+    if isinstance(record.value("label"), bool):
+        return str(record.value("label")).lower()
     name = record.text("label").strip()
     if len(name) > MAX_NAME_LENGTH:
         raise record.error(f"the label {reprlib.repr(name)} is too long; check --label_column.")
@@ -61,15 +82,25 @@ class Labels:
 
     def __init__(self, count: int, names: Sequence[str] | None = None) -> None:
         self.count, self.names = count, list(names) if names else None
-        self._by_name = {_key(name): index for index, name in enumerate(self.names or ())}
+        self._by_spelling = {_spelling(name): index for index, name in enumerate(self.names or ())}
+        alike = collections.Counter(map(_key, self._by_spelling))
+        self._by_key = {_key(x): i for x, i in self._by_spelling.items() if alike[_key(x)] == 1}
         self._by_number = {class_number(name): i for i, name in enumerate(self.names or ())}
         self._by_number.pop(None, None)
         self._classes_of_file: dict[tuple[str, ...], list[int] | None] = {}
-        if self.names and (len(self._by_name) != count or count < 2):
+        if self.names and (len(self._by_spelling) != count or count < 2):
             raise ValueError(
                 f"label_names is {reprlib.repr(self.names)} for {count} classes; give one distinct "
                 "name for each of at least two classes."
             )
+
+    def named(self, name: str) -> int | None:
+        """Returns the class of this spelling, or else the only one that is spelled like it."""
+        exact = self._by_spelling.get(_spelling(name))
+        plain = self._by_spelling.get(
+            _spelling(name).removesuffix("."), self._by_key.get(_key(name))
+        )
+        return plain if exact is None else exact
 
     def order_in(self, other: "Labels") -> list[int] | None:
         """Returns the number that `other` has for each class, or None if its classes differ.
@@ -83,8 +114,8 @@ class Labels:
     def numbers_of(self, names: Sequence[str]) -> list[int] | None:
         """Returns the class of each name, or None if any is no class."""
         if (key := tuple(names)) not in self._classes_of_file:
-            numbers = [self._by_name.get(_key(name), -1) for name in names]
-            self._classes_of_file[key] = None if -1 in numbers else numbers
+            numbers = [number for number in map(self.named, names) if number is not None]
+            self._classes_of_file[key] = numbers if len(set(numbers)) == len(names) else None
         return self._classes_of_file[key]
 
     def number(self, record: Record) -> int:
@@ -93,13 +124,13 @@ class Labels:
         classes = self.numbers_of(record.names_of_numbers("label"))
         if classes and isinstance(value, int) and 0 <= value < len(classes):
             return classes[value]
-        if isinstance(value, str) and _key(value) in self._by_name:  # 1.1 and 1.10 may be two
-            return self._by_name[_key(value)]
+        if isinstance(value, str) and (index := self.named(value)) is not None:
+            return index  # before any number, since 1.1 and 1.10 may be two names
         number = class_number(value)
         if number in self._by_number:
             return self._by_number[number]
-        if number is None and _key(_name(record)) in self._by_name:
-            return self._by_name[_key(_name(record))]
+        if number is None and (index := self.named(_name(record))) is not None:
+            return index
         is_whole = number is not None and (isinstance(number, int) or number.is_integer())
         if number is not None and is_whole and 0 <= number < self.count and not self._by_number:
             return int(number)
@@ -107,6 +138,7 @@ class Labels:
         if self.names:
             raise record.error(f"{stated}, but the model's labels are {reprlib.repr(self.names)}.")
         more = ", or raise --num_labels" if number and is_whole and number > 0 else ""
+        more = more if is_whole else ", give --problem_type=regression"
         raise record.error(
             f"{stated}; use a whole number from 0 to {self.count - 1}{more}, or list the classes "
             "with --label_names."
@@ -120,36 +152,38 @@ def find_labels(
 
     Names come from the user or from the data. Those of `labels` stay if they are `fixed_names`, or
     if they cover the data's. Otherwise the classes are the file's list of names, or the names in
-    the rows in sorted order, or numbers with no names.
+    the rows in sorted order, or the numbers in the rows. Those need no names if they count from 0.
     """
-    firsts: dict[Any, Record] = {}
-    counts: collections.Counter[Any] = collections.Counter()
+    firsts: dict[str | float, Record] = {}  # by each spelling, or by the value of a number
+    counts: collections.Counter[str | float] = collections.Counter()
     is_listed = False
     for record in split:
         if not (counts or fixed_names) and (listed := record.names_of_numbers("label")):
-            is_distinct = len(set(map(_key, listed))) == len(listed) > 1
+            is_distinct = len(set(map(_spelling, listed))) == len(listed) > 1
             is_listed = is_distinct and (len(listed) == labels.count or not fixed_count)
             if is_listed and not labels.numbers_of(listed):
                 labels = Labels(len(listed), listed)
-        number = class_number(record.value("label"))
-        key = _key(_name(record)) if number is None else labels.number(record)
+        value, number = record.value("label"), class_number(record.value("label"))
+        if number is not None and not float(number).is_integer():
+            labels.number(record)  # which refuses it, unless it is a name
+        is_name = number is None or (isinstance(value, str) and labels.named(value) is not None)
+        key = _spelling(_name(record)) if is_name or number is None else number
         if key not in firsts:
-            firsts[key] = record.with_only("label", record.value("label"))
+            firsts[key] = record.with_only("label", value)
         counts[key] += 1
         if len(firsts) > MAX_LABELS:
             raise record.error(f"there are over {MAX_LABELS:,} labels; check --label_column.")
-    named = {key: record for key, record in firsts.items() if isinstance(key, str)}
-    if not fixed_names and named.keys() - set(map(_key, labels.names or ())):
-        labels = _classes_named(named, firsts, labels.count if fixed_count else None)
-    elif not (fixed_names or named or is_listed) and _are_words(labels.names):
-        _log.info("The labels are numbers, so the starting model's names for them are not kept.")
-        labels = Labels(labels.count)
+    if not (fixed_names or is_listed):
+        labels = _classes_of(list(firsts.values()), labels, fixed_count)
     sizes: collections.Counter[int] = collections.Counter()
     for key, record in firsts.items():
         sizes[labels.number(record)] += counts[key]
+    if not fixed_names:
+        _report_alike({key: labels.number(x) for key, x in firsts.items() if isinstance(key, str)})
     names = labels.names or range(labels.count)
     shown = [f"{names[index]} ({size})" for index, size in sorted(sizes.items())]
-    _log.info("Labels: %s%s.", ", ".join(shown[:20]), ", ..." * (len(shown) > 20))
+    more = ", ..." if len(shown) > _MOST_SHOWN else ""
+    _log.info("Labels: %s%s.", ", ".join(shown[:_MOST_SHOWN]), more)
     return labels, sizes
 
 
@@ -157,13 +191,56 @@ def _are_words(names: Sequence[str] | None) -> bool:
     return any(class_number(name) is None for name in names or ())
 
 
-def _classes_named(
-    named: dict[str, Record], firsts: dict[Any, Record], count: int | None
-) -> Labels:
+def _classes_of(firsts: list[Record], labels: Labels, fixed_count: bool) -> Labels:
+    """Returns `labels` if they cover the first record of each label, and else the records' own."""
+    numbers = [class_number(record.value("label")) for record in firsts]
+    count = labels.count if fixed_count else None
+    if None in numbers:
+        names = (_name(x) for x, number in zip(firsts, numbers, strict=True) if number is None)
+        is_covered = labels.numbers_of(list({_class_key(name): name for name in names}.values()))
+        return labels if is_covered else _classes_named(firsts, count)
+    if _are_words(labels.names):
+        _log.info("The labels are numbers, so the starting model's names for them are not kept.")
+        labels = Labels(labels.count)
+    usual = map(class_number, labels.names) if labels.names else range(labels.count)
+    found = sorted({int(number) for number in numbers if number is not None})
+    if set(numbers) <= set(usual) or len(found) < 2 or count not in (None, len(found)):
+        return labels
+    return Labels(len(found), None if found == [*range(len(found))] else [*map(str, found)])
+
+
+def _report_alike(classes: dict[str, int]) -> None:
+    """Says what became of spellings that differ only in case or in a full stop."""
+    alike = collections.defaultdict(list)
+    for spelling in classes:
+        alike[_key(spelling)].append(spelling)
+    for spellings in [x for x in alike.values() if len(x) > 1][:_MOST_SHOWN]:
+        outcome = "one class. To keep them apart, list each"
+        if len({classes[spelling] for spelling in spellings}) > 1:
+            outcome = "different classes. To join them, list only one"
+        shown = " and ".join(map(repr, spellings))
+        _log.warning("The labels %s count as %s in --label_names.", shown, outcome)
+
+
+def _classes_named(firsts: list[Record], count: int | None) -> Labels:
+    """Beside other names, `true` and `false` are names too."""
+    named: dict[str, Record] = {}
+    numbers = []
+    for record in firsts:
+        value = record.value("label")
+        is_truth = isinstance(value, bool | str | bytes) and _key(_name(record)) in (
+            "true",
+            "false",
+        )
+        if is_truth or class_number(value) is None:
+            named.setdefault(_class_key(_name(record)), record)
+        else:
+            numbers.append(record)
     records = list(named.values())
-    if number := next((record for key, record in firsts.items() if key not in named), None):
-        raise records[0].error(
-            f"the label {records[0].shown('label')} is a name, but {number.shown('label')} "
+    for number in numbers:
+        name = next(x for x in records if class_number(x.value("label")) is None)
+        raise name.error(
+            f"the label {name.shown('label')} is a name, but {number.shown('label')} "
             f"({number.place}) is a number; correct one, or list the classes with --label_names."
         )
     if count is not None and count < len(records):
@@ -176,4 +253,6 @@ def _classes_named(
             f"there is no further label after {records[-1].shown('label')}, but there are to be "
             f"{count or 'at least 2'} classes; add examples, or list them with --label_names."
         )
-    return Labels(len(records), [_name(named[key]) for key in sorted(named)])
+    return Labels(
+        len(records), [_name(named[key]) for key in sorted(named, key=lambda x: (_key(x), x))]
+    )

@@ -8,9 +8,11 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.config.tasks import SINGLE_LABEL, ClassificationSettings
+from bigbird_ckpt.functional.primitives import activation_config, get_activation
 from bigbird_ckpt.layers.base import ScopedLayer, create_initializer, root_mean_square
 from bigbird_ckpt.models.family import CLASSIFIER
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
+from bigbird_ckpt.tasks.classification.module_head import ModuleHead
 from bigbird_ckpt.tasks.classification.problems import problem_class
 from bigbird_ckpt.tasks.task_model import TaskModel
 
@@ -22,7 +24,7 @@ class ClassifierLossLayer(ScopedLayer):
     A call returns `(loss, log_probs)`, in float32 under mixed precision too. The loss is the mean
     over the batch, or 0 without labels. A label outside `range(num_labels)` makes it NaN.
     Another `problem_type` has its own outputs and loss, as `problems` describes. With
-    `return_logits`, the second result is the dense layer's own.
+    `return_logits`, the second result is the dense layer's own, after any `activation`.
     """
 
     exported_head = CLASSIFIER
@@ -36,6 +38,7 @@ class ClassifierLossLayer(ScopedLayer):
         use_bias: bool = True,
         name: str = "classifier",
         problem_type: str = SINGLE_LABEL,
+        activation: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
@@ -43,7 +46,7 @@ class ClassifierLossLayer(ScopedLayer):
         self.num_labels = num_labels
         self.dropout_prob = dropout_prob
         self.initializer = keras.initializers.get(initializer or "glorot_uniform")
-        self.use_bias = use_bias
+        self.use_bias, self.activation = use_bias, get_activation(activation)
         self.problem_type, self.problem = problem_type, problem_class(problem_type)
         with self.own_scope():
             self.dropout = RecomputingDropout(dropout_prob, dtype=self.dtype_policy)
@@ -63,7 +66,7 @@ class ClassifierLossLayer(ScopedLayer):
         logits = tf.matmul(self.dropout(input_tensor, training=training), self.kernel)
         if self.use_bias:
             logits += self.bias
-        logits = tf.cast(logits, self.variable_dtype)
+        logits = self.activation(tf.cast(logits, self.variable_dtype))
         outputs, loss = self.problem.outputs(logits), tf.zeros((), logits.dtype)
         if labels is not None:
             loss = tf.reduce_mean(self.problem.losses(outputs, labels))
@@ -78,6 +81,7 @@ class ClassifierLossLayer(ScopedLayer):
             "initializer": keras.initializers.serialize(self.initializer),
             "use_bias": self.use_bias,
             "problem_type": self.problem_type,
+            "activation": activation_config(self.activation),
         }
 
 
@@ -99,13 +103,21 @@ class Classifier(TaskModel):
             )
         super().__init__(params, **kwargs)
         config = self.bert.config
+        width, rate, activation = config.hidden_size, config.hidden_dropout_prob, None
+        self.module_head = None
+        if options.head_modules:
+            self.module_head = ModuleHead(options.head_modules, config, dtype=self.dtype_policy)
+            width, rate, activation = self.module_head.width, 0.0, self.module_head.last_activation
+            for weight in self.bert.pooler_weights():
+                weight.trainable = False
         self.head = ClassifierLossLayer(
-            config.hidden_size,
+            width,
             count,
-            config.hidden_dropout_prob,
+            rate,
             create_initializer(config.initializer_range),
             name=f"{config.scope}/classifier",
             problem_type=options.problem_type or SINGLE_LABEL,
+            activation=activation,
             dtype=self.dtype_policy,
         )
 
@@ -117,7 +129,10 @@ class Classifier(TaskModel):
         segment_ids: tf.Tensor | None = None,
         return_logits: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        _, pooled = self.bert(input_ids, segment_ids, training=training)
+        sequence, pooled = self.bert(input_ids, segment_ids, training=training)
+        if self.module_head is not None:
+            real = tf.cast(input_ids, tf.int32) != self.bert.config.pad_id
+            pooled = self.module_head(sequence, real, training=training)
         return self.head(pooled, labels, training=training, return_logits=return_logits)
 
     def scale_head(self) -> None:

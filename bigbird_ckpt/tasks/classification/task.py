@@ -16,7 +16,8 @@ from bigbird_ckpt.config.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Cla
 from bigbird_ckpt.data.examples import Examples, Ids, Shape
 from bigbird_ckpt.data.records import Columns, Record
 from bigbird_ckpt.data.store import TokenStore
-from bigbird_ckpt.data.windows import real_windows
+from bigbird_ckpt.data.windows import a_few_at_a_time, real_windows
+from bigbird_ckpt.functional.primitives import get_activation
 from bigbird_ckpt.pretrained.loading import LoadReport
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.recompute.runtime.internals import is_recording
@@ -27,6 +28,7 @@ from bigbird_ckpt.tasks.classification.problems import Problem, problem_class
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import (
     Batch,
+    DocumentReader,
     Evaluation,
     Pooled,
     Records,
@@ -55,6 +57,7 @@ class ClassifierTask(Task):
         super().__init__(params)
         self.problem, self._pair_column = _problem(self.options), self.options.text_pair_column
         self.pools_windows = not self.options.cut_documents
+        self.reads_pooler = not self.options.head_modules
         self.options.check_choice("window_pooling", self.options.chosen_pooling)
         if self._pair_column:
             self.serving_inputs, self.token_fields = ("input_ids", "segment_ids"), (0, 2)
@@ -141,6 +144,7 @@ class ClassifierTask(Task):
             "num_labels": labels.count,
             "label_names": labels.names,
             "weight_of_each_class": weights,
+            "score_activation": "linear",  # so that the model learns the labels as they are
         }
         if self.options.problem_type == MULTI_LABEL:
             return decided | {"labels_are_multi_hot": label_sets.is_multi_hot(train)}
@@ -209,7 +213,13 @@ class ClassifierTask(Task):
         count = tf.shape(fields[0])[0]
         if training or is_recording():  # a loop would keep as much for the backward pass
             return self.pooled(logits_of(windows), owners, count)
-        return self.pooled(pooling.a_few_at_a_time(logits_of, windows, count), owners, count)
+        return self.pooled(a_few_at_a_time(logits_of, windows, count), owners, count)
+
+    def outputs(self, logits: tf.Tensor) -> tf.Tensor:
+        """Returns the problem's outputs. A cross-encoder's score gets its activation."""
+        is_score = self.options.problem_type == REGRESSION
+        activation = get_activation(self.options.score_activation if is_score else None)
+        return self.problem.outputs(activation(logits))
 
     def _document_logits(self, rows: Sequence[Rows]) -> tf.Tensor:
         logits = tf.constant(np.stack([row["logits"] for row in rows]))
@@ -223,7 +233,7 @@ class ClassifierTask(Task):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Classes have their weights only in training."""
         ids, targets, *types = batch
-        outputs = self.problem.outputs(self._logits(model, [ids, *types], training))
+        outputs = self.outputs(self._logits(model, [ids, *types], training))
         weights = self.options.weight_of_each_class if training else ()
         losses = self.problem.losses(outputs, self.problem.labels_of(targets), weights)
         count = tf.maximum(tf.size(losses), 1)  # a replica's share of the last batch may be empty
@@ -240,7 +250,7 @@ class ClassifierTask(Task):
         return {name: values.numpy()[0] for name, values in scores.items()}
 
     def _scores(self, logits: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs = self.problem.outputs(logits)
+        outputs = self.outputs(logits)
         losses = self.problem.losses(outputs, labels)
         return {"loss": losses, "logits": logits, "outputs": outputs, "labels": labels}
 
@@ -262,24 +272,44 @@ class ClassifierTask(Task):
             )
 
     def serve(self, model: Classifier, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        logits = self._logits(model, inputs, False)
-        outputs = self.problem.outputs(logits)
+        return self._served(self._logits(model, inputs, False))
+
+    def _served(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        outputs = self.outputs(logits)
         return {**self.problem.decided(outputs), self.problem.output: outputs, "logits": logits}
 
     def input_columns(self) -> Columns:
         pair = {"text_pair": [self._pair_column]} if self._pair_column else {}
         return {**super().input_columns(), **pair}
 
-    def export_notes(self) -> dict[str, Any]:
-        return {"windows": self.options.window_rules()}
+    def document_readers(self, vocabulary: Vocabulary) -> list[DocumentReader]:
+        """A model with one score may be a reranker, so it also reads pairs."""
+        data, readers = self.settings.data, []
+        tasks = [self, self.of_pairs()] if self.problem.labels.count == 1 else [self]
+        for texts, task in {len(task.serving_inputs): task for task in tasks}.items():
+            divide = functools.partial(
+                inputs.windows_in_graph, vocabulary, data.max_encoder_length, self.options
+            )
+            prepare = functools.partial(inputs.prepare_in_graph, data.substitute_newline)
+            readers.append(DocumentReader(task, texts, prepare, divide, task._joined))
+        return readers
+
+    def _joined(
+        self, rows: dict[str, tf.Tensor], owners: tf.Tensor, count: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        return self._served(self.pooled(rows["logits"], owners, count))
+
+    def of_pairs(self) -> "ClassifierTask":
+        """Returns the task that reads two texts, whether or not this one does."""
+        return self.updated(text_pair_column=self._pair_column or "text_pair")
 
     def encode(self, record: Record, vocabulary: Vocabulary) -> tuple[list[Sequence[Ids]], bool]:
         return inputs.encode(record, vocabulary, self.settings.data, self.options)
 
     def answer(self, record: Record, rows: Sequence[Rows], vocabulary: Vocabulary) -> Results:
-        if len(rows) == 1:
+        if len(rows) == 1 and self.options.problem_type != REGRESSION:
             return self.problem.answer(rows[0][self.problem.output])
-        return self.problem.answer(self.problem.outputs(self._document_logits(rows)).numpy()[0])
+        return self.problem.answer(self.outputs(self._document_logits(rows)).numpy()[0])
 
     def table_rows(self, answer: Results) -> list[Results]:
         row = {name: value for name, value in answer.items() if not name.startswith("probabilit")}

@@ -9,6 +9,7 @@ import tensorflow as tf
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.flag_table import GIVEN
 from bigbird_ckpt.config.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from bigbird_ckpt.pretrained.loading import LoadReport
 from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.tasks.rows import Rows
 from bigbird_ckpt.tasks.trainable_model import TrainableTextModel
@@ -56,10 +57,12 @@ class TextClassifier(TrainableTextModel):
 
     task_name, target_name = "classifier", "label"
     task: ClassifierTask
+    has_outputs = True
 
     def __init__(self, params: Params, vocabulary: Vocabulary, **kwargs: Any) -> None:
         super().__init__(params, vocabulary, **kwargs)
         self.input_names = tuple(self._asked_names)
+        self._new_head: bytes | None = None  # the last layer's values, if loading left them random
 
     @property
     def label_names(self) -> list[str | int]:
@@ -103,11 +106,13 @@ class TextClassifier(TrainableTextModel):
 
         Returns:
             Dictionaries with a document's `index` in `documents` and its `score`, which is the
-            model's own output. Documents with equal scores keep their order.
+            model's own output, after any activation that its files name for sentence-transformers.
+            Documents with equal scores keep their order.
 
         Raises:
             TypeError: If `query` is no string, or `documents` is one string.
-            ValueError: If the model has several classes, a text is empty, or `top_k` is below 1.
+            ValueError: If the model has several classes, its head is untrained, a text is empty,
+                or `top_k` is below 1.
 
         Example:
             This finds the paper that answers a question, wherever in it the answer stands::
@@ -129,11 +134,19 @@ class TextClassifier(TrainableTextModel):
             raise ValueError(f"top_k is {top_k}; give at least 1, or None for all documents.")
         if isinstance(documents, list | tuple) and not documents:  # a search may find none
             return []
-        task = self.task.updated(text_pair_column=self.task.options.text_pair_column or "text_pair")
+        if self._has_untrained_head():
+            raise ValueError(
+                "The model's head is new, so its scores would be random. Load a cross-encoder, or "
+                "first train this model with fit."
+            )
+        # An activation can round two scores to the same, so it comes after the sorting.
+        task = self.task.of_pairs().updated(score_activation="linear")
         pairs = [(query, record.text("text")) for record in Rows.of(documents, None, ["text"])]
         answers = self._answered(task, Rows(pairs, ["text", "text_pair"]), verbose)
         scores = [float(row[0]) for row in self._collected(answers)]
         order = sorted(range(len(scores)), key=lambda index: -scores[index])
+        if self.task.options.problem_type == REGRESSION:
+            scores = self.task.outputs(tf.constant(scores, tf.float64)).numpy().tolist()
         return [{"index": index, "score": scores[index]} for index in order[:top_k]]
 
     def _learn_labels(self, train: Records, others: list[Records]) -> None:
@@ -144,7 +157,13 @@ class TextClassifier(TrainableTextModel):
         }
         decided = self.task.updated(**fixed).settings_from_data(train, others)
         self._update_settings(**decided)
-        self.network.bert.params["label_names"] = self.task.options.label_names  # for exports
+
+    def _note_loading(self, report: LoadReport) -> None:
+        kernel = self.network.head.kernel
+        self._new_head = kernel.numpy().tobytes() if kernel.path in report.new else None
+
+    def _has_untrained_head(self) -> bool:
+        return self._new_head == self.network.head.kernel.numpy().tobytes()
 
     def _loss_and_outputs(self, batch: Batch, training: bool) -> tuple[tf.Tensor, tf.Tensor]:
         task = self._at_trained_length(self.task)

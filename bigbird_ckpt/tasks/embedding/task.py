@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -14,7 +15,8 @@ import tensorflow as tf
 
 from bigbird_ckpt.config.architecture_table import model_config
 from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.tasks import WindowSettings
+from bigbird_ckpt.config.tasks import CuttingSettings
+from bigbird_ckpt.data import graph_windows
 from bigbird_ckpt.data.examples import Ids
 from bigbird_ckpt.data.records import Record
 from bigbird_ckpt.data.windows import Window, windows_over
@@ -28,8 +30,9 @@ from bigbird_ckpt.pretrained.huggingface.sentence_modules import (
 from bigbird_ckpt.pretrained.loading import LoadReport
 from bigbird_ckpt.pretrained.sources import hub_files, open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
+from bigbird_ckpt.text.tokenization import Frame
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training.task import Results, Rows, Task
+from bigbird_ckpt.training.task import DocumentReader, Results, Rows, Task
 
 _log = logging.getLogger(__name__)
 
@@ -39,10 +42,11 @@ class EmbeddingTask(Task):
 
     Each token counts once, in the window where it is furthest from an edge. So do the special
     tokens at the document's two ends. `cls` is the mean over the windows, by their tokens.
-    Each window starts with the prompt, whose tokens count only in the first.
+    Each window starts with the prompt, whose tokens count only in the first. With `cut_documents`,
+    a document has only one window.
     """
 
-    options: WindowSettings
+    options: CuttingSettings
     name, reads_pooler = "embedding", False
     serving_inputs = ("input_ids", "pooled_mask")
 
@@ -77,16 +81,23 @@ class EmbeddingTask(Task):
         # Like `tokenizers`, and unlike `str.lower`, this takes each letter on its own.
         return "".join(map(str.lower, text)) if self.modules.lower_case else text
 
+    def _room(self, lead: int) -> int:
+        """Returns the tokens of text that a window holds after `lead` tokens of the prompt."""
+        if (room := self.settings.data.max_encoder_length - 2 - lead) < 1:
+            raise ValueError("The prompt leaves no room for text; raise max_encoder_length.")
+        return room
+
     def _windows(
-        self, record: Record, prompt: list[int], ids: list[int]
+        self, record: Record, prompt: list[int], ids: list[int], keeps_end: bool
     ) -> tuple[list[int], list[Window]]:
         """`ids` are those of prompt and text. Returns the prompt's part, and the text's windows."""
         lead = list(os.path.commonprefix([prompt, ids]))  # its last space may join the next word
-        room = self.settings.data.max_encoder_length - 2 - len(lead)
-        if room < 1:
-            raise ValueError("The prompt leaves no room for text; raise max_encoder_length.")
+        count, room = len(ids) - len(lead), self._room(len(lead))
+        if self.options.cut_documents:
+            kept = range(max(count - room, 0), count) if keeps_end else range(count)[:room]
+            return lead, [Window(kept, kept)]
         try:
-            return lead, windows_over(len(ids) - len(lead), room, self.options.window_overlap)
+            return lead, windows_over(count, room, self.options.window_overlap)
         except ValueError as error:
             raise record.error(str(error)) from error
 
@@ -100,7 +111,7 @@ class EmbeddingTask(Task):
     def encode(self, record: Record, vocabulary: Vocabulary) -> tuple[list[Sequence[Ids]], bool]:
         prompt = vocabulary.encode(self._cased(self.modules.prompt))
         ids = vocabulary.encode(self._cased(self.modules.prompt + record.text("text")))
-        lead, windows = self._windows(record, prompt, ids)
+        lead, windows = self._windows(record, prompt, ids, vocabulary.keeps_end)
         ids = ids[len(lead) :]
         start, end = [vocabulary.special("cls"), *lead], vocabulary.special("sep")
         masks = self._masks(len(start), windows)
@@ -110,7 +121,54 @@ class EmbeddingTask(Task):
         return [
             ([*start, *ids[x.tokens.start : x.tokens.stop], end], mask)
             for x, mask in zip(windows, masks, strict=True)
-        ], False
+        ], len(windows) == 1 and len(windows[0].tokens) < len(ids)
+
+    def document_readers(self, vocabulary: Vocabulary) -> list[DocumentReader]:
+        def join(parts: dict[str, tf.Tensor], *owners_and_count: tf.Tensor) -> dict[str, tf.Tensor]:
+            return {"vector": self.vectors(parts, *owners_and_count)}
+
+        divide = functools.partial(self._windows_in_graph, vocabulary)
+        return [DocumentReader(self, 1, self._prepared_in_graph, divide, join)]
+
+    def export_notes(self) -> dict[str, Any]:
+        notes = {"prompt": self.modules.prompt, "lower_case": self.modules.lower_case}
+        return super().export_notes() | notes
+
+    def _prepared_in_graph(self, texts: tf.Tensor) -> tf.Tensor:
+        texts = tf.strings.join([self.modules.prompt, texts])
+        if not self.modules.lower_case:
+            return texts
+        letters = tf.strings.lower(tf.strings.unicode_split(texts, "UTF-8"), "utf-8")
+        return tf.strings.reduce_join(letters, 1)
+
+    def _windows_in_graph(
+        self, vocabulary: Vocabulary, ids: tf.RaggedTensor
+    ) -> tuple[list[tf.RaggedTensor], tf.Tensor]:
+        """Does what `encode` does to the ids of a batch, for an export to run."""
+        prompt = vocabulary.encode(self._cased(self.modules.prompt))
+        is_same = ids.to_tensor(-1, shape=[None, len(prompt)]) == tf.constant(prompt, tf.int32)
+        lead = tf.reduce_sum(tf.math.cumprod(tf.cast(is_same, tf.int32), 1), 1)
+        text = graph_windows.runs(ids, None, lead, graph_windows.lengths(ids))
+        room = self._room(0) - lead
+        if self.options.cut_documents:
+            text = graph_windows.cut(text, room, vocabulary.keeps_end)
+        windows = graph_windows.Windows(text, room, self.options.window_overlap)
+        owners, places = graph_windows.numbered(windows.counts)
+        lead = tf.gather(lead, owners)
+        start = graph_windows.runs(ids, owners, tf.zeros_like(lead), lead)
+        frame = Frame.of_text([vocabulary.special("cls")], [vocabulary.special("sep")])
+        framed, _ = graph_windows.framed(
+            frame, [tf.concat([start, windows.ids(owners, places)], 1)]
+        )
+        sizes, left_out = graph_windows.lengths(framed), 0
+        if self.modules.prompt and not self.modules.pools_prompt:
+            left_out = tf.minimum(1 + len(prompt), sizes - 1)
+        first, stop = (1 + lead + x for x in windows.central(owners))
+        first = tf.where(places == 0, left_out, first)
+        stop = tf.where(places == tf.gather(windows.counts, owners) - 1, sizes, stop)
+        positions = tf.ragged.range(sizes)
+        is_pooled = (positions >= first[:, None]) & (positions < stop[:, None])
+        return [framed, tf.cast(is_pooled, tf.int32)], owners
 
     def serve(self, model: keras.layers.Layer, *inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         parts = self.window_parts(model, inputs[0], inputs[1], training=False)
@@ -172,7 +230,7 @@ class PassageTask(EmbeddingTask):
     def answer(self, record: Record, rows: Sequence[Rows], vocabulary: Vocabulary) -> Results:
         prompt, text = self._cased(self.modules.prompt), record.text("text")
         ids, spans = vocabulary.encode_with_offsets(prompt + self._cased(text))
-        lead, windows = self._windows(record, vocabulary.encode(prompt), ids)
+        lead, windows = self._windows(record, vocabulary.encode(prompt), ids, vocabulary.keeps_end)
         # Where each character starts in what was encoded. A letter's lower case can be longer.
         sizes = (len(self._cased(character)) for character in text)
         starts = list(itertools.accumulate(sizes, initial=len(prompt)))

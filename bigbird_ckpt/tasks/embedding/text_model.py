@@ -10,13 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.presets import still_open
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.pretrained.huggingface.sentence_modules import SentenceModules
 from bigbird_ckpt.recompute.blocks.running import Block, run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.runtime.internals import unconverted
+from bigbird_ckpt.tasks.chosen_flags import chosen_flags
 from bigbird_ckpt.tasks.embedding.task import EmbeddingTask, PassageTask, open_embedder
-from bigbird_ckpt.tasks.loading import as_trained, for_inference, pretrained_params
+from bigbird_ckpt.tasks.loading import as_trained, check_effects, for_inference, pretrained_params
 from bigbird_ckpt.tasks.rows import Rows
 from bigbird_ckpt.tasks.text_model import TextModel
 from bigbird_ckpt.text.vocabulary import Vocabulary
@@ -82,10 +84,12 @@ class TextEmbedder(TextModel):
             name_or_folder: As in `bigbird_ckpt.from_pretrained`.
             prompt: Text to put before each document, in place of the model's default prompt.
             prompt_name: The name of one of the model's own prompts, in place of `prompt`.
-            **flags: Any flags of the model, such as `max_encoder_length`.
+            **flags: Flags of the model and of memory, over those that are set on `FLAGS`. With
+                `cut_documents`, only a document's start is read, as in sentence-transformers.
 
         Raises:
-            ValueError: If the model cannot be had, has a decoder, or pools in a way that we do not.
+            ValueError: If the model cannot be had, has a decoder, or pools in a way that we do not,
+                or if a flag would have no effect on it.
 
         Example:
             An E5 model expects a prompt before each document::
@@ -93,8 +97,14 @@ class TextEmbedder(TextModel):
                 model = TextEmbedder.from_pretrained("intfloat/e5-small-v2", prompt="passage: ")
         """
         source, modules = open_embedder(name_or_folder, prompt, prompt_name)
-        params = for_inference(pretrained_params(source, cls.task_name, flags))
-        model = cls({**params, **flags}, Vocabulary(source.vocabulary or b""), modules)
+        flags = chosen_flags(source, cls.task_name, flags, takes_strings=True)
+        params = pretrained_params(source, cls.task_name, flags)
+        check_effects(cls.task_name, params, flags)
+        model = cls(
+            {**params, **still_open(for_inference(params), flags)},
+            Vocabulary(source.vocabulary or b""),
+            modules,
+        )
         model._as_trained = as_trained(source, cls.task_name, flags)
         model.task.load(model.network, source)
         return model
@@ -109,7 +119,8 @@ class TextEmbedder(TextModel):
             inputs: A vector of strings.
             training: Whether dropout is on.
             micro_batch_size: The most windows to compute at a time, in both passes. The wrapper
-                `Recompute` gives its own. By default all are computed at once.
+                `Recompute` gives its own. By default it is the flag of this name, and without that
+                all are computed at once.
 
         Raises:
             InvalidArgumentError: For a string that is empty or no valid UTF-8.
@@ -119,6 +130,7 @@ class TextEmbedder(TextModel):
 
                 scores = model(queries, training=True) @ tf.transpose(model(texts, training=True))
         """
+        micro_batch_size = micro_batch_size or self.task.settings.memory.micro_batch_size
         embed = functools.partial(self._vectors, inputs, training, micro_batch_size)
         return self._answer_call(embed, training)
 

@@ -19,6 +19,7 @@ from bigbird_ckpt.tasks.pretraining.preprocessed import read_features
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
+_NEARLY_ALL = 0.95  # Google's usual limit is a little short of its usual share
 
 
 def document(record: Record, substitute_newline: str | None) -> str:
@@ -59,20 +60,27 @@ def tokenize(
         store = TokenStore(features, feature_shapes(*sizes), tmp_dir, [pad])
         _log.info("%s: %d examples.", split, len(store))
         return store
-    tokens = 0
+    tokens = longest = 0
 
     def documents() -> Iterator[list[list[int]]]:
-        nonlocal tokens
+        nonlocal tokens, longest
         for record in split:
             ids = vocabulary.encode(document(record, data.substitute_newline))
             if not ids:
                 raise record.error("'text' has no visible character; remove the example.")
-            tokens += len(ids)
+            tokens, longest = tokens + len(ids), max(longest, len(ids))
             yield [ids]
 
     # The store holds whole documents. Only their spans are ever padded to a shape.
     store = TokenStore(documents(), [(masking.max_encoder_length,)], tmp_dir)
     _log.info("%s: %d documents, %d tokens.", split, len(store), tokens)
+    longest, most = min(longest, masking.max_encoder_length - 2), masking.max_predictions_per_seq
+    if most < _NEARLY_ALL * longest * masking.masked_lm_prob:
+        _log.warning(
+            "max_predictions_per_seq is %d, so only %.1f%% of a long example is masked, in place "
+            "of masked_lm_prob; raise it to %d.",
+            *(most, 100 * most / longest, round(longest * masking.masked_lm_prob)),
+        )
     return MaskedDocuments(store, vocabulary, masking)
 
 

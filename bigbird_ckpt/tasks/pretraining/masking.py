@@ -58,6 +58,11 @@ class MaskedDocuments(Examples):
                 f"The vocabulary has only {len(vocabulary)} pieces, all of them special; "
                 "use a larger one."
             )
+        if self._mask == vocabulary.special("pad"):
+            raise ValueError(
+                "The tokenizer has no token of its own for padding, so its mask token stands for "
+                "that and cannot hide words; add a pad_token to the tokenizer and the model."
+            )
         if masking.use_nsp and len(documents) < 2:
             raise ValueError("use_nsp needs at least two documents in each split; add some.")
 

@@ -39,6 +39,7 @@ class TaggingTask(Task):
     options: TaggingSettings
     table_columns, table_version = ("start", "end", "label", "text", "score"), 2
     name = "tagging"
+    example_unit = "windows"
     config_file = "tagging.config"
     usual_columns = (*Task.usual_columns, "tokens")
     plain_text, counts_characters, reads_pooler = True, True, False

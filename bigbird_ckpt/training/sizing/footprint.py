@@ -1,6 +1,7 @@
 """Keeps the compiler and the allocator from adding to the peak of a large tiled model on a CPU."""
 
 import contextlib
+import logging
 
 import tensorflow as tf
 
@@ -14,6 +15,7 @@ from bigbird_ckpt.training.stepping.passes import cuts_padding, passes_of
 from bigbird_ckpt.training.stepping.steps import TrainStep
 from bigbird_ckpt.training.task import Task
 
+_log = logging.getLogger(__name__)
 _LARGE = 2**22  # values in the layers' square kernels, one for each layer
 _UNPOOLED_FROM = 2**20  # bytes
 
@@ -39,6 +41,7 @@ def compile_ahead(task: Task, examples: Examples, layout: Layout) -> None:
     settings = task.settings
     if layout.strategy or not compiles_ahead(settings):
         return
+    _log.info("Compiling the tiled layers.")
     policy = RecomputePolicy("tiled", settings.policy.tile_size).to_params()
     few = {"num_hidden_layers": settings.model.distinct_layers}
     few |= {"num_decoder_layers": 1} if settings.model.has_decoder else {}

@@ -64,6 +64,7 @@ def within_limit(task: Task, layout: Layout) -> tuple[Task, Guard | None]:
             "--memory_limit bounds a process with one device, and this run has more; give "
             "--recompute_memory_budget, which bounds each device's step."
         )
+    _log.info("Planning for --memory_limit, which measures the layers and may take minutes.")
     # On an accelerator this process holds the device, and programs take none of its memory.
     answer = _answer(task, limit) if has_accelerator() else _answer_of_child(task, limit)
     if "refusal" in answer:

@@ -70,6 +70,9 @@ class Pressure:
             planner.warn_if_compiled(bool(settings.memory.jit_compile))
             budget = settings.policy.memory_budget
             size = budget if isinstance(budget, int) else self._room()
+            _log.info(
+                "Planning for --%s, which measures the layers and may take minutes.", _SETTING
+            )
             step = policy_step(task, model, self._ranks)
             self._adopt(step.choose(size, _SETTING, self._search))
             _log.info("Planned %s.", self._described())

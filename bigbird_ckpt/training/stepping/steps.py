@@ -41,6 +41,9 @@ class TrainStep:
         layout: The devices. By default there is one.
         optimizer: One to use in place of that of the settings.
         loss: A function of a batch to use in place of `task.loss`.
+
+    Attributes:
+        announce: A function that is told whenever a step has to be compiled first.
     """
 
     def __init__(
@@ -74,6 +77,8 @@ class TrainStep:
         if settings.releases_gradients and not self.layout.strategy:
             self._passes_and_update = self.layout.on_devices(self._release_gradients, False)
         self._is_first = True
+        self.announce: Callable[[str], None] = lambda _: None
+        self._lengths: set[int] = set()  # of the passes so far
         self._pressure = Pressure(task, model, self.layout)
 
     def _new_optimizer(self) -> keras.optimizers.Optimizer:
@@ -109,6 +114,9 @@ class TrainStep:
         micro_batches = [
             x for batch in batches for x in passes_of_documents(self.task, self.layout, batch)
         ]
+        if new := {x.parts[0][0].shape[-1] for x in micro_batches} - self._lengths:
+            self._lengths |= new
+            self.announce(f"compiling for {max(new)} tokens")
         if self._passes_and_update and len(micro_batches) == 1:
             return float(self._passes_and_update(micro_batches[0].parts)[0])
         shares, seeds = self._shares(micro_batches), self._read_seeds()

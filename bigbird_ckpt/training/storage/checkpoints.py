@@ -168,6 +168,11 @@ def restore(checkpoint: archive.Archive, variables: Mapping[str, keras.Variable]
         _log.warning("%s has no %s; that state starts afresh.", checkpoint.path, ", ".join(missing))
     present = {name: variable for name, variable in variables.items() if name in stored}
     assign_each(present, checkpoint.read, checkpoint.path)
+    return position_of(checkpoint)
+
+
+def position_of(checkpoint: archive.Archive) -> Position:
+    """Returns how far the run had come when it wrote a checkpoint."""
     manifest = checkpoint.manifest
     best = Best(**manifest["best"]) if manifest.get("best") else None
     since = manifest.get("epochs_since_best", 0)

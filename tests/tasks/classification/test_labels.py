@@ -35,6 +35,14 @@ def survey(folder, train, test=(), **given):
         (["good", 1], {"label_names": ["good", "bad"]}, (2, ["good", "bad"])),
         (["1.1", "1.10"], {"label_names": ["1.1", "1.10"]}, (2, ["1.1", "1.10"])),
         ([-1, 1], {"label_names": ["-1", "1"]}, (2, ["-1", "1"])),
+        ([2, 0, 1], {}, (3, None)),
+        ([10, "2", 1.0], {}, (3, ["1", "2", "10"])),
+        ([1, 2, 3], {"num_labels": 3}, (3, ["1", "2", "3"])),
+        ([-1, 1], {}, (2, ["-1", "1"])),
+        (["true", False, "mixture", True], {}, (3, ["false", "mixture", "true"])),
+        (["CO", "Co", "mAh", "MAh", "Co."], {}, (4, ["CO", "Co", "MAh", "mAh"])),
+        (["CO", "Co", "Fe"], {"label_names": ["co", "fe"]}, (2, ["co", "fe"])),
+        (["Polish", "polish"], {"label_names": ["polish", "Polish"]}, (2, ["polish", "Polish"])),
     ],
 )
 def test_names_or_numbers(tmp_path, caplog, train, given, found):
@@ -55,12 +63,20 @@ def test_names_or_numbers(tmp_path, caplog, train, given, found):
         ([[0, 1, 1], [0, 1]], [], MULTI, "line 2: .*each of the 3 classes"),
         ([[0, 1], [1, 0]], [], MULTI | {"num_labels": 3}, "line 1: .*each of the 3 classes"),
         ([[1], [0, 1, 1]], [], MULTI, "line 2: .*in one way"),
+        ([0, 1, 2], [], {"num_labels": 2}, "line 3: .*raise --num_labels"),
+        ([0, 0.5], [], {}, "line 2: .*--problem_type=regression"),
         ([0, "1,000"], [], {}, "line 2: .*whole number"),
     ],
 )
 def test_doubtful_labels_are_named(tmp_path, train, test, given, message):
     with pytest.raises(ValueError, match=message):
         survey(tmp_path, train, test, **given)
+
+
+def test_spellings_that_are_alike_are_reported(tmp_path, caplog):
+    survey(tmp_path, ["good", "Good", "CO", "Co"])
+    assert "'good' and 'Good' count as one class" in caplog.text
+    assert "'CO' and 'Co' count as different classes" in caplog.text
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,11 @@
 """Reading entities: CoNLL's columns, tokens with tags, and texts with spans."""
 
+import io
 import itertools
 import json
+import zipfile
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -125,3 +128,20 @@ def test_words_keep_their_accents_and_part_at_punctuation():
     spans = [(0, 2), (2, 3), (4, 5), (5, 6), (7, 7), (7, 8), (8, 9), (10, 11), (10, 11)]
     words = [text[a:b] for a, b in inputs._words(text, spans)]
     assert words == ["Zoe\u0308", "'", "s", "東", "京", "😀"]
+
+
+@pytest.mark.parametrize("writer", ["escaped", "openpyxl", "excel"])
+def test_offsets_in_a_workbook_count_crlf_as_two(tmp_path, writer):
+    path, text = tmp_path / "train.xlsx", "a\r\nb\nAl met"
+    book = openpyxl.Workbook()
+    book.active.append(["text", "spans"])
+    book.active.append([text if writer == "openpyxl" else text.replace("\r", "_x000D_"), "[]"])
+    book.save(saved := io.BytesIO())
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            part = source.read(name)
+            if writer == "excel" and not part.startswith(b"<?"):  # whose own line end is CRLF
+                part = (b'<?xml version="1.0"?>\n' + part).replace(b"\n", b"\r\n")
+            target.writestr(name, part)
+    [record] = Split(tmp_path, "train", TaggingTask({}).columns(), counts_characters=True)
+    assert record.text("text") == text

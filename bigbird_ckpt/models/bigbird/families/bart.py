@@ -29,6 +29,7 @@ class Bart(BigBirdFamily):
 
     Attributes:
         norms: The paths of the norms of self-attention, the feed-forward and cross-attention.
+        older_keys: What older configs say of the design, with the values that describe this one.
         encoder_attention: The modules of the encoder's attention.
     """
 
@@ -51,6 +52,12 @@ class Bart(BigBirdFamily):
         "start_id": ("decoder_start_token_id", 2),
         "end_id": ("eos_token_id", 2),
     }
+    aliases: Mapping[str, str] = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_hidden_layers": "encoder_layers",
+    }
+    harmless_keys = "classif_dropout"
     implied: Json = {
         "scope": "bart",
         "norm_type": "postnorm",
@@ -66,6 +73,12 @@ class Bart(BigBirdFamily):
     has_decoder = True
     tied_words = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
     norms = ("attention/output", "output", "attention/encdec_output")
+    older_keys: Json = {
+        **dict.fromkeys(("normalize_before", "add_final_layer_norm", "add_bias_logits"), False),
+        "static_position_embeddings": False,
+        "normalize_embedding": True,
+        "extra_pos_embeddings": 2,
+    }
     encoder_attention = _attention("self", "output", "self_attn")
 
     def position_offset(self, pad_id: int) -> int:
@@ -76,6 +89,7 @@ class Bart(BigBirdFamily):
             "decoder_attention_heads": (params["num_attention_heads"], 16),
             "decoder_ffn_dim": (params["intermediate_size"], 4096),
             "tie_word_embeddings": (True, True),
+            **{key: (value, value) for key, value in self.older_keys.items()},
         }
 
     def to_config(self, config: BigBirdConfig, head: str) -> dict[str, Any]:

@@ -48,6 +48,11 @@ class Bert(BigBirdFamily):
         "pad_id": ("pad_token_id", 0),
         "layer_norm_epsilon": ("layer_norm_eps", 1e-12),
     }
+    # Early checkpoints describe their pooler and their sizes again, and nothing reads that.
+    harmless_keys = """
+        directionality pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers
+        pooler_size_per_head pooler_type embedding_size
+    """
     implied: Json = {
         "norm_type": "postnorm",
         "use_bias": True,

@@ -43,6 +43,7 @@ class BigBird(Bert):
         "max_position_embeddings": ("max_position_embeddings", 4096),
         "rescale_embedding": ("rescale_embeddings", False),
     }
+    translated_keys = "use_bias"
     implied = {"norm_type": "postnorm", "use_bias": True}
     pooler = "pooler"
     tokenizer_classes = (*Bert.tokenizer_classes, "BigBird")

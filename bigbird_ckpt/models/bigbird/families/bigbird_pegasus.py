@@ -26,6 +26,8 @@ class BigBirdPegasus(Bart):
         "pad_id": ("pad_token_id", 0),
         "end_id": ("eos_token_id", 1),
     }
+    aliases = {**Bart.aliases, "attention_probs_dropout_prob": "attention_dropout"}
+    older_keys = {}
     implied = {
         **{name: Bart.implied[name] for name in _FROM_BART},
         "scope": "pegasus",

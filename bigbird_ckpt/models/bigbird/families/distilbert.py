@@ -40,6 +40,13 @@ class DistilBert(Bert):
         "hidden_dropout_prob": ("dropout", 0.1),
         "attention_probs_dropout_prob": ("attention_dropout", 0.1),
     }
+    aliases = {
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
+    # A table of sinusoids is among the weights.
+    harmless_keys = "qa_dropout seq_classif_dropout sinusoidal_pos_embds tie_weights_"
     implied = {
         **Bert.implied,
         "type_vocab_size": 0,

@@ -35,6 +35,11 @@ class Roberta(Bert):
     def to_params(self, config: Json, origin: str) -> dict[str, Any]:
         """Its `max_position_embeddings` includes the rows that no real token uses."""
         params = super().to_params(config, origin)
+        if params["pad_id"] in (config.get("bos_token_id"), config.get("eos_token_id")):
+            raise ValueError(
+                f"{origin} has pad_token_id={params['pad_id']}, which also starts or ends a text, "
+                "so that token has no position there; use another model."
+            )
         params["max_position_embeddings"] -= self.position_offset(params["pad_id"])
         return params
 

@@ -1,0 +1,82 @@
+"""Which settings have an effect where. One that is given and would have none is refused."""
+
+from collections.abc import Collection, Iterator
+
+from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.architecture_table import config_class
+from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.model import DecoderSettings
+from bigbird_ckpt.config.presets import POLICY_FLAGS
+from bigbird_ckpt.config.run import LoraSettings, OptimizerSettings
+from bigbird_ckpt.config.task_table import task_entry
+from bigbird_ckpt.config.tasks import SINGLE_LABEL
+from bigbird_ckpt.optimizers.registry import OPTIMIZERS
+
+_OF_FILES = {"label_column", "summary_column"}
+_OF_A_RUNS_LENGTH = {"num_train_epochs", "num_train_steps", "early_stopping_patience", "replicas"}
+# What a task does around its model that takes ids. Exports record the rest of its settings.
+_OF_A_TASKS_LOSS = {
+    *("class_weights", "stratify_batches", "label_smoothing", "masked_lm_prob"),
+    *("max_predictions_per_seq", "preprocessed_data"),
+}
+_KEEP_NEWLINES = ("answering", "tagging", "embedding")
+# What to do in Python in place of a flag that only the commands have.
+REMEDIES = {
+    "num_train_epochs": "give epochs to fit",
+    "num_train_steps": "give epochs and steps_per_epoch to fit",
+    "early_stopping_patience": "give keras.callbacks.EarlyStopping to fit",
+    "validation_share": "give validation_split to fit",
+    "memory_limit": "give recompute_memory_budget, which bounds the step and not the process",
+}
+
+
+def settings_in_python(params: Params, task: str | None, takes_strings: bool) -> set[str]:
+    """Returns the names of the settings that act on a model which `from_pretrained` makes.
+
+    Args:
+        params: The settings of the pretrained model.
+        task: The model's task, or None for a backbone.
+        takes_strings: Whether it is a Keras model on strings, or one that takes ids.
+    """
+    task = task or ("summarization" if params.get("has_decoder") else None)
+    names = config_class(params).declared().keys() - DecoderSettings.declared().keys()
+    names |= {*POLICY_FLAGS, *LoraSettings.declared(), "precision", "seed"}
+    names |= set() if task in _KEEP_NEWLINES else {"substitute_newline"}
+    if task is None:
+        return names | {"label_names", "problem_type"}  # for an export with a head of the user's
+    entry = task_entry(task)
+    names |= entry.settings.declared().keys() - _OF_FILES
+    if not takes_strings:
+        return names - _OF_A_TASKS_LOSS
+    names |= {"eval_batch_size", "micro_batch_size", "jit_compile", "num_frozen_layers"}
+    has_loss = entry.command is not None
+    return names | (OptimizerSettings.declared().keys() - _OF_A_RUNS_LENGTH if has_loss else set())
+
+
+def _switched_off(params: Params) -> Iterator[tuple[Collection[str], str]]:
+    """Yields settings that another one leaves without effect, with the reason."""
+    if entry := OPTIMIZERS.get(params.get("optimizer", "")):
+        every = {flag for other in OPTIMIZERS.values() for flag in other.arguments.values()}
+        yield every - {*entry.arguments.values()}, f"{params['optimizer']} does not use it"
+    if params.get("cut_documents"):
+        cause = "documents are cut; give --nocut_documents to read them in windows"
+        yield ("window_overlap", "window_pooling"), cause
+    if params.get("problem_type") != SINGLE_LABEL:
+        yield ("stratify_batches",), "a document does not have exactly one class"
+    if params.get("search_rules") == "upstream":
+        yield ("early_stopping",), "only --search_rules=huggingface reads it"
+    if params.get("preprocessed_data"):
+        yield ("masked_lm_prob",), "preprocessed data is masked already"
+
+
+def without_effect(task: str | None, params: Params, given: Collection[str]) -> str | None:
+    """Says which of the `given` settings the others leave without effect, if any.
+
+    One that has its default value asks for nothing.
+    """
+    usual = flag_table.defaults(task)
+    for names, cause in _switched_off(params):
+        for name in sorted(set(names) & set(given) & usual.keys()):
+            if params[name] != usual[name]:
+                return f"--{name} has no effect, because {cause}."
+    return None
