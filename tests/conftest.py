@@ -207,8 +207,10 @@ def hub_model(tmp_path):
     """
 
     def make(name, files=(), special=("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"), **config):
-        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        pad, folder = special[0], Path(tempfile.mkdtemp(dir=tmp_path))
         shutil.copytree(MODELS / name, folder, dirs_exist_ok=True)
+        if name in ("roberta", "tagger"):  # whose config has the padding id 1
+            special = (special[1], special[0], *special[2:])
         ids = {piece: i for i, piece in enumerate([*special, *(f"w{i}" for i in range(30))])}
         tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token="[UNK]"))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
@@ -216,7 +218,7 @@ def hub_model(tmp_path):
         ends = (("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
         tokenizer.post_processor = tokenizers.processors.BertProcessing(*ends)
         tokenizer.save(str(folder / "tokenizer.json"))
-        usual = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": special[0]}
+        usual = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": pad}
         (folder / "tokenizer_config.json").write_text(json.dumps(usual))
         for file, content in {"config.json": config, **dict(files)}.items():
             (path := folder / file).parent.mkdir(exist_ok=True)

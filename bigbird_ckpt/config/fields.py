@@ -16,16 +16,15 @@ class Resume(enum.Enum):
     """What happens to a setting when a stored run is opened again.
 
     A value that the user gives always stands. The members say when the stored value is taken
-    otherwise, and what a value does that differs from the stored one. A command *sets the training
-    anew* if it trains and gives any setting that is marked `OPTIMIZER` or `SCHEDULE`.
+    otherwise, and what a value does that differs from the stored one.
 
     Attributes:
         FIXED: It decides what the weights are. It is always taken, and a change is refused.
         KEPT: It decides what the model computes. It is always taken, and a change warns.
-        OPTIMIZER: As `SCHEDULE`, but training refuses a change: it decides the optimizer's state.
-        SCHEDULE: As `TRAINING`, and giving it sets the training anew.
-        TRAINING: It is taken unless the training is set anew. Training warns of a change.
-        FREE: As `TRAINING`, but a change needs no warning.
+        OPTIMIZER: It decides the optimizer's state. It is taken, and training refuses a change.
+        SCHEDULE: As `TRAINING`, and all workers of a run must agree on it.
+        TRAINING: It is taken. Training warns of a change, and a run that has ended refuses one.
+        FREE: It is taken, and a change needs no warning.
         MEMORY: As `FREE`, but it is not taken if any `MEMORY` or `BUDGET` setting is given.
         BUDGET: It describes the machine, and is never taken.
         UNSTORED: It describes one command, and is never taken.

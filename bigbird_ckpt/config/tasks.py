@@ -1,5 +1,6 @@
 """The settings that only one task has."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,8 @@ class WindowSettings(SettingGroup):
         """
         usual = min(USUAL_OVERLAP, (length - 2) // OVERLAP_DIVISOR)
         overlap = usual if self.window_overlap is None else self.window_overlap
-        return {"window_length": length, "window_overlap": overlap}
+        rules = {"window_length": length, "window_overlap": overlap}
+        return rules | {"overlap_is_default": self.window_overlap is None}
 
 
 class CuttingSettings(WindowSettings):
@@ -91,6 +93,7 @@ class ClassificationSettings(PoolingSettings):
     def window_rules(self, length: int) -> dict[str, Any]:
         return super().window_rules(length) | {
             "window_pooling": self.chosen_pooling,
+            "pair_pooling": dataclasses.replace(self, text_pair_column="any").chosen_pooling,
             "reads_pairs": bool(self.text_pair_column),
         }
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import re
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +74,15 @@ class ModelFiles:
                     "and give that folder."
                 ) from error
             raise _Missing(f"{self} has no {name} on the Hugging Face hub.") from error
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            raise ValueError(
-                f"{self} is no local path, and the Hugging Face hub does not offer it "
-                f"({type(error).__name__}). Check the name; for a private or gated model, first "
-                "run `hf auth login`."
-            ) from error
-        except Exception as error:  # whose class depends on the hub's HTTP library
+        except Exception as error:  # whose class may be one of the hub's HTTP library
+            status = getattr(getattr(error, "response", None), "status_code", None) or 0
+            is_refused = isinstance(error, errors.HfHubHTTPError | errors.HFValidationError)
+            if is_refused and status < HTTPStatus.TOO_MANY_REQUESTS:
+                raise ValueError(
+                    f"{self} is no local path, and the Hugging Face hub does not offer it "
+                    f"({type(error).__name__}). Check the name; for a private or gated model, "
+                    "first run `hf auth login`."
+                ) from error
             raise ValueError(
                 f"The download of {name} from {self} broke off ({type(error).__name__}: {error}). "
                 "Check the connection and the free space on the disk, and try again."

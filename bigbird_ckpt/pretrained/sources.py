@@ -74,6 +74,8 @@ def _with_handed_on(source: WeightSource) -> WeightSource:
     if saved.get("search_rules") == "huggingface":  # it searches as its pretrained model did
         names += ["max_decoder_length", *SearchSettings.declared()]
     params = {name: saved[name] for name in names if name in saved}
+    if "split_documents" not in saved and source.task:  # it does not say what it held out
+        params |= {"split_task": source.task, "split_seed": saved.get("seed", 0)}
     return dataclasses.replace(source, params=params, length=saved.get("max_encoder_length"))
 
 

@@ -11,6 +11,7 @@ from bigbird_ckpt.config.model import DecoderSettings
 from bigbird_ckpt.config.presets import flags_that_are_set, still_open
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
+from bigbird_ckpt.training.inheritance import head_settings
 from bigbird_ckpt.training.setting_effects import REMEDIES, settings_in_python
 
 
@@ -19,8 +20,8 @@ def chosen_flags(
 ) -> dict[str, Any]:
     """Returns a call's `keywords` over the flags that were set on `FLAGS` and act on its model.
 
-    The model's own architecture is not taken from `FLAGS`, which may describe another model of the
-    same program. With a `seed` among the flags, this seeds Python, NumPy and Keras.
+    The model's own architecture and head are not taken from `FLAGS`, which may describe another
+    model of the same program. With a `seed` among the flags, this seeds Python, NumPy and Keras.
 
     Raises:
         ValueError: For a keyword that would have no effect on this model.
@@ -34,6 +35,7 @@ def chosen_flags(
             raise ValueError(f"{name} has no effect on this model; {remedy}.")
     of_the_weights = {flag.name for flag in flag_table.GROUPS["Architecture"]} | {"vocab_size"}
     of_the_weights |= DecoderSettings.declared().keys() - {"max_decoder_length"}
+    of_the_weights |= {*head_settings(task)} & source.params.keys() if task else set()
     on_flags = {n: x for n, x in flags_that_are_set().items() if n in acting - of_the_weights}
     flags = still_open(on_flags, keywords) | keywords
     if "seed" in flags and GIVEN not in flags:

@@ -93,6 +93,7 @@ def _unpacked(data: tf.data.Dataset, has_targets: bool) -> tuple[list[Any], list
         )
     is_batched = tf.nest.flatten(data.element_spec)[0].shape.rank
     rows = list((data.unbatch() if is_batched else data).as_numpy_iterator())
+    rows = tf.nest.map_structure(lambda x: x.item() if isinstance(x, np.generic) else x, rows)
     if not isinstance(data.element_spec, tuple):
         return rows, None
     return [row[0] for row in rows], [row[1] for row in rows]

@@ -54,6 +54,8 @@ class TextModel(keras.Model):
     task_name: ClassVar[str]
 
     def __init__(self, task: Task, vocabulary: Vocabulary, **kwargs: Any) -> None:
+        if (dtype := kwargs.pop("dtype", None)) is not None:
+            task = task.updated(precision=keras.dtype_policies.get(dtype).name)
         super().__init__(**kwargs)
         self.vocabulary, self.task = vocabulary, task
         self.network = task.build_model(seeds=False)
@@ -340,7 +342,10 @@ def _save_whole(save: Callable[..., None], filepath: PathLike, overwrite: bool) 
         save(filepath, overwrite=overwrite)  # which uploads, or asks the user
         return
     with replacing(Path(filepath)) as partial:
-        save(partial)
+        try:
+            save(partial)
+        except ValueError as error:
+            raise ValueError(str(error).replace(str(partial), str(filepath))) from error
 
 
 def _untrainable(output: tf.Tensor) -> tf.Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -16,7 +17,7 @@ from bigbird_ckpt.config.model import InputSizes
 from bigbird_ckpt.config.run import SplitSettings
 from bigbird_ckpt.data.batches import evaluation_batches, training_batches
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.holdout import hold_out
+from bigbird_ckpt.data.holdout import Ledger, hashes_of
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.models.backbone import backbone_of
 from bigbird_ckpt.optimizers.registry import make_optimizer
@@ -30,14 +31,17 @@ from bigbird_ckpt.tasks.loading import as_trained, check_effects, log_loading, p
 from bigbird_ckpt.tasks.rows import NO_WEIGHTS, Rows
 from bigbird_ckpt.tasks.text_model import TextModel
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training import inheritance, resolution
-from bigbird_ckpt.training.partition import next_split
+from bigbird_ckpt.training import flag_checks, inheritance, resolution, splitting
+from bigbird_ckpt.training.partition import run_of
 from bigbird_ckpt.training.prediction import report_cuts
+from bigbird_ckpt.training.setting_effects import OF_THE_OPTIMIZER
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.passes import cuts_padding, needed_length
 from bigbird_ckpt.training.stepping.steps import TrainStep
+from bigbird_ckpt.training.storage.checkpoints import read_ledger
 from bigbird_ckpt.training.task import Batch, Records, Task, task_class
 
+_log = logging.getLogger(__name__)
 _FIELDS = "fields"  # the key under which `call` gets a tokenized batch
 
 
@@ -65,6 +69,7 @@ class TrainableTextModel(TextModel):
         )
         super().__init__(task_class(self.task_name)(params), vocabulary, **kwargs)
         self._step_task: Task | None = None  # with the settings of `train_function`
+        self._ledger: Ledger | None = None  # of the documents that it is known to have been given
         self._tests_windows = False  # whether `test_function` was made for them
         self.autocast = False  # the only floats that a call gets are pooled outputs
         self.compile()
@@ -96,14 +101,17 @@ class TrainableTextModel(TextModel):
         params = inheritance.for_fine_tuning(cls.task_name, params, source)
         check_effects(cls.task_name, params, flags)
         model = cls(params, Vocabulary(source.vocabulary))
+        flag_checks.check_updates(model.task.settings)
         report = model.task.load(model.network, source)
         log_loading(source, report)
-        model._note_loading(report)
+        model._note_loading(report, flags)
+        if run := run_of(model.task, source):
+            model._ledger = read_ledger(run)
         model._as_trained = as_trained(source, cls.task_name, flags)
         return model
 
-    def _note_loading(self, report: LoadReport) -> None:
-        """Is told which weights `from_pretrained` left new."""
+    def _note_loading(self, report: LoadReport, flags: Params) -> None:
+        """Is told which weights `from_pretrained` left new, and which flags it was given."""
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
         """Sets the optimizer, the loss and the metrics, as in Keras. Calling it is optional.
@@ -124,6 +132,8 @@ class TrainableTextModel(TextModel):
         """
         is_compared = loss is not None or kwargs.get("metrics") or kwargs.get("weighted_metrics")
         self._ignores_compiled = bool(is_compared and not self.has_outputs)
+        if loss is None and kwargs.get("loss_weights") is not None:
+            raise ValueError("loss_weights has no effect without a loss of your own; give both.")
         if kwargs.setdefault("jit_compile", "auto") == "auto":
             kwargs["jit_compile"] = self.task.settings.compiles_whole_step
         if optimizer is not None:
@@ -247,20 +257,20 @@ class TrainableTextModel(TextModel):
 
     def _divided(
         self, train: Records, validation_data: Any, share: float
-    ) -> tuple[Records, Records | None, SplitSettings]:
-        """Returns the records to train on and to score, and how any were held out."""
+    ) -> tuple[Records, Records | None, splitting.History]:
+        """Returns the records to train on and to score, and the history after that training."""
         if share and validation_data is not None:
             raise ValueError("validation_split has no effect beside validation_data; give one.")
         given = validation_data if isinstance(validation_data, tuple) else (validation_data,)
         if len(given) > 2 and given[2] is not None:
             raise ValueError(f"validation_data has {len(given)} parts. {NO_WEIGHTS}")
-        held: Records | None = None if validation_data is None else self._rows(*given[:2])
-        task = self.task
-        split = next_split(task, SplitSettings.from_params(task.settings.params), share, False)
+        task, whole, held = self.task, train, None
+        history = splitting.History(SplitSettings.from_params(task.settings.params), self._ledger)
         if share:
-            rule = split.split_share, split.split_seed
-            train, held = hold_out(train, task.document, task.stratum, *rule)
-        return train, held, split
+            train, held = splitting.hold_out(task, whole, share, history)
+        sides = [hashes_of(records or (), task.document) for records in (train, held)]
+        scored = held if validation_data is None else self._rows(*given[:2])
+        return train, scored, splitting.after_training(task, whole, sides, share, history)
 
     def _learn_labels(self, train: Records, others: list[Records]) -> None:
         """Lets the first training data name what the head has no names for."""
@@ -290,8 +300,8 @@ class TrainableTextModel(TextModel):
             epochs: The number of passes over the examples.
             validation_data: `(x, y)` or a `Dataset`, to be scored after each epoch.
             validation_split: In place of that, the share of the documents to hold out. The choice
-                follows `seed`, and takes the same share of each class. A model that has been
-                trained with a share holds out the same documents again.
+                follows `seed`, and takes the same share of each class. Documents that the model
+                is known to have been trained on are never held out.
             **kwargs: Keras' own, such as `callbacks`, `steps_per_epoch` and `verbose`.
 
         Returns:
@@ -312,7 +322,7 @@ class TrainableTextModel(TextModel):
                 "Batches are always shuffled, in an order that `seed` decides; leave shuffle out."
             )
         settings = self.task.settings
-        records, held, split = self._divided(self._rows(x, y), validation_data, validation_split)
+        records, held, history = self._divided(self._rows(x, y), validation_data, validation_split)
         self._learn_labels(records, [held] if held else [])
         examples = self.task.tokenize(records, self.vocabulary)
         replicas = self.distribute_strategy.num_replicas_in_sync
@@ -327,7 +337,8 @@ class TrainableTextModel(TextModel):
         seed, classes = settings.run.seed, task.stratified_classes(examples)
         data = self._batches(training_batches(examples, per_step, seed, start, classes=classes))
         self._note_training()
-        self._update_settings(**dataclasses.asdict(split))
+        self._update_settings(**dataclasses.asdict(history.split))
+        self._ledger = history.ledger
         if held:
             kwargs["validation_data"] = self._for_evaluation(
                 held, kwargs.pop("validation_batch_size", None)
@@ -348,6 +359,9 @@ class TrainableTextModel(TextModel):
         if examples.windowed_fields and sees_batches and not task.settings.memory.micro_batch_size:
             task = task.updated(micro_batch_size=batch_size)
         if has_optimizer:  # which has its own schedule and clipping
+            chosen = task.settings.given - {*task.settings.params.get(flag_table.DERIVED, ())}
+            if unused := sorted(chosen & OF_THE_OPTIMIZER):
+                _log.warning("The compiled optimizer is used, and not %s.", ", ".join(unused))
             task = task.updated(max_grad_norm=0.0)
         else:
             task = resolution.with_length(task, max(steps, 1), {})

@@ -191,6 +191,8 @@ class HubTokenizer:
             raise ValueError(f"{source} is not a tokenizer.json ({error}).") from error
         tokenizer.no_padding()
         tokenizer.no_truncation()
+        if getattr(tokenizer.model, "dropout", None):  # or a text would get random ids
+            tokenizer.model.dropout = None
         tokenizer.encode_special_tokens = True  # or "[PAD]" in a document would be padding
         self.size = max(tokenizer.get_vocab().values(), default=0) + 1
         self.special = {}

@@ -82,11 +82,7 @@ def check_training(task: Task) -> None:
     get_activation(model.hidden_act), get_activation(model.pooler_act)
     backbone = backbone_class(settings.params, model.has_decoder)
     RecomputePolicy.from_params(settings.params, model.layer_counts)
-    if (updates.num_frozen_layers or 0) > model.num_hidden_layers:
-        raise ValueError(
-            f"--num_frozen_layers is {updates.num_frozen_layers}, but the encoder has "
-            f"{model.num_hidden_layers} layers."
-        )
+    check_updates(settings)
     is_split = settings.devices.tensor_parallel_size > 1
     if is_split and not backbone.splits_over_ranks:
         raise ValueError(
@@ -100,9 +96,6 @@ def check_training(task: Task) -> None:
         )
     if updates.num_train_epochs is not None and updates.num_train_epochs <= 0:
         raise ValueError(f"--num_train_epochs is {updates.num_train_epochs}; use more than 0.")
-    has_both = updates.warmup_ratio and updates.num_warmup_steps
-    if has_both and {"warmup_ratio", "num_warmup_steps"} <= settings.given:
-        raise ValueError("--warmup_ratio and --num_warmup_steps both set the warm-up; give one.")
     if updates.early_stopping_patience and not updates.num_train_epochs:
         raise ValueError("--early_stopping_patience counts epochs; give --num_train_epochs too.")
     if settings.run.export_format == "peft" and not updates.lora_rank:
@@ -110,6 +103,19 @@ def check_training(task: Task) -> None:
     if LoraConfig.from_params(settings.params) and not settings.run.init_checkpoint:
         _log.warning("LoRA freezes the model's random weights; give an --init_checkpoint.")
     task.check()
+
+
+def check_updates(settings: Settings) -> None:
+    """Refuses settings of the updates that a run and `fit` both cannot follow."""
+    model, updates = settings.model, settings.optimizer
+    if (updates.num_frozen_layers or 0) > model.num_hidden_layers:
+        raise ValueError(
+            f"--num_frozen_layers is {updates.num_frozen_layers}, but the encoder has "
+            f"{model.num_hidden_layers} layers."
+        )
+    has_both = updates.warmup_ratio and updates.num_warmup_steps
+    if has_both and {"warmup_ratio", "num_warmup_steps"} <= settings.given:
+        raise ValueError("--warmup_ratio and --num_warmup_steps both set the warm-up; give one.")
 
 
 def check_effects(task: Task, is_command: bool) -> None:

@@ -13,7 +13,7 @@ from bigbird_ckpt.config.architecture_table import model_config
 from bigbird_ckpt.config.fields import Inherit, Params, Resume
 from bigbird_ckpt.config.flag_table import DERIVED, GIVEN, settings_of
 from bigbird_ckpt.config.model import DecoderSettings
-from bigbird_ckpt.config.presets import PRESET, without_presets
+from bigbird_ckpt.config.presets import without_presets
 from bigbird_ckpt.config.task_table import TASKS
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.pretrained.inheritance import inherited, reading_flags
@@ -21,6 +21,13 @@ from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.training.task import Task
 
 _log = logging.getLogger(__name__)
+# For a flag that a resuming command gives, the stored settings that it takes the place of.
+_REPLACED = {
+    "num_train_epochs": ("num_train_steps",),
+    "num_train_steps": ("num_train_epochs", "early_stopping_patience"),
+    "warmup_ratio": ("num_warmup_steps",),
+    "num_warmup_steps": ("warmup_ratio",),
+}
 _LORA_RATE = 10  # times the usual one, since adapters start at zero and are few
 _WIDTH_EXPONENT, _HIGHEST_RATE = 1.5, 1e-3  # narrower models take higher rates
 
@@ -88,27 +95,25 @@ def _without_model_presets(
 def from_checkpoint(task: str, params: Params, checkpoint: Archive) -> dict[str, Any]:
     """Gives the flags that were not set the values of the stored run, as `Resume` describes.
 
-    A command that sets the training anew takes only what the weights need, and what the run filled
-    in at its start. The stored run overrules a launcher's presets.
+    The stored run overrules a launcher's presets.
     """
     saved = checkpoint.params
     marked, declared = functools.partial(names_marked, task, saved), settings_of(task, saved)
-    of_the_command = marked(Resume.UNSTORED, Resume.BUDGET)
-    presets = [name for name in params.get(PRESET, ()) if name not in of_the_command]
-    given = set((others := without_presets(task, params, presets))[GIVEN])
-    names = [*presets, *(name for name in saved.get(DERIVED, ()) if name in declared)]
-    names += marked(Resume.FIXED, Resume.KEPT)
-    if not (params["do_train"] and given & {*marked(Resume.OPTIMIZER, Resume.SCHEDULE)}):
-        names += marked(Resume.OPTIMIZER, Resume.SCHEDULE, Resume.TRAINING, Resume.FREE)
-        if not given & {*marked(Resume.MEMORY, Resume.BUDGET)}:
-            names += marked(Resume.MEMORY)
-    stored = _not_given(others, {name: saved[name] for name in names if name in saved})
+    unstored = marked(Resume.UNSTORED, Resume.BUDGET)
+    params = without_presets(task, params, declared.keys() - {*unstored})
+    given = set(params[GIVEN])
+    names = {*(declared.keys() - {*unstored}), *(declared.keys() & {*saved.get(DERIVED, ())})}
+    if given & {*marked(Resume.MEMORY, Resume.BUDGET)}:
+        names -= {*marked(Resume.MEMORY)}
+    names -= {name for flag in given for name in _REPLACED.get(flag, ())}
+    stored = _not_given(params, {name: saved[name] for name in names if name in saved})
     stored.pop("replicas", None)  # which the devices decide
     stored["start_fingerprint"] = saved.get("start_fingerprint")
     settled = [*saved.get(DERIVED, ()), *(x.name for x in declared.values() if x.is_fitted)]
     derived = {name: stored[name] for name in settled if name in stored}
-    given |= {*presets}
-    given |= {*head_settings(task)} & {*saved.get(GIVEN, ())}  # such as names for numbered tags
+    # These act otherwise if they were given, as names for numbered tags do.
+    lasting = {*head_settings(task), "num_train_steps", "num_warmup_steps"}
+    given |= lasting & {*saved.get(GIVEN, ())} & names
     return with_derived({**params, **stored, GIVEN: sorted(given)}, derived)
 
 

@@ -15,6 +15,7 @@ from bigbird_ckpt.data.splits import NoSplit, Split, is_one_file
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.text.vocabulary import Vocabulary
+from bigbird_ckpt.training import splitting
 from bigbird_ckpt.training.storage.checkpoints import read_ledger
 from bigbird_ckpt.training.task import Records, Task
 
@@ -59,7 +60,7 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         settings.run.do_eval,
         settings.data.data_dir,
     )
-    run = _run_of(task, start)
+    run = run_of(task, start)
     split = _split_settings(task, start, run)
     if not (trains or evaluates):
         return Partition(split)
@@ -71,23 +72,20 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         with contextlib.suppress(NoSplit):
             validation = _split(task, "validation")
     needs_share = bool((validates and not validation) or (one_file and evaluates))
-    ledger, stored_split = run and read_ledger(run), None
+    ledger, stored_split = read_ledger(run) if run else None, None
     if run and not ledger and (one_file or needs_share):
         ledger, stored_split = _recovered(task, run, needs_share, run is start)
-    has_ledger, ledger = ledger is not None, ledger or Ledger()
+    history, share = splitting.History(split, ledger), settings.data.validation_share
+    ledger = ledger or Ledger()
 
     train, held, is_recorded = whole if trains else None, None, trains
     if whole and trains:
         if stored_split is not None and run is start:
             train, held = holdout.divided(whole, stored_split)
         elif needs_share or (one_file and len(ledger.held_out)):
-            share = settings.data.validation_share
-            split = next_split(task, split, share, has_ledger)
-            share, seed = share if has_ledger else split.split_share, split.split_seed
-            train, held = holdout.hold_out(whole, document, task.stratum, share, seed, ledger)
-        if not held:
-            split = next_split(task, split, 0, has_ledger)
+            train, held = splitting.hold_out(task, whole, share, history)
         sides = [holdout.hashes_of(records or (), document) for records in (train, held)]
+        split = splitting.after_training(task, whole, sides, share, history).split
         ledger = ledger.extended(*sides)
         # A ledger cannot hold a stored split that has a document on both sides.
         is_recorded = not len(np.intersect1d(sides[0], sides[1]))
@@ -96,6 +94,10 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
     evaluation: Records | None = None
     if evaluates and one_file:
         evaluation = held if trains else whole
+        if whole and not (trains or history.ledger) and splitting.is_same_size(task, whole, split):
+            _log.warning("%s has as many documents as the starting model was trained with.", whole)
+            share = split.split_share
+            evaluation = splitting.hold_out(task, whole, share, history)[1] if share else whole
         if not evaluation:
             raise ValueError(
                 f"No document of {data_dir} is held out, so --do_eval has nothing to "
@@ -115,33 +117,6 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
     return Partition(
         split, train, scored[validation], scored[evaluation], recorded, tuple(trained_on)
     )
-
-
-def next_split(task: Task, earlier: SplitSettings, share: float, has_ledger: bool) -> SplitSettings:
-    """Returns how to hold out about `share`, for weights whose `earlier` training did so too.
-
-    Without a ledger that lists its documents, only the same seed and share hold out the same ones.
-    """
-    if earlier.split_task != task.name:
-        seed = task.settings.run.seed
-        return SplitSettings(split_task=task.name, split_seed=seed, split_share=share)
-    same = dataclasses.replace(earlier, split_share=share)
-    if has_ledger or not share:
-        return earlier if share else same
-    if not earlier.split_share:
-        _log.warning(
-            "The starting model was trained with no document held out, and does not list its "
-            "documents. If these are among them, give validation data that it has not seen."
-        )
-        return same
-    is_as_asked = (share, task.settings.run.seed) == (earlier.split_share, earlier.split_seed)
-    _log.log(
-        logging.INFO if is_as_asked else logging.WARNING,
-        "Holding out %g of the documents with the seed %d, as the starting model's training did, "
-        "so that none of those that it was trained on is scored.",
-        *(earlier.split_share, earlier.split_seed),
-    )
-    return earlier
 
 
 def _split_settings(
@@ -179,7 +154,7 @@ def _untrained(records: Records, is_new: np.ndarray, is_refused: bool) -> Record
     return records
 
 
-def _run_of(task: Task, start: Archive | WeightSource | None) -> Archive | None:
+def run_of(task: Task, start: Archive | WeightSource | None) -> Archive | None:
     """Returns the checkpoint that the weights come from, if it was trained for the same task."""
     if isinstance(start, WeightSource):
         start = Archive(Path(start.path)) if str(start.path).endswith(".npz") else None

@@ -89,7 +89,10 @@ def resolve(task_class: type[Task], params: Params, folder: Path, is_command: bo
             f"{folder} holds no checkpoint to evaluate or export; "
             "give --do_train or --init_checkpoint."
         )
-    if not checkpoint or "num_train_epochs" in params[GIVEN]:  # or else the run's own values stay
+    elif params["max_position_embeddings"] < params["max_encoder_length"]:
+        shorter = {"max_encoder_length": params["max_position_embeddings"]}
+        params = inheritance.with_defaults(params, shorter)
+    if not checkpoint:  # or else the run's own values stay
         params = inheritance.for_fine_tuning(task_class.name, params, source)
     if request.do_train and not checkpoint:
         with heap.unpooled():

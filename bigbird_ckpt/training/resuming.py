@@ -58,6 +58,7 @@ def check_ended_alike(checkpoint: Archive, task: str, params: Params) -> None:
     """Refuses flags that ask for other training than a run had, when it has no step left."""
     saved = checkpoint.params
     names = {*_shaping_the_training(task, saved), *names_marked(task, saved, Resume.KEPT)}
+    names |= {"validation_share", "scale_new_head"}
     if checkpoint.manifest["step"] <= params["num_train_steps"]:  # so it may end where it is
         names -= {"num_train_steps", "num_train_epochs", "early_stopping_patience"}
     if changes := _changes(saved, params, sorted(names & chosen_by_user(params))):

@@ -19,6 +19,12 @@ _OF_A_TASKS_LOSS = {
     *("class_weights", "stratify_batches", "label_smoothing", "masked_lm_prob"),
     *("max_predictions_per_seq", "preprocessed_data"),
 }
+# What an optimizer that is compiled into a model on strings decides by itself.
+OF_THE_OPTIMIZER = {
+    *("optimizer", "learning_rate", "lr_schedule", "num_warmup_steps", "warmup_ratio"),
+    *("max_grad_norm", *OPTIMIZERS["AdamW"].arguments.values()),
+}
+_OF_THE_POOLER = ("pooling", "pooler_act")
 _KEEP_NEWLINES = ("answering", "tagging", "embedding")
 # What to do in Python in place of a flag that only the commands have.
 REMEDIES = {
@@ -49,8 +55,9 @@ def settings_in_python(params: Params, task: str | None, takes_strings: bool) ->
     if not takes_strings:
         return names - _OF_A_TASKS_LOSS
     names |= {"eval_batch_size", "micro_batch_size", "jit_compile", "num_frozen_layers"}
-    has_loss = entry.command is not None
-    return names | (OptimizerSettings.declared().keys() - _OF_A_RUNS_LENGTH if has_loss else set())
+    if entry.command is None:  # an embedder, which has no loss and pools by itself
+        return names - {*_OF_THE_POOLER}
+    return names | OptimizerSettings.declared().keys() - _OF_A_RUNS_LENGTH
 
 
 def _switched_off(params: Params) -> Iterator[tuple[Collection[str], str]]:
@@ -61,6 +68,8 @@ def _switched_off(params: Params) -> Iterator[tuple[Collection[str], str]]:
     if params.get("cut_documents"):
         cause = "documents are cut; give --nocut_documents to read them in windows"
         yield ("window_overlap", "window_pooling"), cause
+    if params.get("head_modules"):
+        yield _OF_THE_POOLER, "the model's head pools by itself"
     if params.get("problem_type") != SINGLE_LABEL:
         yield ("stratify_batches",), "a document does not have exactly one class"
     if params.get("search_rules") == "upstream":

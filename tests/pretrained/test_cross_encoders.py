@@ -68,6 +68,10 @@ def test_a_head_of_modules_loads_and_is_saved_and_exported(reranker, words, tmp_
         tmp_path / "out", use_gradient_checkpointing=False, jit_compile=False
     )
     np.testing.assert_allclose(scores(again, "w1", texts), expected, atol=1e-5)
+    again._update_settings(score_activation="linear")  # as training does
+    again.save_weights(tmp_path / "trained.weights.h5")
+    model.load_weights(tmp_path / "trained.weights.h5")
+    assert model.task.options.score_activation == "linear"
     with pytest.raises(ValueError, match="has the modules .*Dense"):
         TextEmbedder.from_pretrained(folder)
 

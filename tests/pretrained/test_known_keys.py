@@ -38,6 +38,13 @@ ON_TOKENS = {"module_input_name": "token_embeddings"}
         ("modernbert", "config.json", {"rope_parameters": ROPE}, "partial_rotary_factor=0.5"),
         ("modernbert", "config.json", {"rope_parameters": {"rope_theta": 5}}, "rope_theta=5"),
         ("roberta", "config.json", {"pad_token_id": 1, "eos_token_id": 1}, "pad_token_id=1"),
+        (
+            "roberta",
+            "config.json",
+            {"pad_token_id": 3, "max_position_embeddings": 66},
+            "pad_token_id=3, which texts have too",
+        ),
+        ("bert", OPTIONS, {"tokenizer_class": "BertTokenizer"}, "prepares text otherwise"),
         ("bert", OPTIONS, {"never_split": ["w1 w2"]}, "never_split="),
         ("bert", OPTIONS, {"word_tokenizer_type": "mecab"}, "word_tokenizer_type="),
         ("bert", "tokenizer.json", {"post_processor": None}, "0 token.s. before a text"),

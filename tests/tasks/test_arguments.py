@@ -98,3 +98,10 @@ def test_a_failed_save_leaves_the_earlier_file(hub_model, tmp_path, monkeypatch)
         model.save(path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
     assert keras.saving.load_model(path).label_names == model.label_names
+
+
+def test_numbers_do_not_get_the_starting_models_names(hub_model):
+    folder = hub_model("bert", id2label={"0": "bad", "1": "fair", "2": "good"})
+    model = TextClassifier.from_pretrained(folder)
+    model._learn_labels(model._rows(["w1"] * 3, [0, 1, 2]), [])
+    assert model.label_names == [0, 1, 2]

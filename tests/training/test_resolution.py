@@ -121,14 +121,20 @@ def test_a_stored_run_and_its_export(command, resolved, hub_model, data, tmp_pat
         (f"--init_checkpoint={other} --nodo_train --do_eval", "started from"),
         ("--learning_rate=0.5", "has ended, and was trained with learning_rate=0.001 (now 0.5)"),
         ("--hidden_dropout_prob=0", "has ended"),
+        ("--validation_share=0.5", "has ended"),
     ]:
         assert cause in command(f"{line} {first} {change}", 1)
+    assert "has ended" in command(f"{line} --learning_rate=0.5", 1)
+    longer = resolved("classify", "--num_train_epochs=2")
+    assert values(longer, "seed", "num_train_steps", "init_checkpoint") == [3, 6, str(model)]
     export = shutil.move(tmp_path / "run/huggingface", tmp_path / "export")
     mark = json.loads((export / "bigbird_ckpt.json").read_text())
     assert (mark["split_seed"], mark["split_share"]) == (3, 0.2) and len(json.dumps(mark)) < 500
     shutil.rmtree(tmp_path / "run")
     job = resolved("classify", f"--init_checkpoint={export} --num_train_epochs=1 --seed=8")
     assert [x.text("text") for x in job.validation.records] == held
+    job = resolved("classify", f"--init_checkpoint={export} --nodo_train --do_eval")
+    assert [x.text("text") for x in job.evaluation.records] == held
     loaded, rows = (
         TextClassifier.from_pretrained(export, seed=8),
         map(json.loads, data.read_text().splitlines()),

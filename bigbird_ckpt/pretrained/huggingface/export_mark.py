@@ -57,6 +57,7 @@ def with_mark(source: WeightSource, files: ModelFiles, head: str) -> WeightSourc
     task, settings = mark.get("task"), mark.get("settings", {})
     if task is None and head == family.CLASSIFIER:
         task, settings = TASK_OF_HEAD[head], _older_settings(mark)
+        mark["split_task"] = task  # with no share, since it does not say what it held out
     params = {**source.params, **{n: mark[n] for n in SplitSettings.declared() if n in mark}}
     params |= {"allow_no_answer": True} if settings.get("allow_no_answer") else {}
     return dataclasses.replace(source, params=params, task=task, flags=settings)

@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 _REGULARIZERS = ("encoder_layerdrop", "decoder_layerdrop", "classifier_dropout")
 _OF_EVERY_FAMILY = KnownKeys(
     followed="""
-        model_type architectures id2label problem_type tie_word_embeddings
+        model_type tokenizer_class architectures id2label problem_type tie_word_embeddings
         sbert_ce_default_activation_function sentence_transformers
     """,
     harmless=f"""
@@ -20,10 +20,18 @@ _OF_EVERY_FAMILY = KnownKeys(
         transformers_version *_name_or_path name_or_path _commit_hash finetuning_task language
         dtype torch_dtype use_bfloat16 torchscript tf_legacy_loss use_cache output_past
         return_dict chunk_size_feed_forward gradient_checkpointing is_encoder_decoder
-        attn_implementation _attn_implementation* tokenizer_class task_specific_params prefix
+        attn_implementation _attn_implementation* task_specific_params prefix
         transformers.js_config unsloth_version unsloth_fixed cross_attention_hidden_size
+        name total_flos xla_device save_step
     """,
-    limited=dict.fromkeys(("pruned_heads", "is_causal", "tie_encoder_decoder", "auto_map"), OFF),
+    limited={
+        **dict.fromkeys(("pruned_heads", "is_causal", "tie_encoder_decoder", "auto_map"), OFF),
+        "adapters": (
+            {"adapters": {}, "config_map": {}},
+            {"adapters": {}, "config_map": {}, "fusion_config_map": {}, "fusions": {}},
+            {},
+        ),
+    },
 )
 
 

@@ -54,7 +54,7 @@ def hub_vocabulary(files: ModelFiles) -> bytes | None:
     head = next((head for head in OUTPUT_LAYERS if head in stated), NO_HEAD)
     if cross_encoders.has_head_of_modules(files, listed_modules(files)):
         head = CLASSIFIER
-    return _tokenizer(files, base, family, family.to_params(config, str(files)), head)
+    return _tokenizer(files, base, family, config, family.to_params(config, str(files)), head)
 
 
 def _base_and_config(files: ModelFiles) -> tuple[ModelFiles, Adapter | None, dict[str, Any]]:
@@ -70,13 +70,26 @@ def _base_and_config(files: ModelFiles) -> tuple[ModelFiles, Adapter | None, dic
 
 
 def _tokenizer(
-    files: ModelFiles, base: ModelFiles, family: Family, params: Json, head: str
+    files: ModelFiles, base: ModelFiles, family: Family, config: Json, params: Json, head: str
 ) -> bytes | None:
     """An adapter without a tokenizer uses that of its base."""
-    serialized = read_tokenizer(files, family, params, head)
+    serialized = read_tokenizer(files, family, config, params, head)
     if serialized is None and base is not files:
-        return read_tokenizer(base, family, params, head)
+        return read_tokenizer(base, family, config, params, head)
     return serialized
+
+
+def _pad_id(vocabulary: Vocabulary, params: Json) -> int:
+    """Returns the vocabulary's. A RoBERTa also gives the config's no position, wherever it is."""
+    stated, pad_id = params.get("pad_id"), vocabulary.special("pad")
+    if params.get("positions_skip_padding") and stated != pad_id:
+        roles = vocabulary.special_pieces().keys() - {"pad", "mask"}
+        if stated in (*map(vocabulary.special, roles), *vocabulary.ordinary_ids()):
+            raise ValueError(
+                f"The model has pad_token_id={stated}, which texts have too, so that token has no "
+                "position in transformers; use another model."
+            )
+    return pad_id
 
 
 class _HubModel:
@@ -117,11 +130,12 @@ class _HubModel:
                     f"{files} has {unfollowed}, which our search does not follow. To search "
                     "without it, give --search_rules=huggingface."
                 )
-        if (serialized := _tokenizer(files, base, family, params, self._head)) is not None:
-            params["pad_id"] = Vocabulary(serialized, f"The tokenizer of {files}").special("pad")
-        elif params["pad_id"] in (self._json.get("cls_token_id"), self._json.get("sep_token_id")):
+        serialized = _tokenizer(files, base, family, self._json, params, self._head)
+        if serialized is not None:
+            params["pad_id"] = _pad_id(Vocabulary(serialized, f"The tokenizer of {files}"), params)
+        elif self._config.pad_id in map(self._json.get, ("cls_token_id", "sep_token_id")):
             refusals["pad_id"] = (
-                f"{files} has pad_token_id={params['pad_id']}, which is also a token of every "
+                f"{files} has pad_token_id={self._config.pad_id}, which is also a token of every "
                 "text. Copy its tokenizer's files too, or give a pad_id that no text has."
             )
         names, read = list(self._tensors.shapes), self._tensors.read

@@ -50,6 +50,12 @@ _CLASSES_OF_A_FILE = """
     Albert Bart Barthez Bert BigBird Camembert ConvBert Deberta DebertaV2 DistilBert Electra GPT2
     GPTNeoX Gemma Herbert LED Llama Longformer MPNet MobileBert Pegasus Roberta T5 XLMRoberta
 """
+_BERT_CLASSES = ("Bert", "DistilBert", "Electra")
+# What these classes take an option to be that is left out, whatever their tokenizer.json says.
+_CLASS_DEFAULTS = {
+    **dict.fromkeys(_BERT_CLASSES, {"do_lower_case": True}),
+    **dict.fromkeys(("Roberta", "Bart"), {"add_prefix_space": False}),
+}
 _CLEANS_BYTE_PAIRS = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 _AFTER_NO_SPACE = r"[.?!,]|n't|'m|'s|'ve|'re"  # in a summary whose spaces are cleaned up
 TOKENIZER_KEYS = KnownKeys(
@@ -65,23 +71,27 @@ TOKENIZER_KEYS = KnownKeys(
         padding_side pad_to_multiple_of pad_token_type_id return_tensors errors trim_offsets
         name_or_path *_file backend is_local local_files_only use_fast from_slow cache_dir legacy
         revision trust_remote_code processor_class chat_template unk_id
-        spaces_between_special_tokens
+        spaces_between_special_tokens return_token_type_ids return_special_tokens_mask
+        return_offsets_mapping model_type vocab_size device do_lowercase do_lower lowercase
+        keep_accents
     """,
     limited={
         **dict.fromkeys(("never_split", "sp_model_kwargs", "init_inputs", "auto_map"), OFF),
         **dict.fromkeys(("fix_mistral_regex", "src_lang", "tgt_lang"), OFF),
-        **dict.fromkeys(("do_basic_tokenize", "keep_accents"), (True,)),
+        **dict.fromkeys(("do_basic_tokenize", "add_special_tokens", "clean_text"), (True,)),
     },
 )
 
 
-def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -> bytes | None:
+def read_tokenizer(
+    files: ModelFiles, family: Family, config: Json, params: Json, head: str
+) -> bytes | None:
     """Returns what `Vocabulary` takes, or None if the model has no tokenizer that we can build.
 
     The result includes what the files beside the vocabulary say of it.
     """
     options = _read_options(files)
-    their_class = str(options.get("tokenizer_class") or "")
+    their_class = str(options.get("tokenizer_class") or config.get("tokenizer_class") or "")
     class_name, whole = (
         their_class.removesuffix("Fast").removesuffix("Tokenizer"),
         files.find(TOKENIZER_FILE),
@@ -122,8 +132,10 @@ def read_tokenizer(files: ModelFiles, family: Family, params: Json, head: str) -
             special = [(piece, tokenizer.token_to_id(piece)) for piece in sorted({*roles.values()})]
             single, pair = (template.format(**roles) for template in parts.templates)
             tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
+        if class_name in _BERT_CLASSES:
+            _check_berts_steps(tokenizer, their_class)
         if class_name not in _PLAIN_CLASSES:
-            _apply_options(tokenizer, options)
+            _apply_options(tokenizer, _CLASS_DEFAULTS.get(class_name, {}) | options)
         if _cleans_up(options, family):
             _clean_up_spaces(tokenizer, options)
         if not family.has_decoder:
@@ -231,6 +243,16 @@ def _apply_options(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
         tokenizer.encode("a").tokens
     ):
         raise ValueError("its add_prefix_space=False is not followed; use another model")
+
+
+def _check_berts_steps(tokenizer: tokenizers.Tokenizer, their_class: str) -> None:
+    """Only some releases of `transformers` take such a class's steps from the file."""
+    steps = str(tokenizer.normalizer), str(tokenizer.pre_tokenizer)
+    if "BertNormalizer" not in steps[0] or not steps[1].startswith("BertPreTokenizer"):
+        raise ValueError(
+            f"its tokenizer.json prepares text otherwise than its {their_class} does; to follow "
+            f"the file, set tokenizer_class to PreTrainedTokenizerFast in {OPTIONS_FILE}"
+        )
 
 
 def _keeps_end(options: Json) -> bool:

@@ -30,8 +30,8 @@ class KnownKeys:
         )
 
     def __contains__(self, key: str) -> bool:
-        patterns = f"{self.followed} {self.harmless}".split()
-        return key in self.limited or any(fnmatch.fnmatchcase(key, x) for x in patterns)
+        names = [*self.followed.split(), *self.harmless.split(), *self.limited]
+        return key in names or any(fnmatch.fnmatchcase(key, x) for x in names if "*" in x)
 
     def unfollowed(self, content: Mapping[str, Any]) -> str | None:
         """Returns the first entry that is not understood, as `key=value`, or None."""

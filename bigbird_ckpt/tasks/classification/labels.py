@@ -5,7 +5,7 @@ import logging
 import re
 import reprlib
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from bigbird_ckpt.data.records import Record
@@ -28,6 +28,8 @@ def class_number(value: Any) -> float | None:
         return int(text == "true")
     if re.fullmatch(r"\d+,\d{3}", text) and not text.startswith("0"):
         return float("nan")  # a thousand, or one
+    if re.fullmatch(r"[0-9]{1,18}", text):  # which a float could round
+        return int(text)
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
 
@@ -41,16 +43,14 @@ def _key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold().removesuffix(".")
 
 
-def _is_word(spelling: str) -> bool:
-    """Tells whether a name is written as words are. In a code, as in CO and Co, case may count."""
-    is_long = sum(map(str.isalpha, spelling)) > 2 or _key(spelling) in ("no", "ok")
-    parts = re.findall(r"[^\W_]+", spelling)
-    return is_long and all(x in (x.lower(), x.upper(), x.capitalize()) for x in parts)
-
-
 def _class_key(name: str) -> str:
-    """Returns what is the same for all the spellings that are surely one class."""
-    return _key(name) if _is_word(_spelling(name)) else _spelling(name).removesuffix(".")
+    """Returns what is the same for the spellings of one class.
+
+    Case does not tell words apart, but it does tell short codes apart, such as CO and Co.
+    """
+    is_word = sum(map(str.isalpha, name)) > 2 or _key(name) in ("no", "ok")
+    code = _spelling(name).removesuffix(".")
+    return _key(name) if is_word or code == code.capitalize() else code
 
 
 def _name(record: Record) -> str:
@@ -83,8 +83,7 @@ class Labels:
     def __init__(self, count: int, names: Sequence[str] | None = None) -> None:
         self.count, self.names = count, list(names) if names else None
         self._by_spelling = {_spelling(name): index for index, name in enumerate(self.names or ())}
-        alike = collections.Counter(map(_key, self._by_spelling))
-        self._by_key = {_key(x): i for x, i in self._by_spelling.items() if alike[_key(x)] == 1}
+        self._by_class_key, self._by_key = map(self._told_apart_by, (_class_key, _key))
         self._by_number = {class_number(name): i for i, name in enumerate(self.names or ())}
         self._by_number.pop(None, None)
         self._classes_of_file: dict[tuple[str, ...], list[int] | None] = {}
@@ -94,13 +93,14 @@ class Labels:
                 "name for each of at least two classes."
             )
 
+    def _told_apart_by(self, key: Callable[[str], str]) -> dict[str, int]:
+        counts = collections.Counter(map(key, self._by_spelling))
+        return {key(x): index for x, index in self._by_spelling.items() if counts[key(x)] == 1}
+
     def named(self, name: str) -> int | None:
         """Returns the class of this spelling, or else the only one that is spelled like it."""
-        exact = self._by_spelling.get(_spelling(name))
-        plain = self._by_spelling.get(
-            _spelling(name).removesuffix("."), self._by_key.get(_key(name))
-        )
-        return plain if exact is None else exact
+        alike = self._by_class_key.get(_class_key(name), self._by_key.get(_key(name)))
+        return self._by_spelling.get(_spelling(name), alike)
 
     def order_in(self, other: "Labels") -> list[int] | None:
         """Returns the number that `other` has for each class, or None if its classes differ.
@@ -166,8 +166,7 @@ def find_labels(
         value, number = record.value("label"), class_number(record.value("label"))
         if number is not None and not float(number).is_integer():
             labels.number(record)  # which refuses it, unless it is a name
-        is_name = number is None or (isinstance(value, str) and labels.named(value) is not None)
-        key = _spelling(_name(record)) if is_name or number is None else number
+        key = _spelling(_name(record)) if number is None or isinstance(value, str) else number
         if key not in firsts:
             firsts[key] = record.with_only("label", value)
         counts[key] += 1
@@ -210,10 +209,11 @@ def _classes_of(firsts: list[Record], labels: Labels, fixed_count: bool) -> Labe
 
 
 def _report_alike(classes: dict[str, int]) -> None:
-    """Says what became of spellings that differ only in case or in a full stop."""
+    """Says what became of spellings that differ only in case, a full stop or leading zeros."""
     alike = collections.defaultdict(list)
     for spelling in classes:
-        alike[_key(spelling)].append(spelling)
+        is_code = re.fullmatch(r"\d+([eE]\d+)?", spelling)  # unlike 1.0, 007 may not mean 7
+        alike[class_number(spelling) if is_code else _key(spelling)].append(spelling)
     for spellings in [x for x in alike.values() if len(x) > 1][:_MOST_SHOWN]:
         outcome = "one class. To keep them apart, list each"
         if len({classes[spelling] for spelling in spellings}) > 1:
@@ -245,8 +245,8 @@ def _classes_named(firsts: list[Record], count: int | None) -> Labels:
         )
     if count is not None and count < len(records):
         raise records[count].error(
-            f"{records[count].shown('label')} is label number {count + 1}, but --num_labels is "
-            f"{count}; correct it, or leave that flag out."
+            f"{records[count].shown('label')} is label number {count + 1}, but the model has "
+            f"{count} classes; correct it, or give another num_labels."
         )
     if len(records) < (count or 2):
         raise records[-1].error(

@@ -10,12 +10,14 @@ from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.flag_table import GIVEN
 from bigbird_ckpt.config.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bigbird_ckpt.pretrained.loading import LoadReport
+from bigbird_ckpt.tasks.classification.labels import class_number
 from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.tasks.rows import Rows
 from bigbird_ckpt.tasks.trainable_model import TrainableTextModel
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import Batch, Records, Results
 
+_HAS_ACTIVATION = "score_has_activation"  # an entry in Keras' file of weights
 _METRICS = {
     SINGLE_LABEL: lambda: keras.metrics.SparseCategoricalAccuracy("accuracy"),
     MULTI_LABEL: keras.metrics.BinaryAccuracy,
@@ -63,6 +65,7 @@ class TextClassifier(TrainableTextModel):
         super().__init__(params, vocabulary, **kwargs)
         self.input_names = tuple(self._asked_names)
         self._new_head: bytes | None = None  # the last layer's values, if loading left them random
+        self._has_others_names = False  # whether its classes' names are the starting model's
 
     @property
     def label_names(self) -> list[str | int]:
@@ -151,16 +154,34 @@ class TextClassifier(TrainableTextModel):
 
     def _learn_labels(self, train: Records, others: list[Records]) -> None:
         labels = self.task.problem.labels
-        fixed = {
-            "num_labels": labels.count,
-            GIVEN: ["num_labels", *["label_names"] * bool(labels.names)],
-        }
+        if self.task.options.class_weights and self.loss is not None:
+            raise ValueError("class_weights has no effect on a compiled loss; leave one out.")
+        # The order of a starting model's names may not be that of the user's numbers.
+        is_numbered = all(class_number(record.value("label")) is not None for record in train)
+        keeps_names = labels.names and not (self._has_others_names and is_numbered)
+        given = ["num_labels", "label_names"] if keeps_names else ["num_labels"]
+        fixed = {"num_labels": labels.count, GIVEN: given}
         decided = self.task.updated(**fixed).settings_from_data(train, others)
         self._update_settings(**decided)
+        self._has_others_names = False
 
-    def _note_loading(self, report: LoadReport) -> None:
+    def _note_loading(self, report: LoadReport, flags: Params) -> None:
+        self._has_others_names = "label_names" not in flags
         kernel = self.network.head.kernel
         self._new_head = kernel.numpy().tobytes() if kernel.path in report.new else None
+
+    def save_own_variables(self, store: Any) -> None:
+        """Notes beside the weights if their score gets an activation. Keras calls this."""
+        super().save_own_variables(store)
+        if self.task.options.score_activation != "linear":
+            store[_HAS_ACTIVATION] = np.array(True)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Counts weights without that note as trained without an activation. Keras calls this."""
+        names = list(store.keys())
+        super().load_own_variables({x: store[x] for x in names if x != _HAS_ACTIVATION})
+        if _HAS_ACTIVATION not in names:
+            self._update_settings(score_activation="linear")
 
     def _has_untrained_head(self) -> bool:
         return self._new_head == self.network.head.kernel.numpy().tobytes()

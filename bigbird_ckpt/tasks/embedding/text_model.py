@@ -244,7 +244,17 @@ class TextEmbedder(TextModel):
 
     def get_config(self) -> dict[str, Any]:
         """Returns what `model.save` stores besides the weights, with the prompt and the pooling."""
-        return super().get_config() | {"modules": dataclasses.asdict(self.task.modules)}
+        modules, cuts = dataclasses.asdict(self.task.modules), self.task.options.cut_documents
+        return super().get_config() | {"modules": modules, "cut_documents": cuts}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Makes the model that `get_config` described. `keras.saving.load_model` calls this.
+
+        A config that has `cut_documents` only among its flags is of a model that did not cut.
+        """
+        params = {**config["params"], "cut_documents": config.get("cut_documents", False)}
+        return super().from_config({**config, "params": params})
 
     @classmethod
     def _stored_arguments(cls, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def survey(folder, train, test=(), **given):
         ([1, 2, 3], {"num_labels": 3}, (3, ["1", "2", "3"])),
         ([-1, 1], {}, (2, ["-1", "1"])),
         (["true", False, "mixture", True], {}, (3, ["false", "mixture", "true"])),
-        (["CO", "Co", "mAh", "MAh", "Co."], {}, (4, ["CO", "Co", "MAh", "mAh"])),
+        (["CO", "Co", "co.", "iOS", "IOS", "Ja", "ja"], {}, (4, ["CO", "Co", "iOS", "Ja"])),
         (["CO", "Co", "Fe"], {"label_names": ["co", "fe"]}, (2, ["co", "fe"])),
         (["Polish", "polish"], {"label_names": ["polish", "Polish"]}, (2, ["polish", "Polish"])),
     ],
@@ -75,6 +75,8 @@ def test_doubtful_labels_are_named(tmp_path, train, test, given, message):
 
 def test_spellings_that_are_alike_are_reported(tmp_path, caplog):
     survey(tmp_path, ["good", "Good", "CO", "Co"])
+    survey(tmp_path, ["007", "7", "8"])
+    assert "'007' and '7' count as one class" in caplog.text
     assert "'good' and 'Good' count as one class" in caplog.text
     assert "'CO' and 'Co' count as different classes" in caplog.text
 

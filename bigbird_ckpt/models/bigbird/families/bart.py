@@ -57,7 +57,7 @@ class Bart(BigBirdFamily):
         "num_attention_heads": "encoder_attention_heads",
         "num_hidden_layers": "encoder_layers",
     }
-    harmless_keys = "classif_dropout"
+    harmless_keys = "classif_dropout replacing_rate student_decoder_layers student_encoder_layers"
     implied: Json = {
         "scope": "bart",
         "norm_type": "postnorm",
@@ -75,7 +75,7 @@ class Bart(BigBirdFamily):
     norms = ("attention/output", "output", "attention/encdec_output")
     older_keys: Json = {
         **dict.fromkeys(("normalize_before", "add_final_layer_norm", "add_bias_logits"), False),
-        "static_position_embeddings": False,
+        **dict.fromkeys(("static_position_embeddings", "do_blenderbot_90_layernorm"), False),
         "normalize_embedding": True,
         "extra_pos_embeddings": 2,
     }

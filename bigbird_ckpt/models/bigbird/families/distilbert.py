@@ -45,8 +45,8 @@ class DistilBert(Bert):
         "num_attention_heads": "n_heads",
         "num_hidden_layers": "n_layers",
     }
-    # A table of sinusoids is among the weights.
-    harmless_keys = "qa_dropout seq_classif_dropout sinusoidal_pos_embds tie_weights_"
+    # A table of sinusoids is among the weights, and nothing reads `hidden_act`.
+    harmless_keys = "qa_dropout seq_classif_dropout sinusoidal_pos_embds tie_weights_ hidden_act"
     implied = {
         **Bert.implied,
         "type_vocab_size": 0,
