@@ -200,10 +200,15 @@ def test_files_and_exports_keep_the_pooling_and_older_ones_cut(tmp_path, assert_
     assert_same(TextClassifier.from_pretrained(tmp_path / "hub")(TEXTS[-1:]), expected)
     manifest = json.loads((tmp_path / "served/assets.extra/bigbird_ckpt.json").read_text())
     mark = json.loads((mark_file := tmp_path / "hub/bigbird_ckpt.json").read_text())
-    assert manifest["windows"] == mark.pop("windows") == model.task.options.window_rules()
+    length = model.task.settings.data.max_encoder_length
+    assert manifest["windows"] == mark["windows"] == model.task.options.window_rules(length)
     saved_model = tf.saved_model.load(tmp_path / "served")
     served = saved_model.serve([[65, *VOCABULARY.encode("ox"), 66]])
     assert_same(served["logits"], logits_of_windows(model, "ox"))
+    del mark["task"], mark["settings"]  # which older exports lack
+    mark_file.write_text(json.dumps(mark))
+    assert_same(TextClassifier.from_pretrained(tmp_path / "hub")(TEXTS[-1:]), expected)
+    del mark["windows"]
     mark_file.write_text(json.dumps(mark))
     assert TextClassifier.from_pretrained(tmp_path / "hub").task.options.cut_documents
     config = model.get_config()
