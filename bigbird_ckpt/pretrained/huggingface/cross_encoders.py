@@ -85,6 +85,8 @@ def _with_head(
     head: list[dict[str, Any]] = [{"type": "Pooling", "pooling_mode": modes}]
     for module in listed[2:]:
         config = modules.checked_config(files, module, gives_scores=module is listed[-1])
+        if module.class_name == "Dense" and type(units := config.get("out_features")) is not int:
+            refuse_entry(f"out_features={units!r}", f"The module {module.path} of {files}")
         head.append({"type": module.class_name, **config})
     names = _head_names(head, [module.path for module in listed[1:]])
     tensors: dict[str, StoredTensor] = {}
@@ -92,7 +94,7 @@ def _with_head(
         found = list_tensors(files, (f"{path}/{WEIGHTS_FILE}", f"{path}/{TORCH_FILE}"))
         tensors |= {f"{path}/{name}": tensor for name, tensor in found.items()}
     if not head[-1].get("bias", True):  # our last layer always has one
-        bias, shape = names[f"{_CLASSIFIER}/bias"], (head[-1].get("out_features", 0),)
+        bias, shape = names[f"{_CLASSIFIER}/bias"], (head[-1]["out_features"],)
         tensors[bias] = StoredTensor(shape, lambda: np.zeros(shape, np.float32), (str(files), bias))
     if odd := sorted(tensors.keys() ^ set(names.values())):
         raise ValueError(

@@ -173,7 +173,10 @@ def find_labels(
         if len(firsts) > MAX_LABELS:
             raise record.error(f"there are over {MAX_LABELS:,} labels; check --label_column.")
     if not (fixed_names or is_listed):
-        labels = _classes_of(list(firsts.values()), labels, fixed_count)
+        found = _classes_of(list(firsts.values()), labels, fixed_count)
+        if found is not labels:
+            _refuse_stray([(firsts[key], count) for key, count in counts.items()])
+        labels = found
     sizes: collections.Counter[int] = collections.Counter()
     for key, record in firsts.items():
         sizes[labels.number(record)] += counts[key]
@@ -206,6 +209,27 @@ def _classes_of(firsts: list[Record], labels: Labels, fixed_count: bool) -> Labe
     if set(numbers) <= set(usual) or len(found) < 2 or count not in (None, len(found)):
         return labels
     return Labels(len(found), None if found == [*range(len(found))] else [*map(str, found)])
+
+
+def _refuse_stray(occurrences: list[tuple[Record, int]]) -> None:
+    """Refuses a number that occurs once beyond a run of others, as a typo or a total would."""
+    numbers = [class_number(record.value("label")) for record, _ in occurrences]
+    ordered = sorted({number for number in numbers if number is not None})
+    if None in numbers or len(ordered) < 3:
+        return
+    *others, last = ordered
+    [(record, count), *spellings] = [
+        x for x, n in zip(occurrences, numbers, strict=True) if n == last
+    ]
+    if (
+        count == 1
+        and not spellings
+        and others[-1] - others[0] + 1 == len(others) < last - others[0]
+    ):
+        raise record.error(
+            f"the label {record.shown('label')} occurs only here, and the others run from "
+            f"{others[0]:g} to {others[-1]:g}; correct it, or list the classes with --label_names."
+        )
 
 
 def _report_alike(classes: dict[str, int]) -> None:
