@@ -38,6 +38,7 @@ from bigbird_ckpt.pretrained.huggingface.sentence_modules import (
     SentenceModules,
     write_sentence_modules,
 )
+from bigbird_ckpt.pretrained.huggingface.tokenizer_options import OPTIONS_FILE
 from bigbird_ckpt.pretrained.loading import weight_readers
 from bigbird_ckpt.recompute.runtime.internals import sublayers
 from bigbird_ckpt.text.vocabulary import TOKENIZER_FILE, Vocabulary
@@ -47,7 +48,7 @@ _log = logging.getLogger(__name__)
 _MODULE_FILE = re.compile(rf"\d+_[A-Za-z]+/(config\.json|{WEIGHTS_FILE})")
 
 # What only some exports have. An earlier export's must not stay beside the new weights.
-_OPTIONAL_FILES = (TOKENIZER_FILE, hub_tokenizers.OPTIONS_FILE, GENERATION_FILE)
+_OPTIONAL_FILES = (TOKENIZER_FILE, OPTIONS_FILE, GENERATION_FILE)
 # What `transformers` would read along with an export, and what we never write.
 _FOREIGN_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json", "spiece.model"),

@@ -13,7 +13,7 @@ from bigbird_ckpt.config.architecture_table import model_config
 from bigbird_ckpt.config.fields import Inherit, Params, Resume
 from bigbird_ckpt.config.flag_table import DERIVED, GIVEN, settings_of
 from bigbird_ckpt.config.model import DecoderSettings
-from bigbird_ckpt.config.presets import without_presets
+from bigbird_ckpt.config.presets import chosen_by_user, without_presets
 from bigbird_ckpt.config.task_table import TASKS
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.pretrained.inheritance import inherited, reading_flags
@@ -100,12 +100,13 @@ def from_checkpoint(task: str, params: Params, checkpoint: Archive) -> dict[str,
     saved = checkpoint.params
     marked, declared = functools.partial(names_marked, task, saved), settings_of(task, saved)
     unstored = marked(Resume.UNSTORED, Resume.BUDGET)
-    params = without_presets(task, params, declared.keys() - {*unstored})
-    given = set(params[GIVEN])
+    chosen = chosen_by_user(params)
     names = {*(declared.keys() - {*unstored}), *(declared.keys() & {*saved.get(DERIVED, ())})}
-    if given & {*marked(Resume.MEMORY, Resume.BUDGET)}:
+    if chosen & {*marked(Resume.MEMORY, Resume.BUDGET)}:
         names -= {*marked(Resume.MEMORY)}
-    names -= {name for flag in given for name in _REPLACED.get(flag, ())}
+    names -= {name for flag in chosen for name in _REPLACED.get(flag, ())}
+    params = without_presets(task, params, names & saved.keys())
+    given = set(params[GIVEN])
     stored = _not_given(params, {name: saved[name] for name in names if name in saved})
     stored.pop("replicas", None)  # which the devices decide
     stored["start_fingerprint"] = saved.get("start_fingerprint")

@@ -127,6 +127,13 @@ def test_a_stored_run_and_its_export(command, resolved, hub_model, data, tmp_pat
     assert "has ended" in command(f"{line} --learning_rate=0.5", 1)
     longer = resolved("classify", "--num_train_epochs=2")
     assert values(longer, "seed", "num_train_steps", "init_checkpoint") == [3, 6, str(model)]
+    longer = f"--num_train_epochs=2 --micro_batch_size=1 --init_checkpoint={model}"
+    job = resolved("classifier_base.sh", longer)  # whose presets yield to the stored run
+    assert values(job, "hidden_size", "train_batch_size", "use_gradient_checkpointing") == [
+        8,
+        8,
+        True,
+    ]
     export = shutil.move(tmp_path / "run/huggingface", tmp_path / "export")
     mark = json.loads((export / "bigbird_ckpt.json").read_text())
     assert (mark["split_seed"], mark["split_share"]) == (3, 0.2) and len(json.dumps(mark)) < 500

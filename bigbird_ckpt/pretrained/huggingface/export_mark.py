@@ -9,7 +9,7 @@ from bigbird_ckpt.config.task_table import TASKS
 from bigbird_ckpt.config.tasks import PoolingSettings, WindowSettings
 from bigbird_ckpt.files.hub import ModelFiles, read_json
 from bigbird_ckpt.models import family
-from bigbird_ckpt.pretrained.huggingface.hub_tokenizers import OPTIONS_FILE
+from bigbird_ckpt.pretrained.huggingface.tokenizer_options import OPTIONS_FILE
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 
 MARK, FORMAT_VERSION = "bigbird_ckpt.json", 1

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,20 @@ from bigbird_ckpt.models.family import (
     Family,
     Json,
 )
-from bigbird_ckpt.pretrained.huggingface.known_keys import OFF, KnownKeys, refuse_entry
+from bigbird_ckpt.pretrained.huggingface.known_keys import refuse_entry
+from bigbird_ckpt.pretrained.huggingface.special_tokens import framing_tokens, padding_token
+from bigbird_ckpt.pretrained.huggingface.tokenizer_options import (
+    BERT_CLASSES,
+    CLASS_DEFAULTS,
+    CLASSES_OF_A_FILE,
+    OPTIONS_FILE,
+    TOKENIZER_KEYS,
+    apply_options,
+    check_berts_steps,
+    clean_up_spaces,
+    cleans_up,
+    cuts_start,
+)
 from bigbird_ckpt.text.tokenization import (
     SPACE_BEFORE_MARKUP,
     Frame,
@@ -32,55 +44,11 @@ from bigbird_ckpt.text.tokenization import (
 )
 from bigbird_ckpt.text.vocabulary import TOKENIZER_FILE, Vocabulary
 
-OPTIONS_FILE = "tokenizer_config.json"
-
 _log = logging.getLogger(__name__)
 _THEIR_ROLES = {"start": "bos", "end": "eos"}  # where their word differs
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")  # which take a tokenizer.json as it is
 _WORDPIECE_TOKENS = {x: f"[{x.upper()}]" for x in ("pad", "unk", "cls", "sep", "mask")}
 _BYTE_PAIR_TOKENS = {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"}
-# Their options, and the fields of a BertNormalizer that they overrule.
-_BERT_OPTIONS = {
-    "do_lower_case": "lowercase",
-    "strip_accents": "strip_accents",
-    "tokenize_chinese_chars": "handle_chinese_chars",
-}
-# The classes that do nothing but what their tokenizer.json and the options below say.
-_CLASSES_OF_A_FILE = """
-    Albert Bart Barthez Bert BigBird Camembert ConvBert Deberta DebertaV2 DistilBert Electra GPT2
-    GPTNeoX Gemma Herbert LED Llama Longformer MPNet MobileBert Pegasus Roberta T5 XLMRoberta
-"""
-_BERT_CLASSES = ("Bert", "DistilBert", "Electra")
-# What these classes take an option to be that is left out, whatever their tokenizer.json says.
-_CLASS_DEFAULTS = {
-    **dict.fromkeys(_BERT_CLASSES, {"do_lower_case": True}),
-    **dict.fromkeys(("Roberta", "Bart"), {"add_prefix_space": False}),
-}
-_CLEANS_BYTE_PAIRS = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-_AFTER_NO_SPACE = r"[.?!,]|n't|'m|'s|'ve|'re"  # in a summary whose spaces are cleaned up
-TOKENIZER_KEYS = KnownKeys(
-    followed=f"""
-        {" ".join(_BERT_OPTIONS)} tokenizer_class added_tokens_decoder add_prefix_space offset
-        additional_special_tokens extra_special_tokens model_input_names truncation_side
-        clean_up_tokenization_spaces {_CLEANS_BYTE_PAIRS} add_bos_token add_eos_token
-    """,
-    # Other special tokens are text to us, and we do our own padding and cutting.
-    harmless="""
-        *_token mask_token_sent model_specific_special_tokens split_special_tokens
-        model_max_length max_len max_length stride truncation truncation_strategy padding
-        padding_side pad_to_multiple_of pad_token_type_id return_tensors errors trim_offsets
-        name_or_path *_file backend is_local local_files_only use_fast from_slow cache_dir legacy
-        revision trust_remote_code processor_class chat_template unk_id
-        spaces_between_special_tokens return_token_type_ids return_special_tokens_mask
-        return_offsets_mapping model_type vocab_size device do_lowercase do_lower lowercase
-        keep_accents
-    """,
-    limited={
-        **dict.fromkeys(("never_split", "sp_model_kwargs", "init_inputs", "auto_map"), OFF),
-        **dict.fromkeys(("fix_mistral_regex", "src_lang", "tgt_lang"), OFF),
-        **dict.fromkeys(("do_basic_tokenize", "add_special_tokens", "clean_text"), (True,)),
-    },
-)
 
 
 def read_tokenizer(
@@ -96,7 +64,7 @@ def read_tokenizer(
         their_class.removesuffix("Fast").removesuffix("Tokenizer"),
         files.find(TOKENIZER_FILE),
     )
-    known = (*_CLASSES_OF_A_FILE.split(), *_PLAIN_CLASSES) if whole else family.tokenizer_classes
+    known = (*CLASSES_OF_A_FILE.split(), *_PLAIN_CLASSES) if whole else family.tokenizer_classes
     if class_name and class_name not in known:
         cause = ", which we do not know" if whole else " without a tokenizer.json"
         _log.warning("%s has a %s%s, so its tokenizer is left out.", files, their_class, cause)
@@ -117,7 +85,7 @@ def read_tokenizer(
             model = sentencepiece_model(path.read_bytes())
             family.arrange_pieces(model, options)
             named = {**family.special_tokens, **roles}
-            is_changed = drops_types or _keeps_end(options) or _cleans_up(options, family)
+            is_changed = drops_types or cuts_start(options) or cleans_up(options, family)
             if not is_changed and _has_bigbirds_ids(model, path, named, options):
                 return path.read_bytes()
             parts = _Parts(_from_sentencepiece(model), family.special_tokens, family.templates)
@@ -132,18 +100,18 @@ def read_tokenizer(
             special = [(piece, tokenizer.token_to_id(piece)) for piece in sorted({*roles.values()})]
             single, pair = (template.format(**roles) for template in parts.templates)
             tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
-        if class_name in _BERT_CLASSES:
-            _check_berts_steps(tokenizer, their_class)
+        if class_name in BERT_CLASSES:
+            check_berts_steps(tokenizer, their_class)
         if class_name not in _PLAIN_CLASSES:
-            _apply_options(tokenizer, _CLASS_DEFAULTS.get(class_name, {}) | options)
-        if _cleans_up(options, family):
-            _clean_up_spaces(tokenizer, options)
+            apply_options(tokenizer, CLASS_DEFAULTS.get(class_name, {}) | options)
+        if cleans_up(options, family):
+            clean_up_spaces(tokenizer, options)
         if not family.has_decoder:
             is_plain = class_name in _PLAIN_CLASSES  # or else the options overrule the file
             is_trained = head != NO_HEAD or bool(files.find("modules.json"))
-            framing = _framing_tokens(tokenizer, is_trained and is_plain)
+            framing = framing_tokens(tokenizer, is_trained and is_plain)
             roles = roles | framing if is_plain else framing | roles
-        keeps_end = _keeps_end(
+        keeps_end = cuts_start(
             {"truncation_side": (tokenizer.truncation or {}).get("direction"), **options}
         )
         return _serialized(tokenizer, roles, params["vocab_size"], drops_types, keeps_end)
@@ -231,92 +199,6 @@ def _add_tokens(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
             raise ValueError(f"its files give {entry['content']!r} the ids {actual} and {index}")
 
 
-def _apply_options(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
-    """In `transformers`, these options come before what a `tokenizer.json` says."""
-    if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
-        for option in _BERT_OPTIONS.keys() & options.keys():
-            setattr(tokenizer.normalizer, _BERT_OPTIONS[option], options[option])
-    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
-        adds_space = tokenizer.pre_tokenizer.add_prefix_space
-        tokenizer.pre_tokenizer.add_prefix_space = bool(options.get("add_prefix_space", adds_space))
-    elif options.get("add_prefix_space") is False and "\u2581" in "".join(
-        tokenizer.encode("a").tokens
-    ):
-        raise ValueError("its add_prefix_space=False is not followed; use another model")
-
-
-def _check_berts_steps(tokenizer: tokenizers.Tokenizer, their_class: str) -> None:
-    """Only some releases of `transformers` take such a class's steps from the file."""
-    steps = str(tokenizer.normalizer), str(tokenizer.pre_tokenizer)
-    if "BertNormalizer" not in steps[0] or not steps[1].startswith("BertPreTokenizer"):
-        raise ValueError(
-            f"its tokenizer.json prepares text otherwise than its {their_class} does; to follow "
-            f"the file, set tokenizer_class to PreTrainedTokenizerFast in {OPTIONS_FILE}"
-        )
-
-
-def _keeps_end(options: Json) -> bool:
-    return options.get("truncation_side") == "left"
-
-
-def _cleans_up(options: Json, family: Family) -> bool:
-    return family.has_decoder and bool(options.get("clean_up_tokenization_spaces"))
-
-
-def _clean_up_spaces(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
-    """Has decoding drop the spaces that `transformers` does. It spares byte-pair tokenizers."""
-    if isinstance(tokenizer.model, models.BPE) and not options.get(_CLEANS_BYTE_PAIRS):
-        return
-    steps = [tokenizer.decoder or decoders.WordPiece(prefix="\0", cleanup=False), decoders.Fuse()]
-    steps += [decoders.Replace(" ' ", "'")]
-    steps += [decoders.Replace(tokenizers.Regex(f" (?={_AFTER_NO_SPACE})"), "")]
-    tokenizer.decoder = decoders.Sequence(steps)
-
-
-def _framing_tokens(tokenizer: tokenizers.Tokenizer, needs_own: bool) -> dict[str, str]:
-    """Returns the two tokens that the file puts around a text, which our encoders then get too.
-
-    A file that adds none gets the usual ones, unless the model was trained with the file's own.
-    """
-    before, after = Vocabulary(tokenizer.to_str().encode()).summary_frame.ids
-    if len(before) == len(after) == 1:
-        return {
-            "cls": str(tokenizer.id_to_token(*before)),
-            "sep": str(tokenizer.id_to_token(*after)),
-        }
-    if before or after or needs_own:
-        raise ValueError(
-            f"its post_processor puts {len(before)} token(s) before a text and {len(after)} after "
-            "it, and only one on each side is followed; use another model"
-        )
-    return {}
-
-
-def _padding_token(content: Json, roles: Mapping[str, str], rows: int) -> str:
-    """Returns a token that no text or frame has, so that the ids tell each text's length.
-
-    That is the tokenizer's own unless it has another role too, as `[SEP]` may. The model never
-    reads a padded position, so any other such token serves as well.
-    """
-    pieces = content["model"]["vocab"]
-    pieces = pieces if isinstance(pieces, dict) else {x: i for i, (x, _) in enumerate(pieces)}
-    special = {x["content"]: x["id"] for x in content["added_tokens"] if x["special"]}
-    spare = [x for x in pieces if re.fullmatch(r"\[(PAD|unused\d+)]|<pad>", x)]
-    ids, taken = pieces | special, {x for role, x in roles.items() if role not in ("pad", "mask")}
-    taken.add(content["model"].get("unk_token"))
-    taken |= {x for x in ids if len(x) == 1}  # text that spells a longer one is cut in two
-    candidates = [x for x in (*spare, *special) if x not in taken and ids[x] < rows]
-    if (own := roles["pad"]) not in taken | {roles.get("mask")}:
-        return own
-    # Only pre-training uses the mask.
-    if chosen := min(candidates, key=lambda x: x == roles.get("mask"), default=None):
-        return chosen
-    raise ValueError(
-        f"its pad_token is {own!r}, which texts have too, and no other special token is free to "
-        "stand for padding; add one to the tokenizer and the model"
-    )
-
-
 def _serialized(
     tokenizer: tokenizers.Tokenizer,
     roles: Mapping[str, str],
@@ -338,7 +220,7 @@ def _serialized(
             pieces.pop(token["content"], None)
     known = {role: x for role, x in roles.items() if tokenizer.token_to_id(x) is not None}
     if "pad" in usual | known:
-        known["pad"] = _padding_token(content, usual | known, rows)
+        known["pad"] = padding_token(content, usual | known, rows)
     unusual = {role: x for role, x in known.items() if usual.get(role) != x}
     return with_note(content, unusual, keeps_end)
 
