@@ -2,6 +2,7 @@
 
 import gc
 import json
+import tracemalloc
 from pathlib import Path
 
 import keras
@@ -107,9 +108,21 @@ def test_exporting_and_loading_hold_one_tensor_at_a_time(tmp_path, python_peak):
 
     def export_and_load():
         save_pretrained(model, tmp_path)
-        assert from_pretrained(tmp_path).count_params() == model.count_params()
+        loaded = from_pretrained(tmp_path)
+        assert loaded.count_params() == model.count_params()
+        return loaded
 
+    def note_peak():
+        """An array that happens to be aligned becomes its weight, and is then no further copy."""
+        loaded, (_, peak) = export_and_load(), tracemalloc.get_traced_memory()
+        adopted = tracemalloc.Filter(True, "*constant_op.py", domain=np.lib.tracemalloc_domain)
+        weights = tracemalloc.take_snapshot().filter_traces([adopted]).traces
+        peaks.append(peak - sum(x.size for x in weights))
+        del loaded
+
+    peaks = []
     export_and_load()  # The first call also imports modules and fills caches.
     gc.collect()  # Earlier tests must not decide when garbage is freed.
-    assert python_peak(export_and_load) < 4 * model.count_params() / 3
+    python_peak(note_peak)
+    assert peaks[0] < 4 * model.count_params() / 3
     assert not any(str(tmp_path) in mapped.path for mapped in psutil.Process().memory_maps())
