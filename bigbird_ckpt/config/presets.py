@@ -9,10 +9,9 @@ from absl import flags as absl_flags
 from bigbird_ckpt.config import flag_parsing, flag_table
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.flag_table import GIVEN
-from bigbird_ckpt.recompute.policies.policy_options import NAMES
+from bigbird_ckpt.recompute.policies.policy_options import POLICY_FLAGS
 
 PRESET = "presets_taken"  # the key of `params` that lists the given settings which are presets
-POLICY_FLAGS = (*NAMES.values(), "use_gradient_checkpointing", "recompute_activations")
 # For each flag, the presets that were chosen to go with its former value.
 _DISPLACED = {
     **dict.fromkeys(POLICY_FLAGS, POLICY_FLAGS),

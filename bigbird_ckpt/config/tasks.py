@@ -12,6 +12,11 @@ REGRESSION = "regression"
 USUAL_OVERLAP, OVERLAP_DIVISOR = 128, 4  # the tokens that windows share, and their largest part
 
 
+def overlap_of(size: int, given: int | None) -> int:
+    """Returns the tokens that windows share if each has room for `size` of the document."""
+    return min(USUAL_OVERLAP, size // OVERLAP_DIVISOR) if given is None else given
+
+
 # fmt: off
 class WindowSettings(SettingGroup):
     """How a document that is longer than the model is read in windows."""
@@ -26,8 +31,7 @@ class WindowSettings(SettingGroup):
         `length` is that of a window, of which two tokens are special. The overlap is that of one
         text; beside a prompt or a second text, the default is at most a quarter of the room left.
         """
-        usual = min(USUAL_OVERLAP, (length - 2) // OVERLAP_DIVISOR)
-        overlap = usual if self.window_overlap is None else self.window_overlap
+        overlap = overlap_of(length - 2, self.window_overlap)
         rules = {"window_length": length, "window_overlap": overlap}
         return rules | {"overlap_is_default": self.window_overlap is None}
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.config.tasks import OVERLAP_DIVISOR, USUAL_OVERLAP
+from bigbird_ckpt.config.tasks import overlap_of
 from bigbird_ckpt.data.examples import Draw, Examples, Ids
 
 
@@ -29,7 +29,7 @@ class Window:
 
 def windows_over(count: int, size: int, overlap: int | None) -> list[Window]:
     """Covers `count` tokens. Unset, `overlap` is 128 tokens, or a quarter of a smaller window."""
-    overlap = min(USUAL_OVERLAP, size // OVERLAP_DIVISOR) if overlap is None else overlap
+    overlap = overlap_of(size, overlap)
     if overlap >= size:
         raise ValueError(
             f"a window has room for {max(size, 0)} tokens of the document, of which {overlap} "

@@ -137,3 +137,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds no JSON object; copy or download it again.")
     return content
+
+
+def read_optional_json(files: ModelFiles, *names: str) -> dict[str, Any]:
+    """Returns the object in the first of these files that the model has, or an empty one."""
+    path = next(filter(None, map(files.find, names)), None)
+    return read_json(path) if path else {}

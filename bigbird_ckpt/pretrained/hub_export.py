@@ -164,8 +164,7 @@ class Export:
         backbone, family, config = self.backbone, self.family, self.config_json(vocabulary)
         width, length = backbone.config.hidden_size, backbone.config.max_encoder_length
         task = "embedding" if modules else TASK_OF_HEAD.get(self.task_head)
-        reading = {**backbone.params, "max_encoder_length": backbone.requested_length}
-        mark = mark_of(task, reading, length)
+        mark = mark_of(task, backbone.params, length, backbone.requested_length)
         with write_folder(target, optional_files(target)) as partial:
             write_safetensors(partial / WEIGHTS_FILE, self.tensors())
             write_json(partial / "config.json", config)

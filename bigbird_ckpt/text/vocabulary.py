@@ -138,6 +138,11 @@ class Vocabulary:
         return ids, [_trimmed(text, span) for span in spans]
 
     @functools.cached_property
+    def text_frame(self) -> Frame:
+        """What an encoder gets around one text."""
+        return Frame.of_text([self.special("cls")], [self.special("sep")])
+
+    @functools.cached_property
     def summary_frame(self) -> Frame:
         """What `transformers` puts around the document or the summary of an encoder-decoder."""
         return self._tokenizer.frame(1)

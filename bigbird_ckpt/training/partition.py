@@ -85,8 +85,9 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         elif needs_share or (one_file and len(ledger.held_out)):
             train, held = splitting.hold_out(task, whole, share, history)
         sides = [holdout.hashes_of(records or (), document) for records in (train, held)]
-        split = splitting.after_training(task, whole, sides, share, history).split
-        ledger = ledger.extended(*sides)
+        after = splitting.after_training(task, whole, sides, share, history)
+        assert after.ledger is not None
+        split, ledger = after.split, after.ledger
         # A ledger cannot hold a stored split that has a document on both sides.
         is_recorded = not len(np.intersect1d(sides[0], sides[1]))
         validation = validation or (held if validates else None)

@@ -94,15 +94,15 @@ def resolve(task_class: type[Task], params: Params, folder: Path, is_command: bo
         params = inheritance.with_defaults(params, shorter)
     if not checkpoint:  # or else the run's own values stay
         params = inheritance.for_fine_tuning(task_class.name, params, source)
-    if request.do_train and not checkpoint:
-        with heap.unpooled():
-            params = {**params, "start_fingerprint": source.fingerprint if source else "random"}
     task = task_class(params)
     flag_checks.check_training(task)
     flag_checks.check_effects(task, is_command)
     data = partition(task, checkpoint or source)
     train, validation, evaluation = splits = data.train, data.validation, data.evaluation
     params = {**params, **dataclasses.asdict(data.split)}
+    if request.do_train and not checkpoint:
+        with heap.unpooled():
+            params = {**params, "start_fingerprint": source.fingerprint if source else "random"}
     if train:
         others = [records for records in (validation, evaluation) if records]
         # A stored run's classes are as settled as those that the user names.

@@ -3,6 +3,7 @@
 import logging
 import os
 from pathlib import Path
+from typing import NoReturn
 
 from bigbird_ckpt.config.fields import Params, Resume
 from bigbird_ckpt.config.presets import chosen_by_user
@@ -29,13 +30,17 @@ def _shaping_the_training(task: str, params: Params) -> list[str]:
     return [name for name in names if name != "init_checkpoint"]
 
 
+def _refuse(checkpoint: Archive, conflicts: str) -> NoReturn:
+    raise ValueError(
+        f"{checkpoint.path} was trained with {conflicts}; "
+        "give the same flags, or another --output_dir."
+    )
+
+
 def check_same_task(checkpoint: Archive, task: str) -> None:
     """Refuses a checkpoint that was trained for another task."""
     if (stored := checkpoint.manifest["task"]) != task:
-        raise ValueError(
-            f"{checkpoint.path} was trained with task={stored} (now {task}); "
-            "give the same flags, or another --output_dir."
-        )
+        _refuse(checkpoint, f"task={stored} (now {task})")
 
 
 def check_same_run(checkpoint: Archive, task: str, params: Params) -> None:
@@ -46,10 +51,7 @@ def check_same_run(checkpoint: Archive, task: str, params: Params) -> None:
         refused += names_marked(task, saved, Resume.OPTIMIZER)
         warned += _shaping_the_training(task, saved)
     if conflicts := _changes(saved, params, refused):
-        raise ValueError(
-            f"{checkpoint.path} was trained with {conflicts}; "
-            "give the same flags, or another --output_dir."
-        )
+        _refuse(checkpoint, conflicts)
     if changes := _changes(saved, params, warned):
         _log.warning("%s was trained with %s.", checkpoint.path, changes)
 

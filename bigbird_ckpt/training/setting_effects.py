@@ -6,11 +6,11 @@ from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.architecture_table import config_class
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.model import DecoderSettings
-from bigbird_ckpt.config.presets import POLICY_FLAGS
 from bigbird_ckpt.config.run import LoraSettings, OptimizerSettings
 from bigbird_ckpt.config.task_table import task_entry
 from bigbird_ckpt.config.tasks import SINGLE_LABEL
 from bigbird_ckpt.optimizers.registry import OPTIMIZERS
+from bigbird_ckpt.recompute.policies.policy_options import POLICY_FLAGS
 
 _OF_FILES = {"label_column", "summary_column"}
 _OF_A_RUNS_LENGTH = {"num_train_epochs", "num_train_steps", "early_stopping_patience", "replicas"}

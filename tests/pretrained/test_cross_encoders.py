@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 import bigbird_ckpt
 from bigbird_ckpt import TextClassifier, TextEmbedder
 
-GELU, SIGMOID = (f"torch.nn.modules.activation.{name}" for name in ("GELU", "Sigmoid"))
+SIGMOID = "torch.nn.modules.activation.Sigmoid"
 LAST = {"activation_function": "torch.nn.modules.linear.Identity", "module_output_name": "scores"}
 
 

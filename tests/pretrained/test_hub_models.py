@@ -123,6 +123,13 @@ def test_a_config_that_cannot_be_followed_is_explained(copied, name, changes, me
         from_pretrained(copied(name, **changes))
 
 
+def test_a_head_of_another_width_than_the_encoder_is_explained(copied):
+    folder = copied("bert", id2label=dict(enumerate("abc")))
+    change_tensors(folder, lambda _: {"classifier.weight": np.zeros((3, 7), np.float32)})
+    with pytest.raises(ValueError, match=r"shape \(3, 7\), where .* says \(3, 8\)"):
+        open_source(str(folder))
+
+
 def test_a_generator_whose_file_has_no_bias_of_the_logits_is_whole(copied, caplog):
     tensors = safetensors.numpy.load_file(file := copied("bart") / "model.safetensors")
     del tensors["final_logits_bias"]

@@ -19,10 +19,10 @@ from bigbird_ckpt.pretrained.huggingface.hub_tensors import (
     write_safetensors,
 )
 from bigbird_ckpt.pretrained.huggingface.known_keys import KnownKeys, refuse_entry
-from bigbird_ckpt.pretrained.huggingface.sentence_modules import IDENTITY
 from bigbird_ckpt.pretrained.huggingface.torch_files import StoredTensor
 
-_BETWEEN = ("Dense", "LayerNorm", "Normalize", "Dropout")  # a head's pooling and its last layer
+# What may stand between a head's pooling and its last layer.
+_BETWEEN = ("Dense", "LayerNorm", "Normalize", "Dropout")
 _OLDER_KEY, _NEWER_KEY = "sbert_ce_default_activation_function", "sentence_transformers"
 _IN_CONFIG = KnownKeys(harmless="version", limited={"activation_fn": [*modules.ACTIVATIONS]})
 _CLASSIFIER = "classifier"  # the path of the last layer
@@ -52,12 +52,16 @@ def has_head_of_modules(files: ModelFiles, listed: list[modules.Module]) -> bool
     return is_stated or any(config.get("module_output_name") == "scores" for config in dense)
 
 
-def read_cross_encoder(files: ModelFiles, config: Json) -> CrossEncoder:
-    """Reads a classifier's files, or raises `ValueError` for what is not followed."""
+def read_cross_encoder(
+    files: ModelFiles, config: Json, listed: list[modules.Module], has_head: bool
+) -> CrossEncoder:
+    """Reads a classifier's files, or raises `ValueError` for what is not followed.
+
+    `has_head` says that the `listed` modules are its head.
+    """
     stated = {"activation_fn": config.get(_OLDER_KEY), **(config.get(_NEWER_KEY) or {})}
     _IN_CONFIG.check(stated, f"The config.json of {files}")
-    listed, activation, length = modules.listed_modules(files), stated["activation_fn"], None
-    has_head = has_head_of_modules(files, listed)
+    activation, length = stated["activation_fn"], None
     if has_head or len(listed) == 1:
         task = "feature-extraction" if has_head else "sequence-classification"
         options = modules.read_options(files, listed, task)
@@ -66,7 +70,9 @@ def read_cross_encoder(files: ModelFiles, config: Json) -> CrossEncoder:
             refuse_entry(entry, f"The cross-encoder {files}")
         activation = modules.model_options(files).get("activation_fn") or activation
         length = options.length
-    found = CrossEncoder({"score_activation": modules.ACTIVATIONS[activation or IDENTITY]}, length)
+    found = CrossEncoder(
+        {"score_activation": modules.ACTIVATIONS[activation or modules.IDENTITY]}, length
+    )
     return _with_head(found, files, listed) if has_head else found
 
 
@@ -140,10 +146,8 @@ def write_head(
     head = json.loads(head_modules)
     head[0]["embedding_dimension"] = width
     head[-1] |= {"bias": True, "out_features": len(readers[f"{_CLASSIFIER}/bias"]())}
-    classes = [module["type"] for module in head]
-    paths = [f"{index}_{name}" for index, name in enumerate(classes, 1)]
+    paths = modules.write_module_list(folder, [module["type"] for module in head])
     names = _head_names(head, paths)
-    modules.write_module_list(folder, classes)
     write_json(folder / modules.ENCODER_FILE, {"max_seq_length": length})
     write_json(folder / modules.MODEL_FILE, {"model_type": "CrossEncoder"})
     written = [modules.MODULES_FILE, modules.ENCODER_FILE, modules.MODEL_FILE]

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from bigbird_ckpt.config.fields import Inherit, Params
-from bigbird_ckpt.config.run import DataSettings, SplitSettings
+from bigbird_ckpt.config.run import SplitSettings
 from bigbird_ckpt.config.task_table import TASKS
 from bigbird_ckpt.config.tasks import PoolingSettings, WindowSettings
 from bigbird_ckpt.files.hub import ModelFiles, read_json
@@ -20,9 +20,10 @@ TASK_OF_HEAD = {
 }
 
 
-def mark_of(task: str | None, params: Params, length: int) -> dict[str, Any]:
-    """Returns the file's content for a model that reads `length` tokens at a time.
+def mark_of(task: str | None, params: Params, length: int, window_length: int) -> dict[str, Any]:
+    """Returns the file's content for a model that takes `length` tokens.
 
+    A sparse model's `length` is rounded up to whole blocks, and its `window_length` is not.
     `task` is None unless the model reads windows. The entry `windows` is for those who use the
     model elsewhere, and `settings` is what loading it here takes.
     """
@@ -36,8 +37,7 @@ def mark_of(task: str | None, params: Params, length: int) -> dict[str, Any]:
     names = [x.name for x in options.declared().values() if x.inherit is Inherit.SAME_TASK]
     names += ["text_pair_column", "allow_no_answer"]
     settings = {name: x for name in names if (x := getattr(options, name, None)) is not None}
-    # A sparse model's length is rounded up to whole blocks, and its windows are not.
-    rules = options.window_rules(min(length, DataSettings.from_params(params).max_encoder_length))
+    rules = options.window_rules(window_length)
     return mark | {"task": task, "settings": settings, "windows": rules}
 
 

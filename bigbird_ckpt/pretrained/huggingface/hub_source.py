@@ -106,9 +106,10 @@ class _HubModel:
         self._has_prefix = any(name.startswith(family.prefix) for name in self._tensors.shapes)
         self._body, self._zeros = self._find_body()
         self._head, self._head_names = self._find_head()
-        has_modules = cross_encoders.has_head_of_modules(files, listed_modules(files))
+        listed = listed_modules(files)
+        self._has_modules = has_modules = cross_encoders.has_head_of_modules(files, listed)
         if has_modules or self._head == CLASSIFIER:
-            scorer = cross_encoders.read_cross_encoder(files, self._json)
+            scorer = cross_encoders.read_cross_encoder(files, self._json, listed, has_modules)
             if has_modules:
                 self._take_head(scorer, tensors)
             else:
@@ -214,7 +215,8 @@ class _HubModel:
         count, named = self._tensors.shapes[kernel][0], self._json.get("id2label")
         if not isinstance(named, dict):
             return {"num_labels": count, "label_names": None}
-        self._check_shape(kernel, (len(named), *self._tensors.shapes[kernel][1:]))
+        if not self._has_modules:  # whose last layer may have any width
+            self._check_shape(kernel, (len(named), self._config.hidden_size))
         names = [named.get(str(index)) for index in range(count)]
         is_named = all(isinstance(name, str) for name in names) and names[0] != "LABEL_0"
         return {"num_labels": count, "label_names": names if is_named else None}

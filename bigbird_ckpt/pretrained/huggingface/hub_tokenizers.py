@@ -1,5 +1,6 @@
 """A Hugging Face model's tokenizer files as a vocabulary, and back."""
 
+import functools
 import json
 import logging
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from bigbird_ckpt.config.run import DataSettings
 from bigbird_ckpt.config.tasks import SummarizationSettings
-from bigbird_ckpt.files.hub import ModelFiles, read_json
+from bigbird_ckpt.files.hub import ModelFiles, read_optional_json
 from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.models.family import (
     BERT_TEMPLATES,
@@ -21,6 +22,7 @@ from bigbird_ckpt.models.family import (
     Json,
 )
 from bigbird_ckpt.pretrained.huggingface.known_keys import refuse_entry
+from bigbird_ckpt.pretrained.huggingface.sentence_modules import MODULES_FILE
 from bigbird_ckpt.pretrained.huggingface.special_tokens import framing_tokens, padding_token
 from bigbird_ckpt.pretrained.huggingface.tokenizer_options import (
     BERT_CLASSES,
@@ -108,7 +110,7 @@ def read_tokenizer(
             clean_up_spaces(tokenizer, options)
         if not family.has_decoder:
             is_plain = class_name in _PLAIN_CLASSES  # or else the options overrule the file
-            is_trained = head != NO_HEAD or bool(files.find("modules.json"))
+            is_trained = head != NO_HEAD or bool(files.find(MODULES_FILE))
             framing = framing_tokens(tokenizer, is_trained and is_plain)
             roles = roles | framing if is_plain else framing | roles
         keeps_end = cuts_start(
@@ -129,11 +131,7 @@ class _Parts(NamedTuple):
 
 def _read_options(files: ModelFiles) -> dict[str, Any]:
     """Returns `tokenizer_config.json`, with what older folders keep in two further files."""
-
-    def read(name: str) -> dict[str, Any]:
-        path = files.find(name)
-        return read_json(path) if path else {}
-
+    read = functools.partial(read_optional_json, files)
     options = read(OPTIONS_FILE)
     if "added_tokens_decoder" in options:
         return options
@@ -278,8 +276,9 @@ def write_tokenizer(
         frame = Frame.of_text() if is_plain else vocabulary.summary_frame
         tokenizer.post_processor = _processor(tokenizer, frame)
     else:
-        frame = Frame.of_text([vocabulary.special("cls")], [vocabulary.special("sep")])
-        tokenizer.post_processor = _processor(tokenizer, frame, vocabulary.pair_frame)
+        tokenizer.post_processor = _processor(
+            tokenizer, vocabulary.text_frame, vocabulary.pair_frame
+        )
     (folder / TOKENIZER_FILE).write_bytes(tokenizer.to_str().encode())
     pieces = vocabulary.special_pieces()
     options = {

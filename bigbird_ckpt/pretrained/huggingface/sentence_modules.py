@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bigbird_ckpt.files.hub import ModelFiles, read_json
+from bigbird_ckpt.files.hub import ModelFiles, read_json, read_optional_json
 from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.pretrained.huggingface.known_keys import OFF, KnownKeys, refuse_entry
+from bigbird_ckpt.pretrained.huggingface.tokenizer_options import OPTIONS_FILE
 
 MODULES_FILE, _POOLING_FOLDER = "modules.json", "1_Pooling"
 ENCODER_FILE, MODEL_FILE = "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -163,20 +164,19 @@ def listed_modules(files: ModelFiles) -> list[Module]:
     return listed
 
 
-def _options(files: ModelFiles, *names: str) -> dict[str, Any]:
-    file = next(filter(None, map(files.find, names)), None)
-    return read_json(file) if file else {}
-
-
 def model_options(files: ModelFiles) -> dict[str, Any]:
     """Returns the settings of the whole model, unchecked."""
-    return _options(files, MODEL_FILE)
+    return read_optional_json(files, MODEL_FILE)
 
 
 def module_config(files: ModelFiles, module: Module) -> dict[str, Any]:
     """Returns a module's settings, unchecked. Only a `Normalize` may have no file."""
     name = f"{module.path}/config.json"
-    return _options(files, name) if module.class_name == "Normalize" else read_json(files.get(name))
+    return (
+        read_optional_json(files, name)
+        if module.class_name == "Normalize"
+        else read_json(files.get(name))
+    )
 
 
 def checked_config(files: ModelFiles, module: Module, gives_scores: bool = False) -> dict[str, Any]:
@@ -210,7 +210,7 @@ def read_options(files: ModelFiles, listed: list[Module], task: str) -> Sentence
             f"{files} keeps its encoder in {listed[0].path}; save it again with "
             "sentence-transformers."
         )
-    encoder, model = _options(files, *_ENCODER_FILES), model_options(files)
+    encoder, model = read_optional_json(files, *_ENCODER_FILES), model_options(files)
     encoder_keys(task).check(encoder, f"The {ENCODER_FILE} of {files}")
     MODEL_KEYS.check(model, f"The {MODEL_FILE} of {files}")
     length = encoder.get("max_seq_length")
@@ -222,7 +222,7 @@ def read_options(files: ModelFiles, listed: list[Module], task: str) -> Sentence
         raise ValueError(f"{files} lacks its default prompt, {default!r}; correct {MODEL_FILE}.")
     return SentenceModules(
         lower_case=bool(encoder.get("do_lower_case")),
-        length=length or _options(files, "tokenizer_config.json").get("model_max_length"),
+        length=length or read_optional_json(files, OPTIONS_FILE).get("model_max_length"),
         prompt=prompts.get(default, ""),
         prompts=prompts,
         truncate_dim=model.get("truncate_dim"),
@@ -248,8 +248,8 @@ def read_sentence_modules(files: ModelFiles) -> SentenceModules | None:
     )
 
 
-def write_module_list(folder: Path, after_encoder: list[str]) -> None:
-    """Writes `modules.json`. Each module after the encoder has a folder such as `1_Pooling`."""
+def write_module_list(folder: Path, after_encoder: list[str]) -> list[str]:
+    """Writes `modules.json`, and returns the folder of each such module, as `1_Pooling`."""
     listed = [
         {
             "idx": index,
@@ -260,6 +260,7 @@ def write_module_list(folder: Path, after_encoder: list[str]) -> None:
         for index, name in enumerate(["Transformer", *after_encoder])
     ]
     (folder / MODULES_FILE).write_text(json.dumps(listed, indent=4))
+    return [str(module["path"]) for module in listed[1:]]
 
 
 def write_sentence_modules(modules: SentenceModules, folder: Path, width: int, length: int) -> None:

@@ -37,13 +37,13 @@ def padding_token(content: Json, roles: Mapping[str, str], rows: int) -> str:
     pieces = content["model"]["vocab"]
     pieces = pieces if isinstance(pieces, dict) else {x: i for i, (x, _) in enumerate(pieces)}
     special = {x["content"]: x["id"] for x in content["added_tokens"] if x["special"]}
-    spare = [x for x in pieces if re.fullmatch(r"\[(PAD|unused\d+)]|<pad>", x)]
     ids, taken = pieces | special, {x for role, x in roles.items() if role not in ("pad", "mask")}
     taken.add(content["model"].get("unk_token"))
     taken |= {x for x in ids if len(x) == 1}  # text that spells a longer one is cut in two
-    candidates = [x for x in (*spare, *special) if x not in taken and ids[x] < rows]
     if (own := roles["pad"]) not in taken | {roles.get("mask")}:
         return own
+    spare = [x for x in pieces if re.fullmatch(r"\[(PAD|unused\d+)]|<pad>", x)]
+    candidates = [x for x in (*spare, *special) if x not in taken and ids[x] < rows]
     # Only pre-training uses the mask.
     if chosen := min(candidates, key=lambda x: x == roles.get("mask"), default=None):
         return chosen

@@ -24,6 +24,7 @@ NAMES = {
     "offload": "offload_saved_activations",
     "memory_budget": "recompute_memory_budget",
 }
+POLICY_FLAGS = (*NAMES.values(), "recompute_activations", "use_gradient_checkpointing")
 _MOST_LAYERS = 100_000
 
 
@@ -121,7 +122,7 @@ def text(name: str, value: Any) -> Any:
 def as_flags(params: Mapping[str, Any]) -> dict[str, Any]:
     """Copies `params`, with a policy's keys and values spelled as flags hold them."""
     spelled = dict(params)
-    for name in (*NAMES.values(), "recompute_activations", "use_gradient_checkpointing"):
+    for name in POLICY_FLAGS:
         if (hyphenated := name.replace("_", "-")) in spelled:
             spelled[name] = spelled.pop(hyphenated)
     given = {field: spelled[name] for field, name in NAMES.items() if name in spelled}

@@ -17,7 +17,6 @@ from bigbird_ckpt.data.windows import in_one_example, windows_over
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.tasks.classification.labels import Labels, class_number, find_labels
 from bigbird_ckpt.tasks.classification.problems import Problem, SingleLabel
-from bigbird_ckpt.text.tokenization import Frame
 from bigbird_ckpt.text.vocabulary import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -99,7 +98,7 @@ def windows_in_graph(
         The fields with a row for each window, and the number of each window's document.
     """
     sizes = [graph_windows.lengths(ids) for ids in texts]
-    frame = Frame.of_text([vocabulary.special("cls")], [vocabulary.special("sep")])
+    frame = vocabulary.text_frame
     rooms = [tf.fill(tf.shape(sizes[0]), length - frame.size)]
     if len(texts) == 2:
         frame = vocabulary.pair_frame

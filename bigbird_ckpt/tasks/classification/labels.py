@@ -99,8 +99,9 @@ class Labels:
 
     def named(self, name: str) -> int | None:
         """Returns the class of this spelling, or else the only one that is spelled like it."""
-        alike = self._by_class_key.get(_class_key(name), self._by_key.get(_key(name)))
-        return self._by_spelling.get(_spelling(name), alike)
+        if (index := self._by_spelling.get(_spelling(name))) is not None:
+            return index
+        return self._by_class_key.get(_class_key(name), self._by_key.get(_key(name)))
 
     def order_in(self, other: "Labels") -> list[int] | None:
         """Returns the number that `other` has for each class, or None if its classes differ.

@@ -284,15 +284,14 @@ class ClassifierTask(Task):
 
     def document_readers(self, vocabulary: Vocabulary) -> list[DocumentReader]:
         """A model with one score may be a reranker, so it also reads pairs."""
-        data, readers = self.settings.data, []
+        data = self.settings.data
+        prepare = functools.partial(inputs.prepare_in_graph, data.substitute_newline)
+        divide = functools.partial(
+            inputs.windows_in_graph, vocabulary, data.max_encoder_length, self.options
+        )
         tasks = [self, self.of_pairs()] if self.problem.labels.count == 1 else [self]
-        for texts, task in {len(task.serving_inputs): task for task in tasks}.items():
-            divide = functools.partial(
-                inputs.windows_in_graph, vocabulary, data.max_encoder_length, self.options
-            )
-            prepare = functools.partial(inputs.prepare_in_graph, data.substitute_newline)
-            readers.append(DocumentReader(task, texts, prepare, divide, task._joined))
-        return readers
+        by_texts = {len(task.serving_inputs): task for task in tasks}
+        return [DocumentReader(x, n, prepare, divide, x._joined) for n, x in by_texts.items()]
 
     def _joined(
         self, rows: dict[str, tf.Tensor], owners: tf.Tensor, count: tf.Tensor
@@ -309,6 +308,8 @@ class ClassifierTask(Task):
     def answer(self, record: Record, rows: Sequence[Rows], vocabulary: Vocabulary) -> Results:
         if len(rows) == 1 and self.options.problem_type != REGRESSION:
             return self.problem.answer(rows[0][self.problem.output])
+        if len(rows) == 1 and self.options.score_activation == "linear":
+            return self.problem.answer(rows[0]["logits"])  # since `rerank` activates later
         return self.problem.answer(self.outputs(self._document_logits(rows)).numpy()[0])
 
     def table_rows(self, answer: Results) -> list[Results]:

@@ -157,8 +157,8 @@ class TextClassifier(TrainableTextModel):
         if self.task.options.class_weights and self.loss is not None:
             raise ValueError("class_weights has no effect on a compiled loss; leave one out.")
         # The order of a starting model's names may not be that of the user's numbers.
-        is_numbered = all(class_number(record.value("label")) is not None for record in train)
-        keeps_names = labels.names and not (self._has_others_names and is_numbered)
+        are_numbers = (class_number(record.value("label")) is not None for record in train)
+        keeps_names = labels.names and not (self._has_others_names and all(are_numbers))
         given = ["num_labels", "label_names"] if keeps_names else ["num_labels"]
         fixed = {"num_labels": labels.count, GIVEN: given}
         decided = self.task.updated(**fixed).settings_from_data(train, others)

@@ -30,7 +30,6 @@ from bigbird_ckpt.pretrained.huggingface.sentence_modules import (
 from bigbird_ckpt.pretrained.loading import LoadReport
 from bigbird_ckpt.pretrained.sources import hub_files, open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
-from bigbird_ckpt.text.tokenization import Frame
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.task import DocumentReader, Results, Rows, Task
 
@@ -156,9 +155,8 @@ class EmbeddingTask(Task):
         owners, places = graph_windows.numbered(windows.counts)
         lead = tf.gather(lead, owners)
         start = graph_windows.runs(ids, owners, tf.zeros_like(lead), lead)
-        frame = Frame.of_text([vocabulary.special("cls")], [vocabulary.special("sep")])
         framed, _ = graph_windows.framed(
-            frame, [tf.concat([start, windows.ids(owners, places)], 1)]
+            vocabulary.text_frame, [tf.concat([start, windows.ids(owners, places)], 1)]
         )
         sizes, left_out = graph_windows.lengths(framed), 0
         if self.modules.prompt and not self.modules.pools_prompt:
