@@ -16,10 +16,11 @@ from bigbird_ckpt.data.records import Reading
 from bigbird_ckpt.files.writing import json_line, write_atomically
 from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.tasks.embedding.task import EmbeddingTask, PassageTask, open_embedder
-from bigbird_ckpt.tasks.loading import check_effects, for_inference, pretrained_params
+from bigbird_ckpt.tasks.loading import for_inference, pretrained_params
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.inheritance import no_longer_than, trained_length
 from bigbird_ckpt.training.prediction import Predictor
+from bigbird_ckpt.training.setting_effects import check_effects
 from bigbird_ckpt.training.stepping.devices import report_devices
 
 FORMAT_VERSION = 1

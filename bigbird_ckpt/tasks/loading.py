@@ -22,7 +22,7 @@ from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.tasks.chosen_flags import chosen_flags
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training.inheritance import no_longer_than, trained_length
-from bigbird_ckpt.training.setting_effects import without_effect
+from bigbird_ckpt.training.setting_effects import check_effects
 from bigbird_ckpt.training.task import Task, global_precision, task_class
 
 _log = logging.getLogger(__name__)
@@ -80,12 +80,6 @@ def from_pretrained(
 def log_loading(source: WeightSource, report: LoadReport) -> None:
     """Says what was loaded, as a warning if some weights start new."""
     _log.log(logging.WARNING if report.new else logging.INFO, "%s: %s.", source.path, report)
-
-
-def check_effects(task: str | None, params: Params, given: Params) -> None:
-    """Refuses a setting that is `given`, and that the model's other `params` make void."""
-    if flag_table.GIVEN not in given and (problem := without_effect(task, params, given)):
-        raise ValueError(f"{problem} Leave it out.")
 
 
 def pretrained_params(source: WeightSource, task: str | None, given: Params) -> dict[str, Any]:

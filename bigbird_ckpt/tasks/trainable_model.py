@@ -27,14 +27,14 @@ from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.recompute.layers.layer_classes import plain_class
 from bigbird_ckpt.recompute.runtime.internals import unconverted
 from bigbird_ckpt.tasks.chosen_flags import chosen_flags
-from bigbird_ckpt.tasks.loading import as_trained, check_effects, log_loading, pretrained_params
+from bigbird_ckpt.tasks.loading import as_trained, log_loading, pretrained_params
 from bigbird_ckpt.tasks.rows import NO_WEIGHTS, Rows
 from bigbird_ckpt.tasks.text_model import TextModel
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import flag_checks, inheritance, resolution, splitting
 from bigbird_ckpt.training.partition import run_of
 from bigbird_ckpt.training.prediction import report_cuts
-from bigbird_ckpt.training.setting_effects import OF_THE_OPTIMIZER
+from bigbird_ckpt.training.setting_effects import OF_THE_OPTIMIZER, check_effects
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.passes import cuts_padding, needed_length
 from bigbird_ckpt.training.stepping.steps import TrainStep

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.presets import chosen_by_user
 from bigbird_ckpt.config.run import DataSettings, DeviceSettings, MemorySettings, RunSettings
 from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.functional.primitives import get_activation
@@ -13,7 +12,6 @@ from bigbird_ckpt.layers.lora import LoraConfig
 from bigbird_ckpt.models.architecture import backbone_class
 from bigbird_ckpt.optimizers.registry import optimizer_entry
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
-from bigbird_ckpt.training.setting_effects import without_effect
 from bigbird_ckpt.training.task import Task
 
 _log = logging.getLogger(__name__)
@@ -116,18 +114,6 @@ def check_updates(settings: Settings) -> None:
     has_both = updates.warmup_ratio and updates.num_warmup_steps
     if has_both and {"warmup_ratio", "num_warmup_steps"} <= settings.given:
         raise ValueError("--warmup_ratio and --num_warmup_steps both set the warm-up; give one.")
-
-
-def check_effects(task: Task, is_command: bool) -> None:
-    """Refuses a flag that would have no effect. A dictionary of flags only gets a warning.
-
-    Google's users share one dictionary among runs, so it may hold flags that one of them ignores.
-    """
-    params = task.settings.params
-    if problem := without_effect(task.name, params, chosen_by_user(params)):
-        if is_command:
-            raise ValueError(f"{problem} Leave it out.")
-        _log.warning("%s", problem)
 
 
 def warn_of_slow_training(settings: Settings) -> None:

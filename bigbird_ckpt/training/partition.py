@@ -33,6 +33,7 @@ class Partition:
         ledger: What its checkpoints are to record of the documents, if anything.
         trained_on: Those of `validation` and `evaluation` that hold only training documents.
         split: How the weights, once trained, have had documents held out.
+        needs_share: Whether `validation_share` of the training data is to be held out.
     """
 
     split: SplitSettings
@@ -41,6 +42,7 @@ class Partition:
     evaluation: Records | None = None
     ledger: Ledger | None = None
     trained_on: tuple[Records, ...] = ()
+    needs_share: bool = False
 
 
 def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
@@ -77,12 +79,13 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         ledger, stored_split = _recovered(task, run, needs_share, run is start)
     history, share = splitting.History(split, ledger), settings.data.validation_share
     ledger = ledger or Ledger()
+    needs_share |= one_file and len(ledger.held_out) > 0
 
     train, held, is_recorded = whole if trains else None, None, trains
     if whole and trains:
         if stored_split is not None and run is start:
             train, held = holdout.divided(whole, stored_split)
-        elif needs_share or (one_file and len(ledger.held_out)):
+        elif needs_share:
             train, held = splitting.hold_out(task, whole, share, history)
         sides = [holdout.hashes_of(records or (), document) for records in (train, held)]
         after = splitting.after_training(task, whole, sides, share, history)
@@ -115,9 +118,8 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         scored[records] = _untrained(records, is_new, is_refused=one_file and not trains)
         trained_on += [records] * (not is_new.any())
     recorded = ledger if is_recorded else None
-    return Partition(
-        split, train, scored[validation], scored[evaluation], recorded, tuple(trained_on)
-    )
+    validation, evaluation = scored[validation], scored[evaluation]
+    return Partition(split, train, validation, evaluation, recorded, tuple(trained_on), needs_share)
 
 
 def _split_settings(

@@ -20,6 +20,7 @@ from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import flag_checks, inheritance, resuming
 from bigbird_ckpt.training.partition import partition
+from bigbird_ckpt.training.setting_effects import check_effects, refuse_setting
 from bigbird_ckpt.training.task import Records, Task
 
 _log = logging.getLogger(__name__)
@@ -96,8 +97,13 @@ def resolve(task_class: type[Task], params: Params, folder: Path, is_command: bo
         params = inheritance.for_fine_tuning(task_class.name, params, source)
     task = task_class(params)
     flag_checks.check_training(task)
-    flag_checks.check_effects(task, is_command)
+    chosen = chosen_by_user(params)
+    check_effects(task.name, task.settings.params, chosen, is_shared=not is_command)
     data = partition(task, checkpoint or source)
+    asks_for_share = "validation_share" in chosen and task.settings.data.validation_share
+    if asks_for_share and data.train and not (checkpoint or data.needs_share):
+        cause = "the data has a validation split of its own, or the run scores no held-out share"
+        refuse_setting("validation_share", cause, is_shared=not is_command)
     train, validation, evaluation = splits = data.train, data.validation, data.evaluation
     params = {**params, **dataclasses.asdict(data.split)}
     if request.do_train and not checkpoint:

@@ -1,5 +1,6 @@
 """Which settings have an effect where. One that is given and would have none is refused."""
 
+import logging
 from collections.abc import Collection, Iterator
 
 from bigbird_ckpt.config import flag_table
@@ -12,6 +13,7 @@ from bigbird_ckpt.config.tasks import SINGLE_LABEL
 from bigbird_ckpt.optimizers.registry import OPTIMIZERS
 from bigbird_ckpt.recompute.policies.policy_options import POLICY_FLAGS
 
+_log = logging.getLogger(__name__)
 _OF_FILES = {"label_column", "summary_column"}
 _OF_A_RUNS_LENGTH = {"num_train_epochs", "num_train_steps", "early_stopping_patience", "replicas"}
 # What a task does around its model that takes ids. Exports record the rest of its settings.
@@ -74,18 +76,33 @@ def _switched_off(params: Params) -> Iterator[tuple[Collection[str], str]]:
         yield ("stratify_batches",), "a document does not have exactly one class"
     if params.get("search_rules") == "upstream":
         yield ("early_stopping",), "only --search_rules=huggingface reads it"
+    if params.get("beam_size") == 1:
+        yield ("alpha", "early_stopping"), "the search is greedy; give a --beam_size above 1"
     if params.get("preprocessed_data"):
         yield ("masked_lm_prob",), "preprocessed data is masked already"
 
 
-def without_effect(task: str | None, params: Params, given: Collection[str]) -> str | None:
-    """Says which of the `given` settings the others leave without effect, if any.
+def check_effects(
+    task: str | None, params: Params, given: Collection[str], is_shared: bool = False
+) -> None:
+    """Refuses the `given` settings that other `params` leave without effect.
 
-    One that has its default value asks for nothing.
+    A setting that has its default value asks for nothing. `is_shared` is as in `refuse_setting`,
+    and holds too if `given` is a whole dictionary of flags.
     """
     usual = flag_table.defaults(task)
     for names, cause in _switched_off(params):
         for name in sorted(set(names) & set(given) & usual.keys()):
             if params[name] != usual[name]:
-                return f"--{name} has no effect, because {cause}."
-    return None
+                refuse_setting(name, cause, is_shared or flag_table.GIVEN in given)
+
+
+def refuse_setting(name: str, cause: str, is_shared: bool) -> None:
+    """Raises `ValueError` for a setting without effect, or warns if its dictionary `is_shared`.
+
+    Google's users share one dictionary of flags among runs, so it may hold some that a run ignores.
+    """
+    problem = f"--{name} has no effect, because {cause}."
+    if not is_shared:
+        raise ValueError(f"{problem} Leave it out.")
+    _log.warning("%s", problem)

@@ -95,11 +95,28 @@ def test_defaults_follow_the_length_and_the_model(resolved, hub_model):
         "--weight_decay_rate=0.1 --optimizer=Adafactor",
         "--window_overlap=3 --cut_documents",
         "--stratify_batches --problem_type=regression",
+        "--validation_share=0.3",
     ],
 )
 def test_a_flag_without_effect_is_refused(resolved, line):
     with pytest.raises(ValueError, match=f"{line.split()[0].partition('=')[0]} has no effect"):
         resolved("classify", line)
+
+
+def test_a_share_is_refused_beside_a_validation_file(resolved, data, tmp_path):
+    (folder := tmp_path / "splits").mkdir()
+    shutil.copy(data, folder / "train.jsonl")
+    line = f"--data_dir={folder} --num_train_epochs=1 --validation_share=0.2"
+    assert len(resolved("classify", line).validation.examples) == 6
+    shutil.copy(data, folder / "validation.jsonl")
+    with pytest.raises(ValueError, match="validation_share has no effect"):
+        resolved("classify", line)
+
+
+def test_a_length_penalty_is_refused_in_a_greedy_search(resolved):
+    assert values(resolved("summarize", "--alpha=2 --beam_size=2"), "alpha") == [2]
+    with pytest.raises(ValueError, match="alpha has no effect, because the search is greedy"):
+        resolved("summarize", "--alpha=2 --beam_size=1")
 
 
 def test_a_stored_run_and_its_export(command, resolved, hub_model, data, tmp_path):

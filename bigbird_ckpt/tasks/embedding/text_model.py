@@ -18,10 +18,11 @@ from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.runtime.internals import unconverted
 from bigbird_ckpt.tasks.chosen_flags import chosen_flags
 from bigbird_ckpt.tasks.embedding.task import EmbeddingTask, PassageTask, open_embedder
-from bigbird_ckpt.tasks.loading import as_trained, check_effects, for_inference, pretrained_params
+from bigbird_ckpt.tasks.loading import as_trained, for_inference, pretrained_params
 from bigbird_ckpt.tasks.rows import Rows
 from bigbird_ckpt.tasks.text_model import TextModel
 from bigbird_ckpt.text.vocabulary import Vocabulary
+from bigbird_ckpt.training.setting_effects import check_effects
 from bigbird_ckpt.training.stepping.passes import cuts_padding, needed_length
 from bigbird_ckpt.training.task import Results
 
