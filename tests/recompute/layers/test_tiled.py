@@ -63,7 +63,10 @@ def test_holds_one_tile_of_the_wide_activations():
     plain, tiled = (
         tf.function(stepper(layer)) for layer in (feed_forward(512), bb.Tiled(feed_forward(512)))
     )
-    assert step_memory(lambda: plain(x)) > 10 * step_memory(lambda: tiled(x))
+    # The plain step holds four to six of these, depending on which ops happen to run together.
+    wide_activation = 8192 * 512 * 4
+    assert step_memory(lambda: plain(x)) > 4 * wide_activation
+    assert step_memory(lambda: tiled(x)) < wide_activation / 2
 
 
 OUTSIDE = tf.Variable(2.0, name="outside")
