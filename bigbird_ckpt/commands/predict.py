@@ -24,7 +24,7 @@ def run(params: Params) -> None:
 
     Every document is checked before the first is answered, and `output_file` appears only whole.
     """
-    flag_table.check_finite(params)
+    flag_table.check_values(params)
     options = DocumentSettings.from_params(params)
     source, target = checked_files(options, DataSettings.from_params(params))
     writer = target and writer_for(target)

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import math
 import numbers
 import types
 import typing
@@ -84,6 +85,31 @@ class Setting:
     fine_tuning_default: Any = None
     is_fitted: bool = False
 
+    def check(self, value: Any) -> None:
+        """Raises `ValueError` for a number, truth value or choice that its flag would refuse."""
+        low = -math.inf if self.low is None else self.low
+        high = math.inf if self.high is None else self.high
+        is_in_range = isinstance(value, numbers.Real) and low <= float(value) <= high
+        bounds = "" if self.low is None else f" from {self.low}"
+        bounds += "" if self.high is None else f" to {self.high}"
+        if value is None and self.default is None:
+            return
+        if self.choices:
+            # `early_stopping` has the choices "false" and "true".
+            is_valid = (str(value).lower() if isinstance(value, bool) else value) in self.choices
+            wanted = f"one of {', '.join(self.choices)}"
+        elif self.value_type is bool:
+            is_valid, wanted = value in (False, True), "True or False"
+        elif self.value_type is int:
+            is_valid = is_in_range and isinstance(value, numbers.Integral)
+            wanted = f"a whole number{bounds}"
+        elif self.value_type is float:
+            is_valid, wanted = is_in_range and math.isfinite(value), f"a finite number{bounds}"
+        else:
+            return
+        if not is_valid:
+            raise ValueError(f"{self.name} must be {wanted}, not {value!r}.")
+
 
 def setting(
     default: Any,
@@ -137,22 +163,9 @@ class SettingGroup:
         return cls(**{name: params[name] for name in cls.declared() if name in params})
 
     def check_values(self) -> None:
-        """Raises `ValueError` for a value that is no choice, or no whole number in its range."""
+        """Raises `ValueError` for a value that its setting does not take."""
         for name, declared in self.declared().items():
-            value, least = getattr(self, name), declared.low or 0
-            if value is None and declared.default is None:
-                continue
-            is_whole = isinstance(value, numbers.Integral) and int(value) >= least
-            if declared.value_type is int and not is_whole:
-                raise ValueError(f"{name} must be a whole number from {least}, not {value!r}.")
-            if declared.choices:
-                self.check_choice(name, value)
-
-    @classmethod
-    def check_choice(cls, name: str, value: object) -> None:
-        """Raises `ValueError` unless `value` is one of the choices of the setting `name`."""
-        if value not in (choices := cls.declared()[name].choices):
-            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+            declared.check(getattr(self, name))
 
 
 def _flag_type(annotation: Any) -> type:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import math
 import warnings
 from typing import Any
 
@@ -10,6 +9,7 @@ from bigbird_ckpt.config import model, run
 from bigbird_ckpt.config.architecture_table import config_class
 from bigbird_ckpt.config.fields import Params, Setting, SettingGroup
 from bigbird_ckpt.config.task_table import TRAINED_TASKS, task_entry
+from bigbird_ckpt.recompute.policies.policy_options import POLICY_FLAGS
 
 CONFIG_VERSION = 1
 # Keys of `params` that list the settings which the user chose, and those which a run filled in.
@@ -92,11 +92,15 @@ def completed(task: str | None, params: Params) -> dict[str, Any]:
     return usual | dict(params) | {GIVEN: sorted(given)}
 
 
-def check_finite(params: Params) -> None:
-    """Refuses NaN and infinity, which pass every comparison with a flag's limits."""
+def check_values(params: Params) -> None:
+    """Refuses values from Python that a command line would, and NaN, which passes any limits.
+
+    None stands for a default. A policy checks its own options.
+    """
+    declared = settings_of(None, params)
     for name, value in params.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            raise ValueError(f"{name} is {value}; give a finite number.")
+        if value is not None and name in declared and name not in POLICY_FLAGS:
+            declared[name].check(value)
 
 
 def warn_of_near_misses(params: Params) -> None:

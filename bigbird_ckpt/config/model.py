@@ -1,7 +1,6 @@
 """The settings that shape a model: those of every architecture, and BigBird's."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -71,7 +70,8 @@ class ModelConfig(InputSizes, DropoutSettings):
         **OF_THE_MODEL, is_flag=False)
     has_decoder: bool = setting(
         False, "Whether a decoder follows the encoder.", inherit=Inherit.ALWAYS, is_flag=False)
-    pad_id: int = setting(PAD_ID, "The id of padding.", inherit=Inherit.ALWAYS, is_flag=False)
+    pad_id: int = setting(
+        PAD_ID, "The id of padding.", inherit=Inherit.ALWAYS, is_flag=False, low=0)
     skip_padding: bool = setting(
         False, "The output at padded positions is never read.", is_flag=False)
     # fmt: on
@@ -85,8 +85,7 @@ class ModelConfig(InputSizes, DropoutSettings):
     def __post_init__(self) -> None:
         self.check_values()
         for name in (*DropoutSettings.declared(), "layer_norm_epsilon"):
-            value = getattr(self, name)
-            if not (isinstance(value, numbers.Real) and 0 <= float(value) < 1):
+            if (value := getattr(self, name)) >= 1:
                 raise ValueError(f"{name} must be at least 0 and below 1, not {value!r}.")
         head_size(self.hidden_size, self.num_attention_heads)
 
@@ -174,7 +173,7 @@ class BigBirdConfig(DecoderSettings, AttentionSettings, ModelConfig):
     rescale_embedding: bool = setting(
         False, "Multiply word embeddings by sqrt(hidden_size).", **SHAPES_WEIGHTS)
     end_id: int = setting(
-        END_ID, "The id that ends a summary.", inherit=Inherit.ALWAYS, is_flag=False)
+        END_ID, "The id that ends a summary.", inherit=Inherit.ALWAYS, is_flag=False, low=0)
     # fmt: on
 
     @property

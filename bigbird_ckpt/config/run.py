@@ -61,18 +61,6 @@ class DataSettings(InputSizes):
         False, "Whether some training examples consist of several windows.", is_flag=False)
 
 
-class SplitSettings(SettingGroup):
-    """How the training that made some weights held documents out. Exports carry this."""
-
-    split_task: str | None = setting(None, "The task of that training.", is_flag=False)
-    split_seed: int = setting(0, "The seed that chose the documents.", is_flag=False)
-    split_share: float = setting(0.0, "Their share; 0 if it held none out.", is_flag=False)
-    split_documents: int = setting(0, "How many documents it had.", is_flag=False)
-    split_is_sure: bool = setting(
-        False, "Whether no training before it can have seen what that seed holds out of them.",
-        is_flag=False)
-
-
 class MemorySettings(SettingGroup):
     """How a step runs. `Settings.policy` is what those about recomputation come to."""
 

@@ -16,6 +16,7 @@ import numpy as np
 from bigbird_ckpt.data.records import Record
 
 _log = logging.getLogger(__name__)
+RANKS = 2**64  # the number of ranks that a document can have
 
 
 def _no_hashes() -> np.ndarray:
@@ -59,12 +60,27 @@ def document_hash(text: str) -> int:
 
     Checkpoints store these, so this function must never change.
     """
-    return _hash(" ".join(unicodedata.normalize("NFC", text).split()).encode(errors="replace"))
+    return _hash(_normalized(text).encode(errors="replace"))
+
+
+def _normalized(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def hashes_of(records: Iterable[Record], document: Callable[[Record], str]) -> np.ndarray:
     """Returns the hash of each record's document."""
     return np.fromiter((document_hash(document(record)) for record in records), np.uint64)
+
+
+def size_of(records: Iterable[Record], document: Callable[[Record], str]) -> tuple[int, int]:
+    """Returns the number of distinct documents, and of their characters."""
+    lengths = {document_hash(x): len(_normalized(x)) for x in map(document, records)}
+    return len(lengths), sum(lengths.values())
+
+
+def ranks_of(hashes: np.ndarray, seed: int) -> np.ndarray:
+    """Returns a number below `RANKS` for each document. The lowest of each class are held out."""
+    return np.fromiter((_hash(b"%d %d" % (seed, x)) for x in hashes), np.uint64)
 
 
 def hold_out(
@@ -95,7 +111,7 @@ def hold_out(
     distinct = np.unique(table, axis=0)
     hashes, firsts = np.unique(distinct[:, 0], return_index=True)
     strata = np.add.reduceat(distinct[:, 1], firsts)  # a document with two classes has a third
-    ranks = np.fromiter((_hash(b"%d %d" % (seed, x)) for x in hashes), np.uint64)
+    ranks = ranks_of(hashes, seed)
     order = np.lexsort((ranks, strata))
     groups = np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)
     was_trained = np.isin(hashes, ledger.trained)

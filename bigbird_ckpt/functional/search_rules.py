@@ -1,7 +1,6 @@
 """The settings of a search, and the limits that they put on the next id."""
 
 import math
-import numbers
 
 import keras
 import tensorflow as tf
@@ -28,11 +27,8 @@ class SearchRules(SearchSettings):
 
     def __post_init__(self) -> None:
         self.check_values()
-        if not isinstance(self.alpha, numbers.Real) or not math.isfinite(self.alpha):
-            raise ValueError(f"alpha must be a finite number, not {self.alpha!r}.")
-        penalty = self.repetition_penalty
-        if not isinstance(penalty, numbers.Real) or not 0 < penalty < math.inf:
-            raise ValueError(f"repetition_penalty must be a number above 0, not {penalty!r}.")
+        if not self.repetition_penalty:
+            raise ValueError("repetition_penalty must be a number above 0, not 0.")
 
     def restricted(
         self, scores: tf.Tensor, history: tf.Tensor, position: tf.Tensor, end_id: int

@@ -1,8 +1,6 @@
 """Low-rank adaptation (Hu et al., 2021): frozen weights, with small trained matrices beside."""
 
 import dataclasses
-import math
-import numbers
 
 import keras
 import numpy as np
@@ -36,7 +34,7 @@ class LoraConfig:
                 raise ValueError("lora_alpha and lora_targets have no effect without lora_rank.")
             return None
         alpha = 2 * int(rank) if alpha is None else alpha
-        if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
+        if not alpha:
             raise ValueError(f"lora_alpha must be a number above 0, not {alpha!r}.")
         words = [x.strip() for x in (named.split(",") if isinstance(named, str) else named or ())]
         if unknown := [word for word in words if word not in (*TARGETS, "all")]:

@@ -32,7 +32,7 @@ def _resolved(params: Params, name: str) -> Task:
     """Resolves the flags as a new run does, as far as that needs no data."""
     task_type, params = task_class(name), flag_table.completed(name, as_flags(params))
     params = with_presets(name, params)
-    flag_table.check_finite(params)
+    flag_table.check_values(params)
     source = open_source(params["init_checkpoint"]) if params["init_checkpoint"] else None
     if source:
         params = inheritance.from_source(task_type, params, source)

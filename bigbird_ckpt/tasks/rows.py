@@ -19,12 +19,14 @@ class Rows:
     Attributes:
         inputs: For each record a string, a tuple in the order of `input_names`, or a dictionary.
         targets: For each record the value of `target_name`, or None for no targets.
+        name: What messages call them.
     """
 
     inputs: Sequence[Any]
     input_names: Sequence[str]
     targets: Sequence[Any] | None = None
     target_name: str = ""
+    name: str = "x"
 
     @classmethod
     def of(cls, x: Any, y: Any, input_names: Sequence[str], target_name: str = "") -> "Rows":
@@ -40,6 +42,8 @@ class Rows:
             raise ValueError(f"x has {len(inputs)} documents, but y has {len(targets)} targets.")
         if not inputs:
             raise ValueError("x has no documents; add some.")
+        if isinstance(inputs[0], Mapping) and "sample_weight" in inputs[0]:
+            raise ValueError(f"x has the column sample_weight. {NO_WEIGHTS}")
         return cls(inputs, input_names, targets, target_name)
 
     def __iter__(self) -> Iterator[Record]:
@@ -54,14 +58,14 @@ class Rows:
                 fields = list(zip(self.input_names, values, strict=True))
             else:
                 raise ValueError(
-                    f"x[{index}] has {len(values)} part(s), but the model reads "
+                    f"{self.name}[{index}] has {len(values)} part(s), but the model reads "
                     f"{', '.join(self.input_names)}."
                 )
             fields += [] if self.targets is None else [(self.target_name, self.targets[index])]
-            yield Record(fields, f"x[{index}]", columns)
+            yield Record(fields, f"{self.name}[{index}]", columns)
 
     def __str__(self) -> str:
-        return "x"
+        return self.name
 
 
 def _listed(values: Any, name: str) -> list[Any]:

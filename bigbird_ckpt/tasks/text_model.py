@@ -232,12 +232,15 @@ class TextModel(keras.Model):
 
         Raises:
             OSError: If the file cannot be written. An earlier one is then as it was.
+            ValueError: If its name does not end in `.keras`.
 
         Example:
             `keras.saving.load_model` and `from_pretrained` both open the file::
 
                 model.save("reviews.keras")
         """
+        if str(filepath).endswith((".h5", ".hdf5")):
+            raise ValueError("Keras' older .h5 format cannot hold this model; write a .keras file.")
         _save_whole(functools.partial(super().save, **kwargs), filepath, overwrite)
 
     def save_weights(self, filepath: PathLike, overwrite: bool = True, **kwargs: Any) -> None:

@@ -14,10 +14,10 @@ import tensorflow as tf
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.model import InputSizes
-from bigbird_ckpt.config.run import SplitSettings
+from bigbird_ckpt.config.split_records import SPLITS, as_params, read_splits
 from bigbird_ckpt.data.batches import evaluation_batches, training_batches
 from bigbird_ckpt.data.examples import Examples
-from bigbird_ckpt.data.holdout import Ledger, hashes_of
+from bigbird_ckpt.data.holdout import Ledger
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.models.backbone import backbone_of
 from bigbird_ckpt.optimizers.registry import make_optimizer
@@ -109,6 +109,23 @@ class TrainableTextModel(TextModel):
             model._ledger = read_ledger(run)
         model._as_trained = as_trained(source, cls.task_name, flags)
         return model
+
+    def save_own_variables(self, store: Any) -> None:
+        """Notes beside the weights how their trainings held documents out. Keras calls this."""
+        super().save_own_variables(store)
+        if splits := self.task.settings.params.get(SPLITS):
+            store[SPLITS] = np.frombuffer(splits.encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Takes that note over with the weights. Keras calls this."""
+        names = list(store.keys())
+        super().load_own_variables({x: store[x] for x in names if x != SPLITS})
+        if SPLITS not in names:
+            return
+        splits = np.asarray(store[SPLITS]).tobytes().decode()
+        if splits != self.task.settings.params.get(SPLITS):
+            self._update_settings(**{SPLITS: splits})
+            self._ledger = None
 
     def _note_loading(self, report: LoadReport, flags: Params) -> None:
         """Is told which weights `from_pretrained` left new, and which flags it was given."""
@@ -256,7 +273,7 @@ class TrainableTextModel(TextModel):
         return rows
 
     def _divided(
-        self, train: Records, validation_data: Any, share: float
+        self, whole: Records, validation_data: Any, share: float
     ) -> tuple[Records, Records | None, splitting.History]:
         """Returns the records to train on and to score, and the history after that training."""
         if share and validation_data is not None:
@@ -264,13 +281,17 @@ class TrainableTextModel(TextModel):
         given = validation_data if isinstance(validation_data, tuple) else (validation_data,)
         if len(given) > 2 and given[2] is not None:
             raise ValueError(f"validation_data has {len(given)} parts. {NO_WEIGHTS}")
-        task, whole, held = self.task, train, None
-        history = splitting.History(SplitSettings.from_params(task.settings.params), self._ledger)
+        task, sides = self.task, splitting.Sides(whole)
+        history = splitting.History(read_splits(task.settings.params), self._ledger)
         if share:
-            train, held = splitting.hold_out(task, whole, share, history)
-        sides = [hashes_of(records or (), task.document) for records in (train, held)]
-        scored = held if validation_data is None else self._rows(*given[:2])
-        return train, scored, splitting.after_training(task, whole, sides, share, history)
+            sides = splitting.hold_out(task, whole, share, history)
+        history = splitting.after_training(task, whole, sides, history)
+        if validation_data is None:
+            return sides.train, sides.held, history
+        assert history.ledger is not None
+        rows = dataclasses.replace(self._rows(*given[:2]), name="validation_data")
+        scored = splitting.untrained(task, rows, history.ledger.trained)
+        return whole, scored or splitting.as_check_of_the_fit(rows), history
 
     def _learn_labels(self, train: Records, others: list[Records]) -> None:
         """Lets the first training data name what the head has no names for."""
@@ -298,7 +319,8 @@ class TrainableTextModel(TextModel):
             batch_size: The examples in a batch. By default it is `train_batch_size`, which a short
                 run of a classifier on long documents lowers.
             epochs: The number of passes over the examples.
-            validation_data: `(x, y)` or a `Dataset`, to be scored after each epoch.
+            validation_data: `(x, y)` or a `Dataset`, to be scored after each epoch. Documents that
+                the model is known to be trained on are left out, unless there are no others.
             validation_split: In place of that, the share of the documents to hold out. The choice
                 follows `seed`, and takes the same share of each class. Documents that the model
                 is known to have been trained on are never held out.
@@ -337,7 +359,7 @@ class TrainableTextModel(TextModel):
         seed, classes = settings.run.seed, task.stratified_classes(examples)
         data = self._batches(training_batches(examples, per_step, seed, start, classes=classes))
         self._note_training()
-        self._update_settings(**dataclasses.asdict(history.split))
+        self._update_settings(**as_params(history.splits))
         self._ledger = history.ledger
         if held:
             kwargs["validation_data"] = self._for_evaluation(

@@ -28,7 +28,7 @@ def check_folder(folder: Path) -> None:
 
 def check_request(params: Params) -> None:
     """Refuses a run that lacks a folder or has nothing to do."""
-    flag_table.check_finite(params)
+    flag_table.check_values(params)
     run, data_dir = RunSettings.from_params(params), DataSettings.from_params(params).data_dir
     reads_data = run.do_train or run.do_eval
     if not reads_data and not run.do_export:

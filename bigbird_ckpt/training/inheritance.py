@@ -81,6 +81,8 @@ def _without_model_presets(
     declared = settings_of(task_class.name, source.params).values()
     names = {x.name for x in declared if x.inherit in (Inherit.ALWAYS, Inherit.REQUIRED)}
     names.add("substitute_newline")  # which goes with a vocabulary
+    if source.task and source.length:  # a model that this package trained keeps its length
+        names.add("max_encoder_length")
     if not source.has_decoder:  # so the decoder is still the launcher's to describe
         names -= DecoderSettings.declared().keys()
     config = model_config(source.params)

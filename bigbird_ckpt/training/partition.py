@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.config.run import SplitSettings
+from bigbird_ckpt.config.split_records import SPLITS, SplitRecord, read_splits
 from bigbird_ckpt.data import holdout
-from bigbird_ckpt.data.holdout import Ledger, Subset
+from bigbird_ckpt.data.holdout import Ledger
 from bigbird_ckpt.data.splits import NoSplit, Split, is_one_file
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.pretrained.weight_source import WeightSource
@@ -32,11 +33,11 @@ class Partition:
         evaluation: What `do_eval` scores.
         ledger: What its checkpoints are to record of the documents, if anything.
         trained_on: Those of `validation` and `evaluation` that hold only training documents.
-        split: How the weights, once trained, have had documents held out.
+        splits: How the weights, once trained, have had documents held out for each task.
         needs_share: Whether `validation_share` of the training data is to be held out.
     """
 
-    split: SplitSettings
+    splits: Mapping[str, SplitRecord]
     train: Records | None = None
     validation: Records | None = None
     evaluation: Records | None = None
@@ -63,10 +64,10 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
         settings.data.data_dir,
     )
     run = run_of(task, start)
-    split = _split_settings(task, start, run)
+    splits = _split_records(task, start, run)
     if not (trains or evaluates):
-        return Partition(split)
-    document, one_file = task.document, is_one_file(str(data_dir))
+        return Partition(splits)
+    one_file = is_one_file(str(data_dir))
     validates = trains and settings.optimizer.num_train_epochs
     whole = _split(task, "train") if trains or one_file else None
     validation: Records | None = None
@@ -77,36 +78,34 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
     ledger, stored_split = read_ledger(run) if run else None, None
     if run and not ledger and (one_file or needs_share):
         ledger, stored_split = _recovered(task, run, needs_share, run is start)
-    history, share = splitting.History(split, ledger), settings.data.validation_share
-    ledger = ledger or Ledger()
-    needs_share |= one_file and len(ledger.held_out) > 0
+    history, share = splitting.History(splits, ledger), settings.data.validation_share
+    needs_share |= one_file and ledger is not None and len(ledger.held_out) > 0
 
-    train, held, is_recorded = whole if trains else None, None, trains
+    train, held, recorded = None, None, None
     if whole and trains:
+        sides = splitting.Sides(whole)
         if stored_split is not None and run is start:
-            train, held = holdout.divided(whole, stored_split)
+            sides = splitting.Sides(*holdout.divided(whole, stored_split), share)
         elif needs_share:
-            train, held = splitting.hold_out(task, whole, share, history)
-        sides = [holdout.hashes_of(records or (), document) for records in (train, held)]
-        after = splitting.after_training(task, whole, sides, share, history)
-        assert after.ledger is not None
-        split, ledger = after.split, after.ledger
+            sides = splitting.hold_out(task, whole, share, history)
+        history = splitting.after_training(task, whole, sides, history)
+        train, held = sides.train, sides.held
         # A ledger cannot hold a stored split that has a document on both sides.
-        is_recorded = not len(np.intersect1d(sides[0], sides[1]))
+        hashes = [holdout.hashes_of(x or (), task.document) for x in (train, held)]
+        recorded = None if np.isin(hashes[1], hashes[0]).any() else history.ledger
         validation = validation or (held if validates else None)
+    trained = (history.ledger or Ledger()).trained
 
     evaluation: Records | None = None
     if evaluates and one_file:
         evaluation = held if trains else whole
-        if whole and not (trains or history.ledger) and splitting.is_same_size(task, whole, split):
-            _log.warning("%s has as many documents as the starting model was trained with.", whole)
-            share = split.split_share
-            evaluation = splitting.hold_out(task, whole, share, history)[1] if share else whole
         if not evaluation:
             raise ValueError(
                 f"No document of {data_dir} is held out, so --do_eval has nothing to "
                 "score; raise --validation_share, or add documents that were not trained on."
             )
+        if not trains:
+            trained = splitting.trained_among(task, evaluation, history)
     elif evaluates:
         is_validated = validation and task.eval_split == "validation"
         evaluation = validation if is_validated else _split(task, task.eval_split)
@@ -114,47 +113,39 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
     scored: dict[Records | None, Records | None] = {None: None}
     trained_on = []
     for records in dict.fromkeys(x for x in (validation, evaluation) if x):
-        is_new = ~np.isin(holdout.hashes_of(records, document), ledger.trained)
-        scored[records] = _untrained(records, is_new, is_refused=one_file and not trains)
-        trained_on += [records] * (not is_new.any())
-    recorded = ledger if is_recorded else None
+        scored[records] = splitting.untrained(task, records, trained)
+        if scored[records] is None:
+            if one_file and not trains:
+                raise ValueError(
+                    f"The model was trained on every document of {records}, so --do_eval has "
+                    "nothing to score; give other documents, or train a new run with --do_eval to "
+                    "hold some out."
+                )
+            scored[records] = splitting.as_check_of_the_fit(records)
+            trained_on.append(records)
     validation, evaluation = scored[validation], scored[evaluation]
-    return Partition(split, train, validation, evaluation, recorded, tuple(trained_on), needs_share)
+    return Partition(
+        history.splits, train, validation, evaluation, recorded, tuple(trained_on), needs_share
+    )
 
 
-def _split_settings(
+def _split_records(
     task: Task, start: Archive | WeightSource | None, run: Archive | None
-) -> SplitSettings:
+) -> dict[str, SplitRecord]:
     """Returns what the weights record. For a checkpoint without that, its ledger tells."""
-    if run and "split_task" not in run.params:
-        ledger, saved = read_ledger(run), flag_table.defaults(task.name) | run.params
-        share = saved["validation_share"] if ledger and len(ledger.held_out) else 0.0
-        return SplitSettings(split_task=task.name, split_seed=saved["seed"], split_share=share)
-    return SplitSettings.from_params(start.params if start else {})
+    if not run or SPLITS in run.params:
+        return read_splits(start.params if start else {})
+    ledger, saved = read_ledger(run), flag_table.defaults(task.name) | run.params
+    if not (ledger and len(ledger.held_out)):
+        return {task.name: SplitRecord(saved["seed"])}
+    unseen = splitting.unseen_share(ledger, saved["seed"])
+    return {task.name: SplitRecord(saved["seed"], saved["validation_share"], unseen)}
 
 
 def _split(task: Task, name: str) -> Records:
     data = task.settings.data
     reading = task.plain_text, data.encoding, task.counts_characters
     return Split(str(data.data_dir), name, task.columns(), *reading)
-
-
-def _untrained(records: Records, is_new: np.ndarray, is_refused: bool) -> Records:
-    """Leaves out what was trained on. A split of nothing else can only be a check of the fit."""
-    if is_new.all():
-        return records
-    if is_new.any():
-        _log.warning(
-            "Not scoring the %d examples of %s that are trained on.", sum(~is_new), records
-        )
-        return Subset(records, is_new, "not trained on")
-    if is_refused:
-        raise ValueError(
-            f"The model was trained on every document of {records}, so --do_eval has nothing to "
-            "score; give other documents, or train a new run with --do_eval to hold some out."
-        )
-    _log.warning("%s holds only training documents, so its figures show only the fit.", records)
-    return records
 
 
 def run_of(task: Task, start: Archive | WeightSource | None) -> Archive | None:

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config import flag_table, split_records
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.flag_table import DERIVED, GIVEN
 from bigbird_ckpt.config.presets import chosen_by_user
@@ -105,7 +105,7 @@ def resolve(task_class: type[Task], params: Params, folder: Path, is_command: bo
         cause = "the data has a validation split of its own, or the run scores no held-out share"
         refuse_setting("validation_share", cause, is_shared=not is_command)
     train, validation, evaluation = splits = data.train, data.validation, data.evaluation
-    params = {**params, **dataclasses.asdict(data.split)}
+    params = {**params, **split_records.as_params(data.splits)}
     if request.do_train and not checkpoint:
         with heap.unpooled():
             params = {**params, "start_fingerprint": source.fingerprint if source else "random"}

@@ -74,6 +74,8 @@ def _switched_off(params: Params) -> Iterator[tuple[Collection[str], str]]:
         yield _OF_THE_POOLER, "the model's head pools by itself"
     if params.get("problem_type") != SINGLE_LABEL:
         yield ("stratify_batches",), "a document does not have exactly one class"
+    if params.get("num_labels", 1) > 1:
+        yield ("score_activation",), "the model does not give one score"
     if params.get("search_rules") == "upstream":
         yield ("early_stopping",), "only --search_rules=huggingface reads it"
     if params.get("beam_size") == 1:
@@ -90,7 +92,7 @@ def check_effects(
     A setting that has its default value asks for nothing. `is_shared` is as in `refuse_setting`,
     and holds too if `given` is a whole dictionary of flags.
     """
-    usual = flag_table.defaults(task)
+    usual = {name: x.default for name, x in flag_table.settings_of(task, params).items()}
     for names, cause in _switched_off(params):
         for name in sorted(set(names) & set(given) & usual.keys()):
             if params[name] != usual[name]:

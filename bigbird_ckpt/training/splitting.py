@@ -1,101 +1,159 @@
 """Holds out documents that the starting weights were not trained on, for a run or for `fit`."""
 
 import dataclasses
+import functools
 import logging
+import math
+from collections.abc import Mapping
 
 import numpy as np
 
-from bigbird_ckpt.config.run import SplitSettings
+from bigbird_ckpt.config.split_records import SplitRecord
 from bigbird_ckpt.data import holdout
 from bigbird_ckpt.data.holdout import Ledger, Subset
 from bigbird_ckpt.training.task import Records, Task
 
 _log = logging.getLogger(__name__)
-_REMEDY = "Start from its run's folder, or give validation data that it has not seen."
+_MAY_HAVE_SEEN = (
+    "The starting model does not list all the documents that it was trained on. If %s has some of "
+    "them, its figures are too good. Start from the folder of the model's first run, or score "
+    "data that it has not seen."
+)
+_RANK_STEPS = 200  # a finer `unseen_share` would tell something of the document at its border
 
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """What is known of the documents that some weights were trained on for a task.
+    """What is known of the documents that some weights were trained on.
 
     Attributes:
-        split: How the last training held documents out. Exports carry only this.
-        ledger: The documents themselves, if a run or this process has listed them.
+        splits: How documents were held out, by task. Exports carry only this.
+        ledger: The documents of the present task, if a run or this process has listed them.
     """
 
-    split: SplitSettings
+    splits: Mapping[str, SplitRecord]
     ledger: Ledger | None = None
 
 
-def hold_out(
-    task: Task, records: Records, share: float, history: History
-) -> tuple[Records, Subset | None]:
-    """Returns the records to train on, and about `share` of them to score.
+@dataclasses.dataclass(frozen=True)
+class Sides:
+    """Records divided into those to train on and those to score.
 
-    Without a ledger, only the earlier seed and share hold out the same documents again.
+    Attributes:
+        share: The share that was to be held out.
+        is_sure: Whether the starting weights cannot have seen what is `held`.
     """
-    earlier, seed = history.split, task.settings.run.seed
-    if earlier.split_task == task.name and share:
-        if history.ledger is None:
-            _report_reuse(task, records, share, earlier)
-            share = earlier.split_share or share
-        seed = earlier.split_seed
-    return holdout.hold_out(records, task.document, task.stratum, share, seed, history.ledger)
+
+    train: Records
+    held: Subset | None = None
+    share: float = 0.0
+    is_sure: bool = True
 
 
-def _report_reuse(task: Task, records: Records, share: float, earlier: SplitSettings) -> None:
-    if not earlier.split_share:
-        _log.warning(
-            "The starting model does not record that it held any document out. If it was trained "
-            "on these, the validation figures are too good. %s",
-            _REMEDY,
-        )
-        return
-    rule = earlier.split_share, earlier.split_seed
-    is_as_asked = rule == (share, task.settings.run.seed)
-    message = (
-        "Holding out %g of the documents with the seed %d, as the starting model's training did."
-    )
-    _log.log(logging.INFO if is_as_asked else logging.WARNING, message, *rule)
-    if not (earlier.split_is_sure and is_same_size(task, records, earlier)):
-        _log.warning(
-            "The starting model was also trained on other data, so it may have seen some of the "
-            "documents that are now held out. %s",
-            _REMEDY,
-        )
+def hold_out(task: Task, records: Records, share: float, history: History) -> Sides:
+    """Holds out about `share` of the records, none of which the weights were trained on.
 
-
-def is_same_size(task: Task, records: Records, earlier: SplitSettings) -> bool:
-    """Tells whether the earlier training had as many documents, which is all that it records."""
-    if earlier.split_task != task.name or not earlier.split_documents:
-        return False
-    return earlier.split_documents == len(np.unique(holdout.hashes_of(records, task.document)))
-
-
-def after_training(
-    task: Task, whole: Records, sides: list[np.ndarray], share: float, history: History
-) -> History:
-    """Returns the history once the weights have been trained on the first of the `sides`.
-
-    Those are the hashes of the documents to train on, and of those that `share` held out.
+    Weights without a full ledger get their former split if the data is the same. On other data,
+    only documents below their `unseen_share` are held out, unless those are too few.
     """
-    earlier, ledger = history.split, (history.ledger or Ledger()).extended(*sides)
-    count, seed, is_sure = len(np.union1d(*sides)), task.settings.run.seed, True
-    share = share if len(sides[1]) else 0.0
-    if earlier.split_task == task.name:
-        share, seed = share and (earlier.split_share or share), earlier.split_seed
-        is_sure = earlier.split_is_sure and earlier.split_share > 0
-        if history.ledger is None:
-            is_sure = is_sure and count == earlier.split_documents
-        elif is_sure and share and count != earlier.split_documents:
-            drawn = holdout.hold_out(whole, task.document, task.stratum, share, seed)[1]
-            hashes = holdout.hashes_of(drawn or (), task.document)
-            is_sure = not np.isin(hashes, ledger.trained).any()
-    split = SplitSettings(
-        split_task=task.name,
-        split_seed=seed,
-        split_share=share,
-        split_documents=count,
-        split_is_sure=is_sure,
+    earlier, ledger = history.splits.get(task.name), history.ledger
+    seed = earlier.seed if earlier else task.settings.run.seed
+    draw = functools.partial(holdout.hold_out, records, task.document, task.stratum, share, seed)
+    if not (earlier and share) or (ledger and earlier.is_listed):
+        return Sides(*draw(ledger), share)
+    if ledger is None and (same := _drawn_again(task, records, earlier)):
+        is_as_asked = (same.share, seed) == (share, task.settings.run.seed)
+        message = "Holding out %g of the documents with the seed %d, as the starting model did."
+        _log.log(logging.INFO if is_as_asked else logging.WARNING, message, same.share, seed)
+        return same
+    ledger, hashes = ledger or Ledger(), np.unique(holdout.hashes_of(records, task.document))
+    cautious = _with_all_it_may_have_seen(ledger, hashes, earlier)
+    unseen = len(np.setdiff1d(hashes, cautious.trained))
+    is_enough = unseen and unseen >= min(share, earlier.share or share) * len(hashes) / 2
+    if is_enough or len(cautious.trained) == len(ledger.trained):
+        _log.info("%d documents of %s are surely new to the starting model.", unseen, records)
+        return Sides(*draw(cautious), share)
+    _log.warning(_MAY_HAVE_SEEN, records)
+    return Sides(*draw(ledger), share, is_sure=False)
+
+
+def trained_among(task: Task, records: Records, history: History) -> np.ndarray:
+    """Returns hashes that include those of the records on which the weights were trained.
+
+    Without a full ledger, that is known only for their training data, and other data is warned of.
+    """
+    earlier, ledger = history.splits.get(task.name), history.ledger or Ledger()
+    if not earlier or (history.ledger and earlier.is_listed):
+        return ledger.trained
+    hashes = holdout.hashes_of(records, task.document)
+    if not history.ledger and _has_size_of(task, records, earlier):
+        if same := _drawn_again(task, records, earlier):
+            return holdout.hashes_of(same.train, task.document)
+        return _with_all_it_may_have_seen(ledger, hashes, earlier).trained
+    if not np.isin(hashes, np.union1d(ledger.trained, ledger.held_out)).all():
+        _log.warning(_MAY_HAVE_SEEN, records)
+    return ledger.trained
+
+
+def _has_size_of(task: Task, records: Records, earlier: SplitRecord) -> bool:
+    return holdout.size_of(records, task.document) == (earlier.documents, earlier.characters)
+
+
+def _drawn_again(task: Task, records: Records, earlier: SplitRecord) -> Sides | None:
+    """Returns the earlier split, if its seed and share give both sides their sizes again."""
+    if not (earlier.is_sure and earlier.share and _has_size_of(task, records, earlier)):
+        return None
+    sides = holdout.hold_out(records, task.document, task.stratum, earlier.share, earlier.seed)
+    _, characters = holdout.size_of(sides[1] or (), task.document)
+    return Sides(*sides, earlier.share) if characters == earlier.held_characters else None
+
+
+def _with_all_it_may_have_seen(ledger: Ledger, hashes: np.ndarray, earlier: SplitRecord) -> Ledger:
+    may_be_seen = holdout.ranks_of(hashes, earlier.seed) / holdout.RANKS >= earlier.unseen_share
+    return ledger.extended(np.setdiff1d(hashes[may_be_seen], ledger.held_out), ledger.held_out)
+
+
+def unseen_share(ledger: Ledger, seed: int) -> float:
+    """Returns a rank, from 0 to 1, below which the ledger has no training document."""
+    lowest = holdout.ranks_of(ledger.trained, seed).min(initial=holdout.RANKS - 1) / holdout.RANKS
+    return math.floor(lowest * _RANK_STEPS) / _RANK_STEPS
+
+
+def after_training(task: Task, whole: Records, sides: Sides, history: History) -> History:
+    """Returns the history once the weights have been trained on these sides of the `whole`."""
+    earlier = history.splits.get(task.name)
+    hashes = [holdout.hashes_of(x or (), task.document) for x in (sides.train, sides.held)]
+    ledger = (history.ledger or Ledger()).extended(*hashes)
+    seed = earlier.seed if earlier else task.settings.run.seed
+    record = SplitRecord(
+        seed,
+        sides.share if sides.held else 0.0,
+        unseen_share(ledger, seed),
+        *holdout.size_of(whole, task.document),
+        held_characters=holdout.size_of(sides.held or (), task.document)[1],
     )
-    return History(split, ledger)
+    if earlier and not (history.ledger and earlier.is_listed):
+        record = dataclasses.replace(
+            record,
+            unseen_share=min(record.unseen_share, earlier.unseen_share),
+            is_sure=sides.is_sure and (earlier.is_sure or not history.ledger),
+            is_listed=False,
+        )
+    return History({**history.splits, task.name: record}, ledger)
+
+
+def untrained(task: Task, records: Records, trained: np.ndarray) -> Records | None:
+    """Leaves out the documents whose hashes are among the `trained`. None means that all are."""
+    is_new = ~np.isin(holdout.hashes_of(records, task.document), trained)
+    if is_new.all():
+        return records
+    if not is_new.any():
+        return None
+    _log.warning("Not scoring the %d examples of %s that are trained on.", sum(~is_new), records)
+    return Subset(records, is_new, "not trained on")
+
+
+def as_check_of_the_fit(records: Records) -> Records:
+    """Returns records that are scored although all were trained on, and warns of that."""
+    _log.warning("%s holds only training documents, so its figures show only the fit.", records)
+    return records

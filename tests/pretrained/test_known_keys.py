@@ -45,6 +45,13 @@ ON_TOKENS = {"module_input_name": "token_embeddings"}
             "pad_token_id=3, which texts have too",
         ),
         ("bert", OPTIONS, {"tokenizer_class": "BertTokenizer"}, "prepares text otherwise"),
+        ("bert", "config.json", {"sentence_transformers": "x"}, "sentence_transformers='x'"),
+        (
+            "bert",
+            OPTIONS,
+            {"unk_token": "[MASK]", "tokenizer_class": "MPNetTokenizer"},
+            "unk_token is '.MASK.'",
+        ),
         ("bert", OPTIONS, {"never_split": ["w1 w2"]}, "never_split="),
         ("bert", OPTIONS, {"word_tokenizer_type": "mecab"}, "word_tokenizer_type="),
         ("bert", "tokenizer.json", {"post_processor": None}, "0 token.s. before a text"),

@@ -45,12 +45,56 @@ def test_flags_reach_a_pretrained_model_and_keywords_overrule_them(hub_model, lo
         ),
         (TextEmbedder.from_pretrained, "bert", {"window_pooling": "max"}, "leave it out"),
         (TextEmbedder.from_pretrained, "bert", {"window_overlap": 1, "cut_documents": True}, "cut"),
+        (TextEmbedder.from_pretrained, "bert", {"pooling": "first"}, "leave it out"),
+        (TextClassifier.from_pretrained, "bert", {"score_activation": "sigmoid"}, "one score"),
         (bigbird_ckpt.TextTagger.from_pretrained, "tagger", {"cut_documents": True}, "leave it"),
     ],
 )
 def test_a_keyword_without_effect_is_refused(hub_model, load, name, flags, remedy):
     with pytest.raises(ValueError, match=f"{next(iter(flags))} has no effect.*{remedy}"):
         load(hub_model(name), **flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("window_overlap", -20), ("window_overlap", 0.25), ("cut_documents", "false")],
+        *[("learning_rate", "2e-5"), ("learning_rate", float("nan")), ("warmup_ratio", 10)],
+        *[("gradient_accumulation_steps", 0), ("max_encoder_length", "16"), ("lr_schedule", "x")],
+    ],
+)
+def test_a_value_that_its_flag_refuses_is_refused_in_python(hub_model, name, value):
+    with pytest.raises(ValueError, match=f"{name} must be .*, not {value!r}"):
+        TextClassifier.from_pretrained(hub_model("bert"), **{name: value})
+
+
+def test_names_may_be_one_text_as_in_their_flag(hub_model):
+    model = TextClassifier.from_pretrained(hub_model("bert"), label_names="good, bad,fair")
+    assert list(model.label_names) == ["good", "bad", "fair"]
+
+
+def test_fit_scores_no_document_that_the_weights_were_trained_on(hub_model, words, tmp_path):
+    texts, labels = [words(3 + i % 9, i) for i in range(20)], [0, 1] * 10
+    first, second = (
+        TextClassifier.from_pretrained(hub_model("bert"), num_labels=2, seed=x, jit_compile=False)
+        for x in (1, 2)
+    )
+
+    def scored(model, validation_data, share):
+        records = model._divided(model._rows(texts, labels), validation_data, share)[1]
+        return [record.text("text") for record in records]
+
+    held = scored(first, None, 0.2)
+    assert scored(first, ([*texts[:2], "w1"], [0, 1, 0]), 0) == ["w1"]
+    assert scored(second, None, 0.2) != held
+    first.fit(texts, labels, validation_split=0.2, verbose=0)
+    first.save_weights(tmp_path / "a.weights.h5")
+    second.load_weights(tmp_path / "a.weights.h5")
+    assert scored(second, None, 0.2) == held
+    with pytest.raises(ValueError, match="write a .keras file"):
+        first.save(tmp_path / "a.h5")
+    with pytest.raises(ValueError, match="has the column sample_weight"):
+        first.fit({"text": texts, "sample_weight": labels}, labels)
 
 
 def test_a_seed_decides_the_new_weights(hub_model):

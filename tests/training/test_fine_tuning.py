@@ -195,8 +195,8 @@ def test_a_result_that_is_not_finite_is_an_error(run, tmp_path, monkeypatch, cap
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--learning_rate=nan", "learning_rate is nan"),
-        ("--weight_decay_rate=inf", "weight_decay_rate is inf"),
+        ("--learning_rate=nan", "learning_rate must be a finite number from 0, not nan"),
+        ("--weight_decay_rate=inf", "weight_decay_rate must be a finite .* not inf"),
         ("--num_train_epochs=0", "use more than 0"),
         ("--early_stopping_patience=1", "give --num_train_epochs too"),
         ("--warmup_ratio=0.1 --num_warmup_steps=3", "give one"),

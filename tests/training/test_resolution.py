@@ -153,12 +153,16 @@ def test_a_stored_run_and_its_export(command, resolved, hub_model, data, tmp_pat
     ]
     export = shutil.move(tmp_path / "run/huggingface", tmp_path / "export")
     mark = json.loads((export / "bigbird_ckpt.json").read_text())
-    assert (mark["split_seed"], mark["split_share"]) == (3, 0.2) and len(json.dumps(mark)) < 500
+    split = mark["splits"]["classifier"]
+    assert (split["seed"], split["share"]) == (3, 0.2)
+    assert not re.search("[0-9a-f]{6}", json.dumps(mark))  # no hash
     shutil.rmtree(tmp_path / "run")
     job = resolved("classify", f"--init_checkpoint={export} --num_train_epochs=1 --seed=8")
     assert [x.text("text") for x in job.validation.records] == held
     job = resolved("classify", f"--init_checkpoint={export} --nodo_train --do_eval")
     assert [x.text("text") for x in job.evaluation.records] == held
+    job = resolved("classifier_base.sh", f"--init_checkpoint={export}")
+    assert values(job, "max_encoder_length") == [66]
     loaded, rows = (
         TextClassifier.from_pretrained(export, seed=8),
         map(json.loads, data.read_text().splitlines()),

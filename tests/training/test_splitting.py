@@ -1,36 +1,87 @@
 """However a model is passed on, it is not validated on its training documents in silence."""
 
-import dataclasses
-
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bigbird_ckpt.config.run import SplitSettings
+from bigbird_ckpt.config.split_records import as_params, read_splits
 from bigbird_ckpt.data.holdout import hashes_of
 from bigbird_ckpt.tasks.classification.task import ClassifierTask
+from bigbird_ckpt.tasks.pretraining.task import PretrainingTask
 from bigbird_ckpt.tasks.rows import Rows
 from bigbird_ckpt.training import splitting
 
+WARNING = "figures are too good"
+NEW = splitting.History({})
+
+
+def documents(numbers, classes=2):
+    texts = [f"text {i} " + "x" * (i * i * 37 % 1009) for i in numbers]
+    return Rows(texts, ["text"], [i % classes for i in numbers], "label")
+
+
+def hashes(records):
+    return hashes_of(records or (), ClassifierTask({}).document)
+
+
+def trained(whole, history=NEW, share=0.1, seed=0, task_class=ClassifierTask):
+    task = task_class({"seed": seed})
+    sides = splitting.hold_out(task, whole, share, history)
+    return sides, splitting.after_training(task, whole, sides, history)
+
+
+def exported(history):
+    return splitting.History(read_splits(as_params(history.splits)))
+
+
 TRAINING = st.tuples(
-    st.sampled_from([30, 60]), st.sampled_from([0, 0.1, 0.3]), st.integers(0, 3), st.booleans()
+    st.sampled_from([range(30), range(60), range(15, 45)]),
+    st.sampled_from([2, 3]),
+    st.sampled_from([0, 0.1, 0.3]),
+    st.integers(0, 3),
+    st.booleans(),
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(trainings=st.lists(TRAINING, min_size=2, max_size=4))
 def test_a_chain_of_runs_and_exports_leaks_nothing_without_a_warning(caplog, trainings):
-    history, trained = splitting.History(SplitSettings()), np.zeros(0, np.uint64)
-    for count, share, seed, is_exported in trainings:
-        task = ClassifierTask({"seed": seed})
-        whole = Rows(
-            [f"text {i}" for i in range(count)], ["text"], [0, 1, 1] * (count // 3), "label"
-        )
+    history, seen = NEW, np.zeros(0, np.uint64)
+    for numbers, classes, share, seed, is_exported in trainings:
         if history.ledger is None:  # a run that goes on from another was warned at its start
             caplog.clear()
-        train, held = splitting.hold_out(task, whole, share, history)
-        sides = [hashes_of(records or (), task.document) for records in (train, held)]
-        assert "Start from its run's folder" in caplog.text or not np.isin(sides[1], trained).any()
-        trained = np.union1d(trained, sides[0])
-        history = splitting.after_training(task, whole, sides, share, history)
-        history = dataclasses.replace(history, ledger=None) if is_exported else history
+        sides, history = trained(documents(numbers, classes), history, share, seed)
+        assert WARNING in caplog.text or not np.isin(hashes(sides.held), seen).any()
+        seen = np.union1d(seen, hashes(sides.train))
+        history = exported(history) if is_exported else history
+
+
+@pytest.mark.parametrize(
+    "other", [documents(range(401)), documents(range(400), 7), documents(range(200, 600))]
+)
+def test_an_export_is_validated_on_unseen_documents_of_changed_data(caplog, other):
+    first, history = trained(documents(range(400)), seed=3)
+    second, _ = trained(other, exported(history), seed=8)
+    assert len(hashes(second.held)) >= 20 and WARNING not in caplog.text
+    assert not np.isin(hashes(second.held), hashes(first.train)).any()
+
+
+def test_a_split_outlasts_training_for_another_task():
+    whole = documents(range(60))
+    first, history = trained(whole, seed=3)
+    _, history = trained(whole, exported(history), task_class=PretrainingTask)
+    again, _ = trained(whole, exported(history), seed=8)
+    assert list(hashes(again.held)) == list(hashes(first.held))
+
+
+def test_an_export_tells_its_training_data_from_other_data_of_that_size(caplog):
+    first, history = trained(documents(range(60)))
+
+    def left_out(records):
+        return splitting.trained_among(ClassifierTask({}), records, exported(history))
+
+    assert {*left_out(documents(range(60)))} == {*hashes(first.train)}
+    assert {*left_out(documents(range(60), 7))} >= {*hashes(first.train)}
+    assert WARNING not in caplog.text
+    assert not len(left_out(documents(range(60, 120)))) and WARNING in caplog.text

@@ -81,7 +81,7 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
                 f"attention_type must be one of {', '.join(ATTENTION_TYPES)}, "
                 f"not {attention_type!r}."
             )
-        AttentionSettings.check_choice("attention_rules", attention_rules)
+        AttentionSettings.declared()["attention_rules"].check(attention_rules)
         seed = random.randrange(2**31) if seed is None else seed  # kept, so that saving keeps it
         arguments = constructor_arguments(locals())
         super().__init__(name=name, **kwargs)

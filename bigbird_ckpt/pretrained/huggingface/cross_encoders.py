@@ -59,7 +59,9 @@ def read_cross_encoder(
 
     `has_head` says that the `listed` modules are its head.
     """
-    stated = {"activation_fn": config.get(_OLDER_KEY), **(config.get(_NEWER_KEY) or {})}
+    if not isinstance(newer := config.get(_NEWER_KEY) or {}, dict):
+        refuse_entry(f"{_NEWER_KEY}={newer!r}", f"The config.json of {files}")
+    stated = {"activation_fn": config.get(_OLDER_KEY), **newer}
     _IN_CONFIG.check(stated, f"The config.json of {files}")
     activation, length = stated["activation_fn"], None
     if has_head or len(listed) == 1:

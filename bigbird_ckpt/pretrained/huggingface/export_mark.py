@@ -1,10 +1,11 @@
 """The file by which our Hugging Face exports are known. It says how the model reads documents."""
 
 import dataclasses
+import json
 from typing import Any
 
 from bigbird_ckpt.config.fields import Inherit, Params
-from bigbird_ckpt.config.run import SplitSettings
+from bigbird_ckpt.config.split_records import SPLITS
 from bigbird_ckpt.config.task_table import TASKS
 from bigbird_ckpt.config.tasks import PoolingSettings, WindowSettings
 from bigbird_ckpt.files.hub import ModelFiles, read_json
@@ -28,8 +29,8 @@ def mark_of(task: str | None, params: Params, length: int, window_length: int) -
     model elsewhere, and `settings` is what loading it here takes.
     """
     mark: dict[str, Any] = {"format_version": FORMAT_VERSION, "max_encoder_length": length}
-    if (split := SplitSettings.from_params(params)).split_task:
-        mark |= dataclasses.asdict(split)
+    if SPLITS in params:
+        mark[SPLITS] = json.loads(params[SPLITS])
     if task is None:
         return mark
     options = TASKS[task].settings.from_params(params)
@@ -57,8 +58,9 @@ def with_mark(source: WeightSource, files: ModelFiles, head: str) -> WeightSourc
     task, settings = mark.get("task"), mark.get("settings", {})
     if task is None and head == family.CLASSIFIER:
         task, settings = TASK_OF_HEAD[head], _older_settings(mark)
-        mark["split_task"] = task  # with no share, since it does not say what it held out
-    params = {**source.params, **{n: mark[n] for n in SplitSettings.declared() if n in mark}}
+        mark.setdefault(SPLITS, {task: {}})  # since it does not say what it held out
+    params = dict(source.params)
+    params |= {SPLITS: json.dumps(mark[SPLITS])} if SPLITS in mark else {}
     params |= {"allow_no_answer": True} if settings.get("allow_no_answer") else {}
     return dataclasses.replace(source, params=params, task=task, flags=settings)
 

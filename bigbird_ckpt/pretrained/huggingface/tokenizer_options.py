@@ -56,6 +56,14 @@ def apply_options(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
     if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
         for option in _BERT_OPTIONS.keys() & options.keys():
             setattr(tokenizer.normalizer, _BERT_OPTIONS[option], options[option])
+    names_unknown = isinstance(tokenizer.model, models.WordPiece)
+    if names_unknown and (unknown := options.get("unk_token")):
+        unknown = unknown["content"] if isinstance(unknown, dict) else unknown
+        if unknown != tokenizer.model.unk_token:
+            raise ValueError(
+                f"its unk_token is {unknown!r} in {OPTIONS_FILE}, but "
+                f"{tokenizer.model.unk_token!r} in tokenizer.json; make them agree"
+            )
     if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
         adds_space = tokenizer.pre_tokenizer.add_prefix_space
         tokenizer.pre_tokenizer.add_prefix_space = bool(options.get("add_prefix_space", adds_space))

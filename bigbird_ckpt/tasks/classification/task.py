@@ -58,7 +58,7 @@ class ClassifierTask(Task):
         self.problem, self._pair_column = _problem(self.options), self.options.text_pair_column
         self.pools_windows = not self.options.cut_documents
         self.reads_pooler = not self.options.head_modules
-        self.options.check_choice("window_pooling", self.options.chosen_pooling)
+        self.options.declared()["window_pooling"].check(self.options.window_pooling)
         if self._pair_column:
             self.serving_inputs, self.token_fields = ("input_ids", "segment_ids"), (0, 2)
 

@@ -57,7 +57,10 @@ class Bart(BigBirdFamily):
         "num_attention_heads": "encoder_attention_heads",
         "num_hidden_layers": "encoder_layers",
     }
-    harmless_keys = "classif_dropout replacing_rate student_decoder_layers student_encoder_layers"
+    harmless_keys = """
+        classif_dropout initializer_range replacing_rate student_decoder_layers
+        student_encoder_layers
+    """
     implied: Json = {
         "scope": "bart",
         "norm_type": "postnorm",
