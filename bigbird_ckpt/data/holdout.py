@@ -72,10 +72,9 @@ def hashes_of(records: Iterable[Record], document: Callable[[Record], str]) -> n
     return np.fromiter((document_hash(document(record)) for record in records), np.uint64)
 
 
-def size_of(records: Iterable[Record], document: Callable[[Record], str]) -> tuple[int, int]:
-    """Returns the number of distinct documents, and of their characters."""
-    lengths = {document_hash(x): len(_normalized(x)) for x in map(document, records)}
-    return len(lengths), sum(lengths.values())
+def lengths_of(records: Iterable[Record], document: Callable[[Record], str]) -> dict[int, int]:
+    """Returns the number of characters of each distinct document, by its hash."""
+    return {document_hash(x): len(_normalized(x)) for x in map(document, records)}
 
 
 def ranks_of(hashes: np.ndarray, seed: int) -> np.ndarray:

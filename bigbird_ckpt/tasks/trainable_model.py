@@ -285,7 +285,7 @@ class TrainableTextModel(TextModel):
         history = splitting.History(read_splits(task.settings.params), self._ledger)
         if share:
             sides = splitting.hold_out(task, whole, share, history)
-        history = splitting.after_training(task, whole, sides, history)
+        history = splitting.after_training(task, sides, history)
         if validation_data is None:
             return sides.train, sides.held, history
         assert history.ledger is not None

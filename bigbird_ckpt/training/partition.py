@@ -81,18 +81,18 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
     history, share = splitting.History(splits, ledger), settings.data.validation_share
     needs_share |= one_file and ledger is not None and len(ledger.held_out) > 0
 
-    train, held, recorded = None, None, None
+    train, held, is_recorded = None, None, trains
     if whole and trains:
         sides = splitting.Sides(whole)
         if stored_split is not None and run is start:
             sides = splitting.Sides(*holdout.divided(whole, stored_split), share)
+            # A ledger cannot hold a stored split that has a document on both sides.
+            hashes = holdout.hashes_of(whole, task.document)
+            is_recorded = not np.isin(hashes[stored_split], hashes[~stored_split]).any()
         elif needs_share:
             sides = splitting.hold_out(task, whole, share, history)
-        history = splitting.after_training(task, whole, sides, history)
+        history = splitting.after_training(task, sides, history)
         train, held = sides.train, sides.held
-        # A ledger cannot hold a stored split that has a document on both sides.
-        hashes = [holdout.hashes_of(x or (), task.document) for x in (train, held)]
-        recorded = None if np.isin(hashes[1], hashes[0]).any() else history.ledger
         validation = validation or (held if validates else None)
     trained = (history.ledger or Ledger()).trained
 
@@ -124,6 +124,7 @@ def partition(task: Task, start: Archive | WeightSource | None) -> Partition:
             scored[records] = splitting.as_check_of_the_fit(records)
             trained_on.append(records)
     validation, evaluation = scored[validation], scored[evaluation]
+    recorded = history.ledger if is_recorded else None
     return Partition(
         history.splits, train, validation, evaluation, recorded, tuple(trained_on), needs_share
     )

@@ -34,6 +34,16 @@ class History:
     splits: Mapping[str, SplitRecord]
     ledger: Ledger | None = None
 
+    def unlisted(self, task: Task) -> SplitRecord | None:
+        """Returns the task's record if the ledger lacks some of what was trained on for it."""
+        record = self.splits.get(task.name)
+        return None if record and record.is_listed and self.ledger else record
+
+    def seed(self, task: Task) -> int:
+        """Returns the seed that ranks the task's documents, which its first training chose."""
+        record = self.splits.get(task.name)
+        return record.seed if record else task.settings.run.seed
+
 
 @dataclasses.dataclass(frozen=True)
 class Sides:
@@ -56,17 +66,18 @@ def hold_out(task: Task, records: Records, share: float, history: History) -> Si
     Weights without a full ledger get their former split if the data is the same. On other data,
     only documents below their `unseen_share` are held out, unless those are too few.
     """
-    earlier, ledger = history.splits.get(task.name), history.ledger
-    seed = earlier.seed if earlier else task.settings.run.seed
+    earlier, ledger, seed = history.unlisted(task), history.ledger, history.seed(task)
     draw = functools.partial(holdout.hold_out, records, task.document, task.stratum, share, seed)
-    if not (earlier and share) or (ledger and earlier.is_listed):
+    if not (earlier and share):
         return Sides(*draw(ledger), share)
-    if ledger is None and (same := _drawn_again(task, records, earlier)):
+    lengths = holdout.lengths_of(records, task.document)
+    is_same_data = ledger is None and _has_size_of(lengths, earlier)
+    if is_same_data and (same := _drawn_again(task, records, earlier)):
         is_as_asked = (same.share, seed) == (share, task.settings.run.seed)
         message = "Holding out %g of the documents with the seed %d, as the starting model did."
         _log.log(logging.INFO if is_as_asked else logging.WARNING, message, same.share, seed)
         return same
-    ledger, hashes = ledger or Ledger(), np.unique(holdout.hashes_of(records, task.document))
+    ledger, hashes = ledger or Ledger(), np.fromiter(lengths, np.uint64)
     cautious = _with_all_it_may_have_seen(ledger, hashes, earlier)
     unseen = len(np.setdiff1d(hashes, cautious.trained))
     is_enough = unseen and unseen >= min(share, earlier.share or share) * len(hashes) / 2
@@ -82,11 +93,12 @@ def trained_among(task: Task, records: Records, history: History) -> np.ndarray:
 
     Without a full ledger, that is known only for their training data, and other data is warned of.
     """
-    earlier, ledger = history.splits.get(task.name), history.ledger or Ledger()
-    if not earlier or (history.ledger and earlier.is_listed):
+    earlier, ledger = history.unlisted(task), history.ledger or Ledger()
+    if not earlier:
         return ledger.trained
-    hashes = holdout.hashes_of(records, task.document)
-    if not history.ledger and _has_size_of(task, records, earlier):
+    lengths = holdout.lengths_of(records, task.document)
+    hashes = np.fromiter(lengths, np.uint64)
+    if not history.ledger and _has_size_of(lengths, earlier):
         if same := _drawn_again(task, records, earlier):
             return holdout.hashes_of(same.train, task.document)
         return _with_all_it_may_have_seen(ledger, hashes, earlier).trained
@@ -95,17 +107,19 @@ def trained_among(task: Task, records: Records, history: History) -> np.ndarray:
     return ledger.trained
 
 
-def _has_size_of(task: Task, records: Records, earlier: SplitRecord) -> bool:
-    return holdout.size_of(records, task.document) == (earlier.documents, earlier.characters)
+def _has_size_of(lengths: Mapping[int, int], earlier: SplitRecord) -> bool:
+    return (len(lengths), sum(lengths.values())) == (earlier.documents, earlier.characters)
 
 
 def _drawn_again(task: Task, records: Records, earlier: SplitRecord) -> Sides | None:
-    """Returns the earlier split, if its seed and share give both sides their sizes again."""
-    if not (earlier.is_sure and earlier.share and _has_size_of(task, records, earlier)):
+    """Returns the earlier split of data of its size, if the held-out side has its size too."""
+    if not (earlier.is_sure and earlier.share):
         return None
-    sides = holdout.hold_out(records, task.document, task.stratum, earlier.share, earlier.seed)
-    _, characters = holdout.size_of(sides[1] or (), task.document)
-    return Sides(*sides, earlier.share) if characters == earlier.held_characters else None
+    train, held = holdout.hold_out(
+        records, task.document, task.stratum, earlier.share, earlier.seed
+    )
+    characters = sum(holdout.lengths_of(held or (), task.document).values())
+    return Sides(train, held, earlier.share) if characters == earlier.held_characters else None
 
 
 def _with_all_it_may_have_seen(ledger: Ledger, hashes: np.ndarray, earlier: SplitRecord) -> Ledger:
@@ -119,20 +133,22 @@ def unseen_share(ledger: Ledger, seed: int) -> float:
     return math.floor(lowest * _RANK_STEPS) / _RANK_STEPS
 
 
-def after_training(task: Task, whole: Records, sides: Sides, history: History) -> History:
-    """Returns the history once the weights have been trained on these sides of the `whole`."""
-    earlier = history.splits.get(task.name)
-    hashes = [holdout.hashes_of(x or (), task.document) for x in (sides.train, sides.held)]
-    ledger = (history.ledger or Ledger()).extended(*hashes)
-    seed = earlier.seed if earlier else task.settings.run.seed
-    record = SplitRecord(
-        seed,
-        sides.share if sides.held else 0.0,
-        unseen_share(ledger, seed),
-        *holdout.size_of(whole, task.document),
-        held_characters=holdout.size_of(sides.held or (), task.document)[1],
+def after_training(task: Task, sides: Sides, history: History) -> History:
+    """Returns the history once the weights have been trained on these sides."""
+    train, held = (holdout.lengths_of(x or (), task.document) for x in (sides.train, sides.held))
+    ledger = (history.ledger or Ledger()).extended(
+        np.fromiter(train, np.uint64), np.fromiter(held, np.uint64)
     )
-    if earlier and not (history.ledger and earlier.is_listed):
+    whole, seed = train | held, history.seed(task)
+    record = SplitRecord(
+        seed=seed,
+        share=sides.share if held else 0.0,
+        unseen_share=unseen_share(ledger, seed),
+        documents=len(whole),
+        characters=sum(whole.values()),
+        held_characters=sum(held.values()),
+    )
+    if earlier := history.unlisted(task):
         record = dataclasses.replace(
             record,
             unseen_share=min(record.unseen_share, earlier.unseen_share),

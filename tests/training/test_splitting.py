@@ -28,7 +28,7 @@ def hashes(records):
 def trained(whole, history=NEW, share=0.1, seed=0, task_class=ClassifierTask):
     task = task_class({"seed": seed})
     sides = splitting.hold_out(task, whole, share, history)
-    return sides, splitting.after_training(task, whole, sides, history)
+    return sides, splitting.after_training(task, sides, history)
 
 
 def exported(history):

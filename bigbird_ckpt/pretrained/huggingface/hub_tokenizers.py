@@ -35,6 +35,7 @@ from bigbird_ckpt.pretrained.huggingface.tokenizer_options import (
     clean_up_spaces,
     cleans_up,
     cuts_start,
+    token_spelling,
 )
 from bigbird_ckpt.text.tokenization import (
     SPACE_BEFORE_MARKUP,
@@ -139,13 +140,9 @@ def _read_options(files: ModelFiles) -> dict[str, Any]:
     return options | read("special_tokens_map.json") | {"added_tokens_decoder": added}
 
 
-def _spelling(token: object) -> object:
-    return token.get("content") if isinstance(token, dict) else token
-
-
 def _named_tokens(options: Json, roles: list[str]) -> dict[str, str]:
     by_role = {
-        role: _spelling(options.get(f"{_THEIR_ROLES.get(role, role)}_token")) for role in roles
+        role: token_spelling(options.get(f"{_THEIR_ROLES.get(role, role)}_token")) for role in roles
     }
     return {role: piece for role, piece in by_role.items() if isinstance(piece, str)}
 
@@ -185,7 +182,10 @@ def _from_word_lists(files: ModelFiles, roles: Mapping[str, str]) -> _Parts | No
 def _add_tokens(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
     """Adds the tokens that the options list and the vocabulary's own file lacks."""
     further = options.get("additional_special_tokens") or options.get("extra_special_tokens") or ()
-    special = [*map(_spelling, further), *_named_tokens(options, [*_WORDPIECE_TOKENS]).values()]
+    special = [
+        *map(token_spelling, further),
+        *_named_tokens(options, [*_WORDPIECE_TOKENS]).values(),
+    ]
     present = tokenizer.get_added_tokens_decoder()
     for index, entry in sorted((int(i), x) for i, x in options["added_tokens_decoder"].items()):
         is_special = entry.get("special", entry["content"] in special)

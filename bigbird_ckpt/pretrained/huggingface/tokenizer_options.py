@@ -51,19 +51,22 @@ TOKENIZER_KEYS = KnownKeys(
 )
 
 
+def token_spelling(token: object) -> object:
+    """Returns the text of a token, which the options give alone or in a dictionary."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
 def apply_options(tokenizer: tokenizers.Tokenizer, options: Json) -> None:
     """In `transformers`, these options come before what a `tokenizer.json` says."""
     if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
         for option in _BERT_OPTIONS.keys() & options.keys():
             setattr(tokenizer.normalizer, _BERT_OPTIONS[option], options[option])
-    names_unknown = isinstance(tokenizer.model, models.WordPiece)
-    if names_unknown and (unknown := options.get("unk_token")):
-        unknown = unknown["content"] if isinstance(unknown, dict) else unknown
-        if unknown != tokenizer.model.unk_token:
-            raise ValueError(
-                f"its unk_token is {unknown!r} in {OPTIONS_FILE}, but "
-                f"{tokenizer.model.unk_token!r} in tokenizer.json; make them agree"
-            )
+    unknown, model = token_spelling(options.get("unk_token")), tokenizer.model
+    if unknown and isinstance(model, models.WordPiece) and unknown != model.unk_token:
+        raise ValueError(
+            f"its unk_token is {unknown!r} in {OPTIONS_FILE}, but {model.unk_token!r} in "
+            "tokenizer.json; make them agree"
+        )
     if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
         adds_space = tokenizer.pre_tokenizer.add_prefix_space
         tokenizer.pre_tokenizer.add_prefix_space = bool(options.get("add_prefix_space", adds_space))
