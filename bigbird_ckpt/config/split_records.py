@@ -18,7 +18,7 @@ class SplitRecord:
         share: The part of the documents that the last training held out.
         unseen_share: No document of a lower rank than this was ever trained on.
         documents, characters: The size of the last training's data, with what it held out.
-        held_characters: The size of what it held out.
+        held_characters: The size of what it held out, or 0 unless seed and share alone chose that.
         is_sure: Whether no earlier training can have seen what it held out.
         is_listed: Whether the list of documents in its checkpoints covers all the trainings.
     """

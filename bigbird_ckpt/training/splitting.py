@@ -113,7 +113,7 @@ def _has_size_of(lengths: Mapping[int, int], earlier: SplitRecord) -> bool:
 
 def _drawn_again(task: Task, records: Records, earlier: SplitRecord) -> Sides | None:
     """Returns the earlier split of data of its size, if the held-out side has its size too."""
-    if not (earlier.is_sure and earlier.share):
+    if not (earlier.is_sure and earlier.held_characters):
         return None
     train, held = holdout.hold_out(
         records, task.document, task.stratum, earlier.share, earlier.seed
@@ -148,6 +148,10 @@ def after_training(task: Task, sides: Sides, history: History) -> History:
         characters=sum(whole.values()),
         held_characters=sum(held.values()),
     )
+    if sides.held and task.name in history.splits:  # whose history may have steered the choice
+        drawn = holdout.hold_out(sides.held.records, task.document, task.stratum, sides.share, seed)
+        if drawn[1] is None or not np.array_equal(drawn[1].kept, sides.held.kept):
+            record = dataclasses.replace(record, held_characters=0)
     if earlier := history.unlisted(task):
         record = dataclasses.replace(
             record,

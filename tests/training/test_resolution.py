@@ -154,7 +154,7 @@ def test_a_stored_run_and_its_export(command, resolved, hub_model, data, tmp_pat
     export = shutil.move(tmp_path / "run/huggingface", tmp_path / "export")
     mark = json.loads((export / "bigbird_ckpt.json").read_text())
     split = mark["splits"]["classifier"]
-    assert (split["seed"], split["share"]) == (3, 0.2)
+    assert (split["seed"], split["share"]) == (3, 0.2) and len(json.dumps(mark)) < 500
     assert not re.search("[0-9a-f]{6}", json.dumps(mark))  # no hash
     shutil.rmtree(tmp_path / "run")
     job = resolved("classify", f"--init_checkpoint={export} --num_train_epochs=1 --seed=8")

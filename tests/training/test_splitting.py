@@ -21,6 +21,11 @@ def documents(numbers, classes=2):
     return Rows(texts, ["text"], [i % classes for i in numbers], "label")
 
 
+def alike_documents(count):
+    """Their lengths hardly differ, so the sizes of a split's sides say little about it."""
+    return Rows([f"text {i}" for i in range(count)], ["text"], [0, 1, 1] * (count // 3), "label")
+
+
 def hashes(records):
     return hashes_of(records or (), ClassifierTask({}).document)
 
@@ -35,23 +40,22 @@ def exported(history):
     return splitting.History(read_splits(as_params(history.splits)))
 
 
-TRAINING = st.tuples(
-    st.sampled_from([range(30), range(60), range(15, 45)]),
-    st.sampled_from([2, 3]),
-    st.sampled_from([0, 0.1, 0.3]),
-    st.integers(0, 3),
-    st.booleans(),
-)
+ALIKE = [alike_documents(30), alike_documents(60)]
+VARIED = [documents(x, n) for x in (range(30), range(60), range(15, 45)) for n in (2, 3)]
+TRAINING = st.tuples(st.sampled_from([0, 0.1, 0.3]), st.integers(0, 3), st.booleans())
 
 
+@pytest.mark.parametrize("files", [ALIKE, VARIED], ids=["alike", "varied"])
 @settings(max_examples=300)
-@given(trainings=st.lists(TRAINING, min_size=2, max_size=4))
-def test_a_chain_of_runs_and_exports_leaks_nothing_without_a_warning(caplog, trainings):
+@given(trainings=st.lists(TRAINING, min_size=2, max_size=4), data=st.data())
+def test_a_chain_of_runs_and_exports_leaks_nothing_without_a_warning(
+    caplog, files, trainings, data
+):
     history, seen = NEW, np.zeros(0, np.uint64)
-    for numbers, classes, share, seed, is_exported in trainings:
+    for share, seed, is_exported in trainings:
         if history.ledger is None:  # a run that goes on from another was warned at its start
             caplog.clear()
-        sides, history = trained(documents(numbers, classes), history, share, seed)
+        sides, history = trained(data.draw(st.sampled_from(files)), history, share, seed)
         assert WARNING in caplog.text or not np.isin(hashes(sides.held), seen).any()
         seen = np.union1d(seen, hashes(sides.train))
         history = exported(history) if is_exported else history
