@@ -19,7 +19,7 @@ from bigbird_ckpt.functional.primitives import widened
 from bigbird_ckpt.functional.random_plans import FIXED_SLOTS, most_full_blocks
 from bigbird_ckpt.recompute.replay.dropout import dropout_at
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile, map_tiles
+from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile, TileShape, map_tiles
 
 REAL, PADDING, ABSENT = 1, 0, -1
 _MASKED, _EXCLUDED = -10000.0, -1e9
@@ -246,11 +246,11 @@ def _with_unlisted_blocks(
         bias, columns = tf.where(document["mask"], 0.0, _EXCLUDED), keeps_columns(not tile.is_whole)
         return _softmax_parts(rows["queries"], document["keys"], document["values"], bias, columns)
 
-    first, tile_size, wanted = queries[:, :most], None, None
-    if not (tile.is_whole or has_accelerator()):  # XLA would hoist the work out of a single turn
-        tile_size, wanted = 1, tf.fill(first.shape[:2], tf.reduce_any(memory["mask"]))
+    first, shape, wanted = queries[:, :most], None, None
+    if tile.is_single and not has_accelerator():  # XLA would hoist the work out of a single turn
+        shape, wanted = TileShape(1), tf.fill(first.shape[:2], tf.reduce_any(memory["mask"]))
     listed = {name: x[:, :most] for name, x in parts.items()}
-    further = map_tiles(attend, {"queries": first}, memory, tile_size, wanted)
+    further = map_tiles(attend, {"queries": first}, memory, shape, wanted)
     lead = tf.stop_gradient(further["peak"] - listed["peak"])
     lead = tf.where(further["total"] == 0, tf.cast(_EXCLUDED, lead.dtype), lead)
     old, new = tf.sigmoid(-lead), tf.sigmoid(lead)  # in the ratio of the peaks' exponentials
@@ -281,7 +281,7 @@ def sparse_attention(
     query_blocks = tile.start // size + tf.range(own_blocks)
     listed = tf.gather(table, tf.minimum(query_blocks, table.shape[1] - 1), axis=1)
     exists = (listed >= 0) & (listed < blocks)
-    examples = tile.example + tf.range(batch)
+    examples = tile.rows_of(tf.range(keras.ops.shape(shared["key_mask"])[0]))
     chosen = examples[:, None, None, None] * blocks + tf.where(exists, listed, 0)
     key_count, columns = slots * size, keeps_columns(not tile.is_whole)
 

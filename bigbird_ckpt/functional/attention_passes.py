@@ -8,12 +8,14 @@ import tensorflow as tf
 from bigbird_ckpt.functional import attention_math as math
 from bigbird_ckpt.functional.attention_math import ABSENT, AttentionSpec
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
+from bigbird_ckpt.recompute.tiling.tile_sizes import CPU, device, tile_rows
 from bigbird_ckpt.recompute.tiling.tiles import (
     Tensors,
     Tile,
-    default_tile_size,
-    fit_tile_size,
+    TileShape,
+    fitted_tile,
     map_tiles,
     pad_to_multiple,
 )
@@ -26,7 +28,19 @@ _PIECE_BYTES, _MOST_PIECES = 28 * 2**20, 8
 Projection = Callable[[Tensors, Tensors], Tensors]
 
 
-def padded_masks(constants: Tensors, query_unit: int, key_unit: int) -> tuple[Tensors, Tensors]:
+def default_tokens(spec: AttentionSpec, masks: Tensors, width: int = 0) -> int:
+    """Returns the tokens in a tile, which has all heads and perhaps other rows of this width.
+
+    A tile does the work of a whole layer, so it has enough tokens for a CPU's matrix products.
+    """
+    keys = masks["key_mask"].shape[1]
+    if spec.attention_type == "block_sparse":
+        keys = masks["table"].shape[3] * spec.block_size
+    rows = tile_rows(4 * max(spec.heads * keys, width)) if keys else device().rows // 4
+    return max(rows, CPU.rows)
+
+
+def padded_masks(constants: Tensors, query_unit: Index, key_unit: Index) -> tuple[Tensors, Tensors]:
     """Fills the masks up to whole tiles. Returns those with a row per query, and the rest."""
     shared = dict(constants)
     rows = {"mask": pad_to_multiple(shared.pop("mask"), query_unit, ABSENT)}
@@ -46,7 +60,7 @@ def prepare_keys_values(
     source: Tensors,
     masks: Tensors,
     global_queries: tf.Tensor | None,
-    tile_size: int | None = None,
+    shape: TileShape | None = None,
     wanted: tf.Tensor | None = None,
     handed_on: Sequence[str] = (),
 ) -> Tensors:
@@ -56,11 +70,13 @@ def prepare_keys_values(
     `masks` holds `key_mask` and the sparse pattern.
     `wanted` and `handed_on` are those of `map_tiles`.
     """
-    key_mask, columns = masks["key_mask"], math.keeps_columns(bool(tile_size))
-    if tile_size:  # a token costs less in this pass, and each tile leaves a share of those rows
-        tiles = (key_mask.shape[1] or tile_size) // tile_size
-        most = min(max(4 * default_tile_size() // tile_size, 1), 4)
-        tile_size *= next(factor for factor in range(most, 0, -1) if tiles % factor == 0)
+    key_mask, columns = masks["key_mask"], math.keeps_columns(bool(shape))
+    if shape and isinstance(shape.positions, int):
+        # A token costs less in this pass, and each tile leaves a share of the global rows.
+        tiles = (key_mask.shape[1] or shape.positions) // shape.positions
+        most = min(max(4 * device().rows // shape.positions, 1), 4)
+        factor = next(factor for factor in range(most, 0, -1) if tiles % factor == 0)
+        shape = shape._replace(positions=factor * shape.positions)
 
     def keys_values(_: Tile, rows: Tensors, shared: Tensors) -> Tensors:
         pair = project(shared, rows)
@@ -68,7 +84,7 @@ def prepare_keys_values(
             return pair
         return {name: math.to_blocks(spec, x, columns) for name, x in pair.items()}
 
-    size = tile_size if weights else None
+    size = shape if weights else None
     memory = map_tiles(keys_values, source, weights, size, wanted, handed_on=handed_on)
     others = {name: memory.pop(name) for name in handed_on}
     if global_queries is None:
@@ -84,7 +100,7 @@ def prepare_keys_values(
         share,
         {**memory, "mask": blocked_mask},
         {"queries": global_queries},
-        tile_size and tile_size // spec.block_size,
+        shape and shape._replace(positions=shape.positions // spec.block_size),
         tf.reduce_any(blocked_mask == math.REAL, 2),
         handed_on=list(memory),
     )
@@ -136,28 +152,25 @@ def core_attention(
 ) -> tf.Tensor:
     """Runs both passes on projected `queries`, `keys` and `values`, in tiles if a size is set."""
     spec, tile_size = settings
-    query_unit, key_unit = (
-        fit_tile_size(tile_size, inputs[name].shape[1], spec.block_size)
-        if tile_size
-        else spec.block_size
+    query_tile, key_tile = (
+        fitted_tile(tile_size, inputs[name], spec.block_size) if tile_size else None
         for name in ("queries", "keys")
     )
+    query_unit, key_unit = (x.positions if x else spec.block_size for x in (query_tile, key_tile))
     rows, shared = padded_masks(constants, query_unit, key_unit)
     queries = rows["queries"] = pad_to_multiple(inputs["queries"], query_unit)
     source = {name: pad_to_multiple(inputs[name], key_unit) for name in ("keys", "values")}
     ends = None
     if spec.attention_type == "block_sparse":
         ends = math.global_rows(spec, queries, shared)
-    shared |= prepare_keys_values(
-        spec, lambda _, pair: pair, {}, source, shared, ends, tile_size and key_unit
-    )
+    shared |= prepare_keys_values(spec, lambda _, pair: pair, {}, source, shared, ends, key_tile)
 
     def one_tile(tile: Tile, tile_rows: Tensors, whole: Tensors) -> Tensors:
         return {"context": attend(spec, tile, tile_rows["queries"], tile_rows, whole)}
 
     if tile_size or spec.attention_type != "block_sparse":
         like = {"context": "queries"}
-        result = map_tiles(one_tile, rows, shared, tile_size and query_unit, None, like)["context"]
+        result = map_tiles(one_tile, rows, shared, query_tile, None, like)["context"]
     else:
         result = _in_pieces(spec, rows, shared)
     length = keras.ops.shape(inputs["queries"])[1]

@@ -24,11 +24,12 @@ from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.replay.dropout import dropout_at
 from bigbird_ckpt.recompute.replay.offload import offloading
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
+from bigbird_ckpt.recompute.tiling.tile_sizes import CPU, tile_rows
 from bigbird_ckpt.recompute.tiling.tiles import (
     Tensors,
     Tile,
-    default_tile_size,
-    fit_tile_size,
+    TileShape,
+    fitted_tile,
     map_tiles,
     pad_to_multiple,
 )
@@ -172,7 +173,8 @@ def apply_to_tile(spec: LayerSpec, tile: Tile, rows: Tensors, shared: Tensors) -
         else:
             inputs = {"queries": queries} | keys_values(spec, w, w.get("source", inner))
             masks = _starting_with(part_rows | w, *attention_passes.CONSTANTS)
-            tile_size = default_tile_size() if "core_attn" in spec.plan.modules else None
+            is_tiled = "core_attn" in spec.plan.modules
+            tile_size = attention_passes.default_tokens(attention, masks) if is_tiled else None
             core = attention_passes.core_attention
             context = _run_module(
                 spec.plan, "core_attn", core, (attention, tile_size), inputs, {}, masks
@@ -207,38 +209,48 @@ def transformer_layer(
     A decoder layer also attends to `inputs["source"]`. For each attention, `constants` holds
     what `attention_passes.CONSTANTS` names. Each part may have a dropout `seed` there too.
     """
-    x, tile_size = inputs["x"], spec.plan.tile_size
-    if tile_size is None:
+    x = inputs["x"]
+    if spec.plan.granularity != "tiled":
         source = {CROSS + "source": inputs["source"]} if "source" in inputs else {}
         return apply_to_tile(
             spec, Tile(), {"x": x, "mask": constants["mask"]}, weights | constants | source
         )["x"]
-    size = fit_tile_size(tile_size, x.shape[1], spec.attention.block_size)
+    tokens = spec.plan.tile_size or _default_tokens(spec, weights | constants)
+    size, _ = shape = fitted_tile(tokens, x, spec.attention.block_size)
     rows = {"x": pad_to_multiple(x, size), "mask": pad_to_multiple(constants["mask"], size, ABSENT)}
     was_padded = rows["x"] is not x
     shared = prefixed(FEED_FORWARD, without_prefix(weights | constants, FEED_FORWARD))
     for prefix in _attentions(spec):
         w = without_prefix(weights, prefix)
         source = inputs["source"] if prefix else x
-        key_size = fit_tile_size(tile_size, source.shape[1]) if prefix else size
+        key_size, _ = key_shape = fitted_tile(tokens, source) if prefix else shape
         row_masks, masks = attention_passes.padded_masks(
             without_prefix(constants, prefix), size, key_size
         )
         source = pad_to_multiple(source, key_size) if prefix else rows["x"]
-        memory = _tiled_keys_values(spec, bool(prefix), w, source, masks, key_size)
+        memory = _tiled_keys_values(spec, bool(prefix), w, source, masks, key_shape)
         rows["x"] = memory.pop("x", rows["x"])
         rest = {name: value for name, value in w.items() if not name.startswith(("key/", "value/"))}
         rows |= prefixed(prefix, row_masks)
         shared |= prefixed(prefix, masks | memory | rest)
     wanted = rows["mask"] == REAL if spec.skip_padding else rows["mask"] != ABSENT
     result = map_tiles(
-        functools.partial(apply_to_tile, spec), rows, shared, size, wanted, {"x": "x"}
+        functools.partial(apply_to_tile, spec), rows, shared, shape, wanted, {"x": "x"}
     )["x"]
     return result[:, : keras.ops.shape(x)[1]] if was_padded else result
 
 
+def _default_tokens(spec: LayerSpec, tensors: Tensors) -> int:
+    width = max(x.shape[-1] for name, x in tensors.items() if name.endswith("/kernel"))
+    sizes = [
+        attention_passes.default_tokens(attention, without_prefix(tensors, prefix), width)
+        for prefix, attention in _attentions(spec).items()
+    ]
+    return min(sizes, default=max(tile_rows(4 * width), CPU.rows))
+
+
 def _tiled_keys_values(
-    spec: LayerSpec, is_cross: bool, w: Tensors, source: tf.Tensor, masks: Tensors, tile_size: int
+    spec: LayerSpec, is_cross: bool, w: Tensors, source: tf.Tensor, masks: Tensors, shape: TileShape
 ) -> Tensors:
     attention = spec.cross if is_cross and spec.cross else spec.attention
     project = keys_values if is_cross else self_keys_values
@@ -261,7 +273,7 @@ def _tiled_keys_values(
         {"x": source},
         masks,
         global_queries,
-        tile_size,
+        shape,
         wanted,
         handed_on=() if is_cross else ["x"],
     )

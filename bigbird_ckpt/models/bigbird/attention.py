@@ -30,7 +30,7 @@ from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.runtime.internals import unconverted
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
-from bigbird_ckpt.recompute.tiling.tiles import Tensors, default_tile_size
+from bigbird_ckpt.recompute.tiling.tiles import Tensors
 
 
 @keras.saving.register_keras_serializable("bigbird_ckpt")
@@ -257,7 +257,8 @@ class MultiHeadedAttentionLayer(caches.TakesCache, ScopedLayer):
                 inputs[name] = attention_math.heads_first(cache[name[0]])
         constants = self.constants(from_tensor, inputs["keys"], masks or (), training, keras_masks)
         if recompute and recompute.granularity and cache is None and may_recompute():
-            settings = self.spec_for(constants), recompute.tile_size or default_tile_size()
+            spec = self.spec_for(constants)
+            settings = spec, recompute.tile_size or attention_passes.default_tokens(spec, constants)
             return compiled_region(attention_passes.core_attention, settings)(inputs, {}, constants)
         return attention_passes.core_attention(
             (self.spec_for(constants), None), inputs, {}, constants

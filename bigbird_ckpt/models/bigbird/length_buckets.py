@@ -6,8 +6,10 @@ import tensorflow as tf
 from bigbird_ckpt.functional.arguments import Index
 from bigbird_ckpt.functional.attention_math import ABSENT
 from bigbird_ckpt.functional.layer_math import CROSS, LayerSpec
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.recompute.tiling.buckets import bucket_length, may_vary, padded_to
-from bigbird_ckpt.recompute.tiling.tiles import Tensors, default_tile_size
+from bigbird_ckpt.recompute.tiling.tile_sizes import CPU
+from bigbird_ckpt.recompute.tiling.tiles import Tensors
 
 _EXACT_LENGTHS = 4  # that a layer takes as they are in eager mode
 
@@ -48,10 +50,10 @@ class LengthBuckets:
         return {name: padded_to(x, lengths[name], 1) for name, x in inputs.items()}, padded
 
     def _length(self, spec: LayerSpec, name: str, x: tf.Tensor) -> Index:
-        """Tiles of filler are skipped. Other policies pay for it, so they have more buckets."""
-        length, tile_size = keras.ops.shape(x)[1], spec.plan.tile_size
+        """A CPU skips tiles of filler. Elsewhere it costs time, so finer buckets add less of it."""
+        length, is_tiled = keras.ops.shape(x)[1], spec.plan.granularity == "tiled"
         if not may_vary(x, 1):
             return length
-        shortest = tile_size or default_tile_size() // 4
-        longest = self._longest if name == "x" else None
-        return bucket_length(length, shortest, 1 if tile_size else 2, longest)
+        shortest = min(spec.plan.tile_size or CPU.rows, CPU.rows) if is_tiled else CPU.rows // 4
+        per_doubling = 1 if is_tiled and not has_accelerator() else 2
+        return bucket_length(length, shortest, per_doubling, self._longest if name == "x" else None)

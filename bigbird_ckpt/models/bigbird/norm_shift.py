@@ -16,7 +16,7 @@ from bigbird_ckpt.layers.base import LayerNorm
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.tiling.buckets import cropped_like
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
-from bigbird_ckpt.recompute.tiling.tiles import Tensors, default_tile_size
+from bigbird_ckpt.recompute.tiling.tiles import Tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _last_norm(spec: LayerSpec, inputs: Tensors, weights: Tensors, constants: Te
 def apply_last_norm(layer: keras.layers.Layer, x: tf.Tensor, real: tf.Tensor | None) -> tf.Tensor:
     """Does what the last shifted layer left out. `real` marks the tokens that are no padding."""
     mask = {} if real is None else {"mask": tf.cast(real, tf.int32)}
-    tiled = dataclasses.replace(layer.spec, plan=LayerPlan("tiled", default_tile_size()))
+    tiled = dataclasses.replace(layer.spec, plan=LayerPlan("tiled"))
     padded = layer.length_buckets.pad(tiled, {"x": x}, mask)
     inputs, constants = padded or ({"x": x}, mask)
     weights = layer.second_layer_norm.tensors("norm")

@@ -162,9 +162,7 @@ class TransformerLayer(ScopedLayer):
         if plan.granularity and not may_recompute():
             plan = LayerPlan()
         attention = self.attn_layer.spec_for(constants)
-        spec = dataclasses.replace(
-            self.spec, attention=attention, plan=plan.sized(), is_shifted=is_shifted
-        )
+        spec = dataclasses.replace(self.spec, attention=attention, plan=plan, is_shifted=is_shifted)
         if padded := self.length_buckets.pad(spec, inputs, constants):
             return cropped_like(self._run_as(spec, padded[0], weights, padded[1]), inputs["x"], 1)
         return self._run_as(spec, inputs, weights, constants)

@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-from bigbird_ckpt.recompute.tiling.tiles import default_tile_size
-
 
 @dataclasses.dataclass(frozen=True)
 class LayerPlan:
@@ -24,12 +22,6 @@ class LayerPlan:
         if self.granularity == "tiled":
             return f"in tiles of {self.tile_size}" if self.tile_size else "in tiles"
         return "recomputed whole" if self.granularity else "not recomputed"
-
-    def sized(self) -> "LayerPlan":
-        """Returns the plan with the device's tile size, if it is tiled and names none."""
-        if self.granularity != "tiled" or self.tile_size:
-            return self
-        return dataclasses.replace(self, tile_size=default_tile_size())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,6 +24,7 @@ from bigbird_ckpt.recompute.graphs.simplifying import scalar_of
 
 _BY_POSITION = ("Counting", "MatrixBandPart")
 _ORDERINGS = ("Less", "LessEqual", "Greater", "GreaterEqual")
+_COMPARISONS = (*_ORDERINGS, "Equal", "NotEqual", "Sub")
 _NARROW = 128  # keys
 
 
@@ -51,6 +52,24 @@ class KeyTiles:
     products: list[Node]
     values: Value
     mask_dimensions: list[Dimension]
+
+    @property
+    def gate(self) -> Piece | None:
+        """The weights after a mask has zeroed some of them, if one does."""
+        return self.mask.results[1] if len(self.mask.results) > 1 else None
+
+    def pairs(self, data: Collection[Piece]) -> bool:
+        """Tells whether some of the mask's reads have a value for each pair, or are compared."""
+        both = {self.queries, self.keys}
+        along = {x: x.dimensions & both for x in data}
+        if both in along.values():
+            return True
+        for node, cuts, inputs in self.exact.steps:
+            sides = [along.get(x, set()) for x in inputs]
+            if node.type in _COMPARISONS and {self.queries} in sides and {self.keys} in sides:
+                return True
+            along |= {Piece(y, cuts): set().union(*sides) for y in node.outputs}
+        return False
 
     @property
     def window(self) -> int | None:

@@ -20,7 +20,7 @@ from bigbird_ckpt.recompute.planning.cost_model import (
     predict,
     total_size,
 )
-from bigbird_ckpt.recompute.tiling.tiles import default_tile_size
+from bigbird_ckpt.recompute.tiling.tile_sizes import device
 
 Schedule = tuple[Node, ...]
 _Option = tuple[LayerPlan | None, np.ndarray, float, int]
@@ -46,7 +46,7 @@ def _plans(block: BlockCosts, size: float) -> list[LayerPlan]:
         *[LayerPlan("tiled")] * block.has_products,
         *(plan for plan in smaller if plan.micro_batch_size),
         *[LayerPlan("full", micro_batch_size=1)] * (block.batch > 1),
-        *[LayerPlan("tiled", default_tile_size() // 4)] * block.has_products,
+        *[LayerPlan("tiled", device().rows // 4)] * block.has_products,
     ):
         plans += [plan] * is_heavy()
     return [plan for plan in plans if block.under(plan) is not IMPOSSIBLE]

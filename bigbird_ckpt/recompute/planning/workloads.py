@@ -268,8 +268,6 @@ def _costs(call: BlockCall, ops: list[tf.Operation], may_run: bool, progress: Pr
 
     @functools.cache
     def under(plan: LayerPlan) -> Cost:
-        if plan.sized() != plan:
-            return under(plan.sized())
         plain = under(LayerPlan()) if plan.granularity else None
         progress(f"Measuring {call.block.name}: {plan}.")
         with simulated_rank(ranks):

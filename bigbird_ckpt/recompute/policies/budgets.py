@@ -15,7 +15,7 @@ from bigbird_ckpt.recompute.planning.workloads import Progress, trace_workload
 from bigbird_ckpt.recompute.policies import alternatives
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.recompute.tiling.tiles import default_tile_size
+from bigbird_ckpt.recompute.tiling.tile_sizes import device
 
 _QUICK = 1.0  # seconds for a layer, below which trying one more tile size costs little
 
@@ -85,7 +85,7 @@ class PolicySearch(Generic[Policy]):
             by_time = sorted(options, key=lambda p: (p.seconds, p.memory))
             return next(filter(fits, by_time), min(by_time, key=lambda p: p.memory))
 
-        tile_size = default_tile_size()
+        tile_size = device().rows
         options += self.candidates("full") + self.candidates("tiled")
         if has_accelerator() or self.workload.blocks[-1].under(LayerPlan("tiled")).seconds < _QUICK:
             options += self.candidates("tiled", tile_size * 4)

@@ -4,24 +4,16 @@ The last tile along a dimension is moved back to end where the dimension does, s
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs.computation import Size
 from bigbird_ckpt.recompute.graphs.cuts import Dimension
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.tiling.tile_ops import multiply
-
-
-def larger(a: Index, b: Index) -> Index:
-    """Returns the maximum, as a number if both are."""
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
-
-
-def smaller(a: Index, b: Index) -> Index:
-    """Returns the minimum, as a number if both are."""
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tf.minimum(a, b)
+from bigbird_ckpt.recompute.tiling.tile_sizes import larger
 
 
 class Division(NamedTuple):
@@ -42,6 +34,16 @@ class Division(NamedTuple):
 
 # The dimensions that need several tiles, from the innermost outwards.
 Grid = dict[Dimension, Division]
+
+
+def filled(dimensions: Sequence[Dimension], size_of: Callable[[Size], Index], rows: Index) -> Grid:
+    """Fills a tile with at most this many rows, from the last dimension to the first."""
+    grid: Grid = {}
+    for dimension in reversed(dimensions):
+        grid[dimension] = division = Division.evenly(size_of(dimension.size), rows)
+        if not (isinstance(rows, int) and rows == 1):
+            rows = larger(rows // larger(division.length, 1), 1)
+    return grid
 
 
 def tile_count(grid: Grid) -> Index:

@@ -5,7 +5,7 @@ differentiates the loop. The places that a tile shares with the one before get n
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -24,29 +24,15 @@ from bigbird_ckpt.recompute.runtime.xla_tuning import (
     untransposed_products,
 )
 from bigbird_ckpt.recompute.tiling.faults import valid_witness
-from bigbird_ckpt.recompute.tiling.grids import (
-    Division,
-    Grid,
-    Place,
-    larger,
-    repeat,
-    smaller,
-    tile_count,
-)
+from bigbird_ckpt.recompute.tiling.grids import Grid, Place, filled, repeat, tile_count
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
-from bigbird_ckpt.recompute.tiling.tiles import (
-    add_gradient,
-    at_least_float32,
-    default_tile_size,
-    zeros_after,
-)
+from bigbird_ckpt.recompute.tiling.tile_sizes import entry_bytes, larger, tile_rows
+from bigbird_ckpt.recompute.tiling.tiles import add_gradient, at_least_float32, zeros_after
 
 Gradients = list[Gradient]
 Whole = dict[Value, tf.Tensor]
 SizeReader = Callable[[Size], Index]
 _Body = Callable[[Window, Place, list[tf.Tensor]], list[tf.Tensor]]
-_ROW = 1024  # entries; by default a tile of shorter rows takes more of them
-_WIDE_ROW = 64  # times the default tile size; a tile of longer rows, such as logits, takes fewer
 
 
 def dense(grad: Gradient) -> tf.Tensor:
@@ -142,9 +128,10 @@ class LoopPasses:
         self._computation, self._tile_size, self._like_xla = stages.computation, tile_size, like_xla
         self.keeps_sparse = not loop.dimensions and any(s.node.keeps_sparse for s in loop.steps)
         made = [Piece(y, step.cuts) for step in loop.steps for y in step.node.outputs]
-        self._row_sizes = list(dict.fromkeys(x.row_size for x in made if x.has_positions))
+        rows = (x.row_size * Size(entry_bytes(x.value.dtype)) for x in made if x.has_positions)
+        self._row_bytes = list(dict.fromkeys(rows))
         lengths = [d.size for d in loop.dimensions if d.is_position]
-        is_known = not any(size.symbols for size in (*lengths[-1:], *self._row_sizes))
+        is_known = not any(size.symbols for size in (*lengths[-1:], *self._row_bytes))
         may_compile &= not any(step.node.is_threshold for step in loop.steps)
         is_compiled = lengths and is_known and may_compile and not like_xla
         nodes = dict.fromkeys(step.node for step in loop.steps if is_compiled)
@@ -152,23 +139,17 @@ class LoopPasses:
         self.forward = compiled_once(self._forward) if is_compiled else self._forward
         self.backward = compiled_once(self._backward) if is_compiled else self._backward
         described = loop_signature(stages, loop) if is_compiled else None
-        self.signature = described and (described, tile_size, has_accelerator())
+        self.signature: Hashable = described and (
+            described,
+            type(self),
+            tile_size,
+            has_accelerator(),
+        )
 
     def _grid(self, size_of: SizeReader) -> Grid:
-        """Fills a tile with rows from the innermost dimension outwards."""
-        rows: Index = self._tile_size or default_tile_size()
-        if self._tile_size is None:
-            longest = functools.reduce(larger, map(size_of, self._row_sizes), 1)
-            most = larger(_WIDE_ROW * rows * rows // longest, rows // 4)
-            rows = smaller(rows * larger(_ROW // longest, 1), most)
-        grid: Grid = {}
-        for dimension in reversed(self.loop.dimensions):
-            division = Division.evenly(size_of(dimension.size), rows)
-            if not (isinstance(division.tiles, int) and division.tiles == 1):
-                grid[dimension] = division
-            if not (isinstance(rows, int) and rows == 1):
-                rows = larger(rows // larger(division.length, 1), 1)
-        return grid
+        widest = functools.reduce(larger, map(size_of, self._row_bytes), 1)
+        grid = filled(self.loop.dimensions, size_of, self._tile_size or tile_rows(widest))
+        return {d: x for d, x in grid.items() if not (isinstance(x.tiles, int) and x.tiles == 1)}
 
     def _each_tile(
         self,

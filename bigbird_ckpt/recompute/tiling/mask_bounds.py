@@ -8,19 +8,22 @@ A bound that is NaN says that nothing is known, and that is the result of any op
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.computation import Node, Value
+from bigbird_ckpt.recompute.graphs.computation import Node, Size, Value
 from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Piece, Step
-from bigbird_ckpt.recompute.graphs.key_tiles import summed_axes
+from bigbird_ckpt.recompute.graphs.key_tiles import KeyTiles, summed_axes
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.tiling.tile_ops import Window
 from bigbird_ckpt.recompute.tiling.tiles import at_least_float32
 
 # The least and the greatest entry in each cell. False is below True. Integers are held as float64,
 # which shows where they would wrap around.
 Bounds = tuple[tf.Tensor, tf.Tensor]
+MASKED = 5000.0  # Masks lower a score by 10,000 or more. This guides work, and changes no result.
+_UNDERFLOW = 800.0  # exp(-750) is zero in every dtype
 ROUNDING = 1 / 32  # of a value; more than a sum or a function is off by in any dtype
 _EXACT_INTEGERS = 2**48  # float64 computes with these, and with their halves, to well below 1
 
@@ -175,11 +178,53 @@ def largest_norm(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
     return tf.sqrt(largest + 1e-30)  # more than the squares can have lost by underflow
 
 
-def product_bounds(node: Node, whole: Mapping[Value, tf.Tensor]) -> Bounds:
+def _product_bounds(node: Node, whole: Mapping[Value, tf.Tensor]) -> Bounds:
     """Bounds all entries of a contraction: no inner product exceeds the product of two lengths."""
     a, b = (largest_norm(whole[x], summed_axes(node, n)) for n, x in enumerate(node.inputs))
     limit = tf.cast(a * b * (1 + ROUNDING), node.outputs[0].dtype)
     return _forgotten(~tf.math.is_finite(limit), (-limit, limit))
+
+
+def products_of(tiles: KeyTiles, whole: Mapping[Value, tf.Tensor]) -> dict[Piece, Bounds]:
+    """Bounds the products of queries and keys, for `limits`."""
+    return {Piece(node.outputs[0]): _product_bounds(node, whole) for node in tiles.products}
+
+
+def zero_to_one(piece: Piece) -> Bounds:
+    """Returns the bounds of a mask's entries. A single integer is rather a size, and has none."""
+    dtype = piece.value.dtype
+    if dtype.is_floating or (dtype.is_integer and piece.cuts):
+        return tf.zeros([], _carrier(dtype)), tf.ones([], _carrier(dtype))
+    return _unknown(dtype)
+
+
+def has_finite_values(tiles: KeyTiles, whole: Mapping[Value, tf.Tensor]) -> tf.Tensor:
+    """Zero times infinity is not zero, so even a hidden value counts unless it is finite."""
+    values = whole[tiles.values]
+    return tf.math.is_finite(tf.reduce_sum(tf.cast(values, at_least_float32(values.dtype))))
+
+
+def may_count(ceiling: tf.Tensor, best: tf.Tensor) -> tf.Tensor:
+    """Tells whether a score up to `ceiling` may get a weight in a row that has the score `best`."""
+    best = tf.minimum(best, best.dtype.max)
+    return ceiling >= best - tf.abs(best) * ROUNDING - _UNDERFLOW
+
+
+def limits(
+    tiles: KeyTiles, cells: "Cells", known: Mapping[Piece, tf.Tensor], given: Mapping[Piece, Bounds]
+) -> list[tf.Tensor]:
+    """Returns a floor and a ceiling of each cell's scores, and any ceiling of its gated weights."""
+    weights = tiles.softmax.outputs[0]
+    shares = {Piece(weights): (tf.zeros([], weights.dtype), tf.ones([], weights.dtype))}
+    (low, high), *gates = cells.bounds(tiles.mask, known, {**given, **shares})
+    ends = [(low, -math.inf), *((x, math.inf) for x in (high, *(g for _, g in gates)))]
+    return [
+        tf.cast(
+            tf.where(tf.math.is_nan(x), tf.constant(end, x.dtype), x),
+            at_least_float32(weights.dtype),
+        )
+        for x, end in ends
+    ]
 
 
 class Cells:
@@ -202,17 +247,24 @@ class Cells:
         self._apart = [queries, keys] if key_places is None else [keys]
 
     def bounds(
-        self, loop: Loop, tiles: Mapping[Piece, tf.Tensor], given: Mapping[Node, Bounds]
+        self, loop: Loop, tiles: Mapping[Piece, tf.Tensor], given: Mapping[Piece, Bounds]
     ) -> list[Bounds]:
-        """Bounds a loop's results, from the tiles of some pieces and the bounds of some ops."""
+        """Bounds a loop's results, from the tiles of some pieces and the bounds of others.
+
+        A given piece without cuts stands for all pieces of its tensor.
+        """
+        literal = [step for step in loop.steps if step.node.is_constant and not step.cuts]
+        constants = [Piece(y) for step in literal for y in step.node.outputs]
+        made = self._window.compute(Loop([], constants, literal, []), {})
+        tiles = dict(zip(constants, made, strict=True)) | dict(tiles)
         steps = {Piece(y, step.cuts): step for step in loop.steps for y in step.node.outputs}
-        found: dict[Piece, Bounds] = {}
+        found = dict(given)
         for piece, step in steps.items():
             if piece not in tiles:
                 data = step.inputs[:1] if step.node.type in _MOVES else step.inputs
                 found |= {x: self._of_tile(x, tiles[x]) for x in data if x not in found}
                 inputs = [found[x] for x in data]
-                found[piece] = given.get(step.node) or self._of_step(step, piece, inputs)
+                found[piece] = given.get(Piece(piece.value)) or self._of_step(step, piece, inputs)
         return [found.get(y) or self._of_tile(y, tiles[y]) for y in loop.results]
 
     def _of_tile(self, piece: Piece, x: tf.Tensor) -> Bounds:
@@ -281,3 +333,39 @@ class Cells:
             case _:
                 return _unknown(dtype)
         return _within(bounds, dtype) if dtype.is_integer and node.type in _MAY_WRAP else bounds
+
+
+class Range(NamedTuple):
+    """The first and the last position of each cell along one dimension."""
+
+    first: tf.Tensor
+    last: tf.Tensor
+
+
+class RangeCells(Cells):
+    """Cells that are ranges of queries and of keys, over all heads and examples of whole tensors.
+
+    Their bounds broadcast as the ranges do. They are tight for what only rises or only falls along
+    one of the two, as positions do, and take no more work for a long range than for a short one.
+    """
+
+    def __init__(self, size_of: Callable[[Size], Index], ranges: Mapping[Dimension, Range]) -> None:
+        """`ranges` has the queries first. An empty range gets bounds that mean nothing."""
+        queries, keys = self._ranges = dict(ranges)
+        spans: dict[Dimension, tuple[Index, Index]] = {d: (0, size_of(d.size)) for d in ranges}
+        super().__init__(Window(size_of, spans, like_xla=False), queries, keys)
+
+    def _by_cell(self, x: tf.Tensor, view: list[Any]) -> Bounds:
+        if x.dtype.is_bool:
+            return _cast(self._by_cell(tf.cast(x, tf.float32), view), tf.bool)
+        low, high = (tf.reshape(y, [-1]) for y in super()._by_cell(x, view))
+        least, most = _reduced((low, high), [0])
+        if len(kept := view[1::2]) != 1:
+            return least, most
+        places = [tf.clip_by_value(at, 0, tf.size(low) - 1) for at in self._ranges[kept[0]]]
+
+        def at_ends(line: tf.Tensor, pick: Callable[..., tf.Tensor], otherwise: tf.Tensor) -> Any:
+            is_sorted = tf.reduce_all(line[1:] >= line[:-1]) | tf.reduce_all(line[1:] <= line[:-1])
+            return tf.where(is_sorted, pick(*(tf.gather(line, at) for at in places)), otherwise)
+
+        return at_ends(low, _minimum, least), at_ends(high, _maximum, most)

@@ -1,6 +1,7 @@
 """A traced computation that runs in tiles, with a backward pass that recomputes them."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -18,6 +19,7 @@ from bigbird_ckpt.recompute.runtime.gradients import (
     is_differentiable,
 )
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.recompute.tiling.compiled import first_order_only
 from bigbird_ckpt.recompute.tiling.faults import checked
 from bigbird_ckpt.recompute.tiling.loops import (
@@ -28,14 +30,24 @@ from bigbird_ckpt.recompute.tiling.loops import (
     dense,
     gradient_sum,
 )
+from bigbird_ckpt.recompute.tiling.mask_patterns import MaskPattern
 from bigbird_ckpt.recompute.tiling.masked_attention import MaskedAttentionPasses
+from bigbird_ckpt.recompute.tiling.planned_attention import PlannedAttentionPasses
 from bigbird_ckpt.recompute.tiling.tile_ops import size_reader
 
 _Kept = tuple[list[tf.Tensor], list[list[tf.Tensor]]]  # `Stages.kept`, and each loop's statistics
 
 
-def _passes(stages: Stages, loop: Loop) -> type[LoopPasses]:
-    return MaskedAttentionPasses if loop.results[0].value in stages.key_tiles else LoopPasses
+def _passes(stages: Stages, loop: Loop, *options: Any) -> LoopPasses:
+    """A CPU skips all that a batch's mask hides. An accelerator would wait for that choice."""
+    if (tiles := stages.key_tiles.get(loop.results[0].value)) is None:
+        return LoopPasses(stages, loop, *options)
+    pattern = MaskPattern(stages.computation, tiles, stages.needs(loop))
+    if not has_accelerator() or pattern.pairs_data:
+        return MaskedAttentionPasses(stages, loop, *options, pattern=pattern)
+    if pattern.sample.hides_keys:
+        return PlannedAttentionPasses(stages, loop, *options, pattern=pattern)
+    return LoopPasses(stages, loop, *options)
 
 
 class TiledProgram:
@@ -55,10 +67,7 @@ class TiledProgram:
         earlier: Iterable["TiledProgram"] = (),
     ) -> None:
         self.stages, self._computation = stages, stages.computation
-        self._loops = [
-            _passes(stages, loop)(stages, loop, tile_size, like_xla, may_compile)
-            for loop in stages.loops
-        ]
+        self._loops = [_passes(stages, x, tile_size, like_xla, may_compile) for x in stages.loops]
         compiled = {x.signature: x for program in earlier for x in program._loops if x.signature}
         for loop in self._loops:
             if equal := compiled.get(loop.signature):

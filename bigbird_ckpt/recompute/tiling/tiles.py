@@ -8,7 +8,7 @@ tape and adds up the gradients, so TensorFlow never differentiates the loop. Mea
 import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -18,29 +18,45 @@ from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_un
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator, untransposed_products
 from bigbird_ckpt.recompute.tiling.buckets import padded_to
+from bigbird_ckpt.recompute.tiling.tile_sizes import CPU, larger
 
 Tensors = dict[str, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """Where a tile lies: its example and first position. The default is the whole batch."""
+    """Where a tile lies: its first example and position. By default it is the whole batch."""
 
     example: Index = 0
     start: Index = 0
-    is_whole: bool = True
+    examples: Index | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all examples."""
+        return self.examples is None
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is known to lie within one example."""
+        return isinstance(self.examples, int) and self.examples == 1
 
     def rows_of(self, per_example: tf.Tensor) -> tf.Tensor:
         """Returns the rows of a batch-major tensor that belong to this tile's examples."""
-        return per_example if self.is_whole else tf.gather(per_example, [self.example])
+        if self.is_whole or self.is_single:
+            return per_example if self.is_whole else tf.gather(per_example, [self.example])
+        last = keras.ops.shape(per_example)[0] - 1  # which stands in for those that fill a tile up
+        return tf.gather(per_example, tf.minimum(self.example + tf.range(self.examples), last))
+
+
+class TileShape(NamedTuple):
+    """The positions in a tile, and the most examples. A tile of several examples has them whole."""
+
+    positions: Index
+    examples: Index = 1
 
 
 TileFunction = Callable[[Tile, Tensors, Tensors], Tensors]
-
-
-def default_tile_size() -> int:
-    """Returns a tile size that fits a CPU's caches, or one that keeps an accelerator busy."""
-    return 2048 if has_accelerator() else 256
 
 
 def at_least_float32(dtype: tf.DType) -> tf.DType:
@@ -56,16 +72,20 @@ def check_tile_size(name: str, tile_size: Any) -> None:
         raise ValueError(f"{name} must be a whole number from 1, not {tile_size!r}.")
 
 
-def fit_tile_size(tile_size: int, length: int | None, multiple: int = 1) -> int:
-    """Returns a size near `tile_size` that is a multiple of `multiple` and needs little padding."""
-    units = max(tile_size // multiple, 1)
-    if length:
-        needed = -(-length // multiple)
-        units = -(-needed // -(-needed // units))
-    return units * multiple
+def fitted_tile(tokens: int, x: tf.Tensor, multiple: int = 1) -> TileShape:
+    """Shapes a tile of about this many tokens of `x`, (batch, length, ...), with little padding.
+
+    Its positions are a multiple of `multiple`. A small tile keeps its size at any length.
+    """
+    units = max(tokens // multiple, 1)
+    if x.shape[1] is None and tokens <= CPU.rows:
+        return TileShape(units * multiple)
+    needed = larger(-(-keras.ops.shape(x)[1] // multiple), 1)
+    fitted = -(-needed // -(-needed // units))
+    return TileShape(fitted * multiple, larger(units // needed, 1))
 
 
-def pad_to_multiple(x: tf.Tensor, multiple: int, value: Any = 0, axis: int = 1) -> tf.Tensor:
+def pad_to_multiple(x: tf.Tensor, multiple: Index, value: Any = 0, axis: int = 1) -> tf.Tensor:
     """Lengthens an axis to the next multiple."""
     length = keras.ops.shape(x)[axis]
     return padded_to(x, length + -length % multiple, axis, value)
@@ -75,7 +95,7 @@ def map_tiles(
     function: TileFunction,
     rows: Tensors,
     shared: Tensors,
-    tile_size: int | None,
+    shape: TileShape | None,
     wanted: tf.Tensor | None = None,
     final_like: dict[str, str] | None = None,
     handed_on: Sequence[str] = (),
@@ -84,10 +104,10 @@ def map_tiles(
 
     Args:
         function: Pure. Whatever needs a gradient must reach it through `rows` or `shared`.
-        rows: Tensors of shape (batch, length, ...). A tile gets (1, tile_size, ...) of each.
+        rows: Tensors of shape (batch, length, ...). A tile gets (examples, positions, ...).
         shared: Tensors that each tile sees whole. The gradient of one that is only read by
             `tf.gather` along axis 0 costs no more than the gathered rows.
-        tile_size: A divisor of the length. None makes one ordinary call on everything.
+        shape: Its positions divide the length. None makes one ordinary call on everything.
         wanted: Booleans (batch, length). A tile with none set is skipped and gives zeros.
         final_like: For results that a compiled region only returns, the entry of `rows` whose
             shape and dtype each has. Its backward pass then does not trace them at all.
@@ -97,24 +117,30 @@ def map_tiles(
     The backward pass also skips each tile whose incoming gradient is all zero. An accelerator gives
     the same results, but does the work of skipped tiles too.
     """
-    if tile_size is None:
+    if shape is None:
         return function(Tile(), rows, shared) | {name: rows[name] for name in handed_on}
     batch, length = keras.ops.shape(next(iter(rows.values())))[:2]
-    per_example = length // tile_size
-    count = batch * per_example
+    positions, examples = shape
+    per_example, groups = length // positions, batch
+    if spans := not Tile(examples=examples).is_single:
+        groups = -(-batch // examples)
+        examples = larger(-(-batch // larger(groups, 1)), 1)
+    count = groups * per_example
 
     def split(x: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(x, [count, tile_size, *keras.ops.shape(x)[2:]])
+        x = padded_to(x, groups * examples, 0) if spans else x
+        return tf.reshape(x, [count, examples, positions, *keras.ops.shape(x)[2:]])
 
     def join(x: tf.Tensor) -> tf.Tensor:
-        _, size, *rest = keras.ops.shape(x)
-        return tf.reshape(x, [batch, per_example * size, *rest])
+        _, _, size, *rest = keras.ops.shape(x)
+        joined = tf.reshape(x, [groups * examples, per_example * size, *rest])
+        return joined[:batch] if spans else joined
 
     def run(index: tf.Tensor, tile_rows: Tensors, tile_shared: Tensors) -> Tensors:
-        tile = Tile(index // per_example, index % per_example * tile_size, is_whole=False)
+        tile = Tile(index // per_example * examples, index % per_example * positions, examples)
         return function(tile, tile_rows, tile_shared)
 
-    active = tf.ones([count], tf.bool) if wanted is None else tf.reduce_any(split(wanted), 1)
+    active = tf.ones([count], tf.bool) if wanted is None else tf.reduce_any(split(wanted), [1, 2])
     tiles = {name: split(x) for name, x in rows.items()}
     results = {name: tiles[row] for name, row in (final_like or {}).items()}
     if not (results and internals.is_recording()):
@@ -147,15 +173,15 @@ def _floats(tensors: Tensors) -> Tensors:
 
 def _take(tiles: Tensors, index: tf.Tensor) -> Tensors:
     # With a slice, XLA would want the index, and all it comes from, as constants.
-    return {name: tf.gather(x, [index]) for name, x in tiles.items()}
+    return {name: tf.gather(x, index) for name, x in tiles.items()}
 
 
 def _put(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_update(buffer, [[index]], tile)
+    return tf.tensor_scatter_nd_update(buffer, [[index]], tile[None])
 
 
 def _add_at(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_add(buffer, [[index]], tile)
+    return tf.tensor_scatter_nd_add(buffer, [[index]], tile[None])
 
 
 def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
@@ -196,9 +222,10 @@ def _forward(
     run: Callable[..., Tensors], tiles: Tensors, shared: Tensors, active: tf.Tensor, like: Tensors
 ) -> Tensors:
     count = keras.ops.shape(active)[0]
-    sample = like or run(tf.constant(0), _take(tiles, 0), shared)  # XLA never computes it
+    first = tf.constant(0)
+    sample = _take(like, first) or run(first, _take(tiles, first), shared)  # XLA never computes it
     zeros = zeros_after(list(_floats(tiles).values()))
-    empty = {name: zeros([count, *keras.ops.shape(y)[1:]], y.dtype) for name, y in sample.items()}
+    empty = {name: zeros([count, *keras.ops.shape(y)], y.dtype) for name, y in sample.items()}
 
     def step(index: tf.Tensor, buffers: Tensors) -> Tensors:
         results = _zero_if_inactive(run(index, _take(tiles, index), shared), active, index)

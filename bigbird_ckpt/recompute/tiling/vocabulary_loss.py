@@ -1,5 +1,6 @@
 """Cross-entropy over a large vocabulary that never holds more than a tile of the logits."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,8 @@ from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, TensorLike
 from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once
 from bigbird_ckpt.recompute.tiling.buckets import bucket_length, cropped_like, may_vary, padded_to
 from bigbird_ckpt.recompute.tiling.compiled import first_order_only
-from bigbird_ckpt.recompute.tiling.tiles import at_least_float32, check_tile_size, default_tile_size
+from bigbird_ckpt.recompute.tiling.tile_sizes import device
+from bigbird_ckpt.recompute.tiling.tiles import at_least_float32, check_tile_size
 
 _FEWEST_ROWS, _BUCKETS_PER_DOUBLING = 32, 4
 
@@ -70,7 +72,7 @@ def vocabulary_loss(
     check_tile_size("tile_size", tile_size)
     inputs = [tf.reshape(hidden, [-1, table.shape[1]]), table, bias]
     ids = tf.reshape(tf.cast(labels, tf.int32), [-1])
-    settings = (float(label_smoothing), tile_size or 4 * default_tile_size())
+    settings = (float(label_smoothing), tile_size or math.isqrt(device().most_bytes // 16))
     if may_recompute() and ids.shape[0] != 0:
         losses = (_in_bucket if may_vary(ids, 0) else _tiled)(inputs, ids, settings)
     else:

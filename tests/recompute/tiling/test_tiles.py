@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime.xla_tuning import untransposed_products
-from bigbird_ckpt.recompute.tiling.tiles import map_tiles
+from bigbird_ckpt.recompute.tiling.tiles import TileShape, map_tiles
 
 RNG = np.random.default_rng(0)
 
@@ -30,7 +30,7 @@ def test_rows_that_are_handed_on_get_the_gradient_of_both_uses(assert_same, used
             loss = sum(tf.reduce_sum(tf.sin(results[name])) for name in used)
         return loss, tape.gradient(loss, [x, w], unconnected_gradients="zero")
 
-    assert_same(gradients(4), gradients(None))
+    assert_same(gradients(TileShape(4)), gradients(None))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,189 @@
+"""Masked attention on the tiles that positions leave visible, in loops whose length is known.
+
+An accelerator would wait for the host in each turn of any other loop. After the forward loop,
+bounds prove that the other tiles have weights of exactly zero. If they cannot, both passes run as
+an ordinary loop over all keys. That happens if scores are huge, or if a row sees no key at all.
+"""
+
+import math
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.graphs.cuts import Dimension
+from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, repeat
+from bigbird_ckpt.recompute.tiling.loops import (
+    Forward,
+    Gradients,
+    GradientSums,
+    LoopPasses,
+    SizeReader,
+    Whole,
+)
+from bigbird_ckpt.recompute.tiling.mask_bounds import (
+    Range,
+    RangeCells,
+    has_finite_values,
+    limits,
+    may_count,
+    products_of,
+)
+from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses, Running
+from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
+from bigbird_ckpt.recompute.tiling.tile_sizes import aligned, smaller
+
+# visit(window, place, whether the tile is the first of its queries, state) gives the next state.
+_Visit = Callable[[Window, Place, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
+
+
+class PlannedAttentionPasses(OnlineSoftmaxPasses):
+    """The first of the statistics says whether the planned tiles were proved to be enough."""
+
+    slides = True
+
+    def _no_visits(self, size_of: SizeReader) -> tf.Tensor:
+        return tf.constant(False)
+
+    def _key_division(self, size_of: SizeReader) -> Division:
+        length, size, tiles = super()._key_division(size_of)
+        is_sliding = self._pattern.sample.before is not None
+        most = smaller(self.tile.keys, length)
+        return Division(length, most if is_sliding else smaller(aligned(size), most), tiles)
+
+    def _ranges(self, size_of: SizeReader) -> dict[Dimension, Range]:
+        """Returns the queries and the keys of each tile, with a row for each tile of queries.
+
+        Under a window, a tile of each row starts where that of its first query does. The tiles at
+        a row's ends are then shorter, or even empty.
+        """
+        length, size, count = self._query_grid(size_of)[self._tiles.queries]
+        queries = tf.minimum(tf.range(count) * size, length - size)[:, None]
+        keys, before = self._key_division(size_of), self._pattern.sample.before
+        shift = 0 * queries if before is None else (queries - before) % keys.size
+        starts = shift + tf.range(-1, keys.tiles) * keys.size
+        ends = tf.minimum(starts + keys.size, keys.length)
+        return {
+            self._tiles.queries: Range(queries, queries + size - 1),
+            self._tiles.keys: Range(tf.maximum(starts, 0), ends - 1),
+        }
+
+    def _plan(self, size_of: SizeReader) -> tuple[tf.Tensor, tf.Tensor]:
+        """Marks the tiles to visit, and those to skip. Both follow from shapes alone."""
+        ranges = self._ranges(size_of)
+        exists = ranges[self._tiles.keys].first <= ranges[self._tiles.keys].last
+        is_visible = self._pattern.visible(size_of, ranges)
+        return exists & is_visible, exists & ~is_visible
+
+    def _other_grid(self, size_of: SizeReader) -> Grid:
+        return {d: x for d, x in self._query_grid(size_of).items() if d is not self._tiles.queries}
+
+    def _each_planned(
+        self,
+        whole: Whole,
+        visit: _Visit,
+        state: list[tf.Tensor],
+        scratch: Callable[[Window], list[tf.Tensor]] = lambda _: [],
+    ) -> list[tf.Tensor]:
+        """Visits the planned tiles of all heads. `scratch` adds state that is not returned."""
+        queries, keys = self._tiles.queries, self._tiles.keys
+        size_of = size_reader(self._computation, whole)
+        is_planned, _ = self._plan(size_of)
+        skipped = tf.cast(~tf.reshape(is_planned, [-1]), tf.int32)
+        # XLA works out the size of a slice as it compiles, and so knows the loop's length.
+        order = tf.argsort(skipped, stable=True)[: tf.reduce_sum(1 - skipped)]
+        rows = order // tf.shape(is_planned)[1]
+        is_first = tf.cast(rows != tf.concat([[-1], rows], 0)[:-1], tf.int32)
+        ends = (tf.gather(tf.reshape(x, [-1]), order) for x in self._ranges(size_of)[keys])
+        plan = tf.stack([rows, is_first, *ends], 1)
+
+        def located(outer: Place, row: tf.Tensor, first: tf.Tensor) -> tuple[Window, Place]:
+            size_of, place = size_reader(self._computation, whole), Place()
+            for dimension, division in self._query_grid(size_of).items():
+                place.add(dimension, division, (outer.numbers | {queries: row})[dimension])
+            length, size, _ = self._key_division(size_of)
+            place.spans[keys] = tf.minimum(first, length - size), size
+            return Window(size_of, place.spans, self._like_xla), place
+
+        def heads(_: Window, outer: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
+            def turn(index: tf.Tensor, carried: list[tf.Tensor]) -> list[tf.Tensor]:
+                row, is_first, first, last = tf.unstack(tf.gather(plan, index), 4)
+                window, place = located(outer, row, first)
+                start, size = place.spans[keys]
+                places = start + tf.range(size)
+                place.first_visit[keys] = (places >= first) & (places <= last)
+                return visit(window, place, is_first > 0, carried)
+
+            start = carried + scratch(located(outer, tf.constant(0), tf.constant(0))[0])
+            return repeat(turn, start, keras.ops.shape(plan)[0])[: len(carried)]
+
+        return self._each_tile(whole, self._other_grid, heads, state)[0]
+
+    def _is_enough(self, whole: Whole, peaks: tf.Tensor, is_weighted: tf.Tensor) -> tf.Tensor:
+        """Tells whether the skipped tiles would change nothing.
+
+        Args:
+            is_weighted: For each row, whether a visited key has kept a weight above zero.
+        """
+        tiles, size_of = self._tiles, size_reader(self._computation, whole)
+        known = {piece: whole[piece.value] for piece in tiles.mask.reads}
+        cells, (_, is_skipped) = RangeCells(size_of, self._ranges(size_of)), self._plan(size_of)
+        ceiling, *gate = (
+            tf.reduce_max(tf.where(is_skipped, x, -math.inf))
+            for x in limits(tiles, cells, known, products_of(tiles, whole))[1:]
+        )
+        counts = may_count(ceiling, peaks) | tf.math.is_nan(peaks)
+        if gate:
+            counts &= is_weighted | (gate[0] > 0) | ~(ceiling < math.inf)
+        return ~tf.reduce_any(counts) & has_finite_values(tiles, whole)
+
+    def _forward_by_keys(self, whole: Whole, ready: tf.Tensor) -> Forward:
+        gates = [self._tiles.gate] if self._tiles.gate else []
+
+        def nothing(window: Window) -> list[tf.Tensor]:
+            running = self._no_keys(window)
+            return [*running, running.total]
+
+        def visit(
+            window: Window, place: Place, is_first: tf.Tensor, state: list[tf.Tensor]
+        ) -> list[tf.Tensor]:
+            """The state has four buffers, then the rows' `Running` and their largest weight."""
+            pairs = zip(nothing(window), state[4:], strict=True)
+            *so_far, largest = (tf.where(is_first, fresh, x) for fresh, x in pairs)
+            running, gated = self._with_keys(whole, window, place, Running(*so_far), *gates)
+            for weights in gated:
+                largest = tf.maximum(largest, tf.reduce_max(self._score_rows(weights, place), 1))
+            buffers = self._finished(window, place, running, state[:3])
+            return [*buffers, *self._written(window, place, state[3:4], largest), *running, largest]
+
+        def all_keys() -> tf.Tensor:
+            return LoopPasses._forward(self, list(whole.values()), ready).results[0]
+
+        start = self._empty_results(whole, ready)
+        start += [self._by_row(whole, value) for value in (self._dtype.min, 1, 0)]
+        result, peaks, totals, largest = self._each_planned(whole, visit, start, nothing)
+        is_enough = self._is_enough(whole, peaks, largest != 0)
+        return Forward(
+            [tf.cond(is_enough, lambda: result, all_keys)], [], [is_enough, peaks, totals]
+        )
+
+    def _backward_by_keys(
+        self,
+        whole: Whole,
+        kept: list[tf.Tensor],
+        grads: Gradients,
+        running: GradientSums,
+        start: list[tf.Tensor],
+    ) -> list[tf.Tensor]:
+        def visit(
+            window: Window, place: Place, _: tf.Tensor, sums: list[tf.Tensor]
+        ) -> list[tf.Tensor]:
+            add_keys = self._gradient_step(whole, kept, grads, running, window, place)
+            return add_keys(window, place, sums)
+
+        sums = tf.cond(
+            kept[1],
+            lambda: self._each_planned(whole, visit, start),
+            lambda: LoopPasses._add_gradients(self, whole, kept, grads, running, start),
+        )
+        return tf.nest.flatten(sums)

@@ -1,0 +1,111 @@
+"""How large a tile is by default. One rule serves every device, with that device's figures.
+
+A tile grows until its widest tensor fills the device: first along the positions, and then across
+heads and examples. Every entry counts as at least four bytes, since sums are taken in float32.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
+
+_MIB = 2**20
+_FEWEST_QUERIES = 512  # XLA leaves a smaller product to a single thread of the CPU
+_FEWEST_KEYS = 16
+_ALIGNMENT = 16  # keys; matrix kernels are fastest on multiples of it
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """What a kind of device wants of a tile.
+
+    Attributes:
+        filling_bytes: A tensor of this size keeps the device busy. On a CPU it fits the caches.
+        most_bytes: The size that a tile's widest tensor should not exceed.
+        rows: A matrix product with this many rows no longer waits for its weights.
+        heads: The number of heads and examples over which a tile of scores is spread, at most.
+    """
+
+    filling_bytes: int
+    most_bytes: int
+    rows: int
+    heads: int
+
+
+CPU = Device(filling_bytes=_MIB, most_bytes=16 * _MIB, rows=256, heads=1)
+ACCELERATOR = Device(filling_bytes=64 * _MIB, most_bytes=128 * _MIB, rows=2048, heads=16)
+
+
+def device() -> Device:
+    """Returns the figures of the device that TensorFlow trains on."""
+    return ACCELERATOR if has_accelerator() else CPU
+
+
+def larger(a: Index, b: Index) -> Index:
+    """Returns the maximum, as a number if both are."""
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)
+
+
+def smaller(a: Index, b: Index) -> Index:
+    """Returns the minimum, as a number if both are."""
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tf.minimum(a, b)
+
+
+def aligned(keys: Index) -> Index:
+    """Rounds a number of keys up to one that suits matrix kernels."""
+    return keys + -keys % _ALIGNMENT
+
+
+def entry_bytes(dtype: tf.DType) -> int:
+    """Returns what one entry of a tile counts for."""
+    return max(int(dtype.size), 4)
+
+
+def tile_rows(row_bytes: Index) -> Index:
+    """Returns the rows of a tile, over all examples and heads, given the bytes of its widest."""
+    wants = device()
+    filling = wants.rows * larger(wants.filling_bytes // wants.rows // row_bytes, 1)
+    return smaller(filling, larger(wants.most_bytes // row_bytes, wants.rows // 4))
+
+
+class ScoreTile(NamedTuple):
+    """The most queries, keys, and heads or examples in a tile of attention's scores."""
+
+    queries: int
+    keys: int
+    heads: int
+
+
+def _power_of_two(most: float) -> int:
+    return 1 << max(int(most).bit_length() - 1, 0)
+
+
+def score_tile(
+    dtype: tf.DType, heads: int, tile_size: int | None, seen: int | None, slides: bool
+) -> ScoreTile:
+    """Sizes a tile of scores. Under a window, it computes at most four scores for each one seen.
+
+    Args:
+        heads: The number of heads and examples, as far as it is known.
+        tile_size: The user's choice of queries and keys, if any.
+        seen: How many keys a query sees, if the mask is a window.
+        slides: Whether a tile can start at any key, and so just cover the windows of its queries.
+    """
+    wants = device()
+    scores = wants.filling_bytes // (2 * entry_bytes(dtype))  # and as many weights
+    keys = _power_of_two(math.sqrt(scores / min(heads, wants.heads)))
+    queries = max(keys, _FEWEST_QUERIES)
+    if tile_size:
+        return ScoreTile(tile_size, tile_size, min(max(scores // tile_size**2, 1), wants.heads))
+    if seen and slides:
+        queries = min(queries, max(3 * seen // _ALIGNMENT, 1) * _ALIGNMENT)
+        span = queries + seen - 1
+        keys = aligned(math.ceil(span / math.ceil(span / keys)))
+    elif seen:
+        keys = min(keys, max(_power_of_two(0.75 * seen), _FEWEST_KEYS))
+        queries = min(queries, 2 * keys)
+    return ScoreTile(queries, keys, max(scores // (queries * keys), 1))
