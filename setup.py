@@ -50,7 +50,8 @@ setup(
         "text": ["tensorflow-text"],
         "tfds": TFDS,
         "transformers": ["torch", "transformers>=5", "peft", "sentence-transformers"],
-        "gpu": ["tensorflow[and-cuda]; sys_platform == 'linux'"],
+        # The wheel of TensorFlow 2.21 does not have cuSOLVER on its search path.
+        "gpu": ["tensorflow[and-cuda]>=2.22; sys_platform == 'linux'"],
         "plot": ["matplotlib"],
         "benchmark": [
             *("torch>=2.13", "transformers", "accelerate", "peft", "bitsandbytes"),
