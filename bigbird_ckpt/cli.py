@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import logging
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from typing import Any, TextIO
 from bigbird_ckpt import __version__
 from bigbird_ckpt.commands.table import COMMANDS, Command
 from bigbird_ckpt.config import flag_parsing
-from bigbird_ckpt.files.compilation_cache import keep_compilations, run_again_without
+from bigbird_ckpt.files.compilation_cache import is_from_cache, keep_compilations, run_again_without
 from bigbird_ckpt.recompute.runtime import onednn_pool
 
 
@@ -59,25 +58,35 @@ def _run(command: Command, arguments: Sequence[str]) -> None:
         onednn_pool.allow_bypass()
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it reserves the whole GPU
     tf, output = import_tensorflow(), _NotingOutput(sys.stdout)
+    from bigbird_ckpt.recompute.runtime import device_errors  # which imports TensorFlow
+
     try:
         with _messages_on_stderr(), contextlib.redirect_stdout(output):
             importlib.import_module(command.module).run(params)
     except tf.errors.OpError as error:
-        # TensorFlow names a file that it cannot open or write, but not one that is damaged.
-        is_damage = isinstance(error, tf.errors.DataLossError | tf.errors.InternalError)
-        is_damage |= bool(re.search("Serialized (cache key|HLO)|serialized entry", error.message))
-        if cache and (is_damage or str(cache) in error.message):
+        if cache and is_from_cache(error.message, cache):
             problem = f"The compiled programs in {cache} may be damaged, or their disk is full"
             if output.is_used:
                 raise OSError(f"{problem}; delete them, and run the command again.") from error
             print(f"{problem}. Starting again without them.", file=sys.stderr)
             run_again_without(cache)
-        if isinstance(error, tf.errors.ResourceExhaustedError):
-            raise MemoryError(
-                "Out of memory; give --use_gradient_checkpointing, or lower the batch sizes and "
-                "raise --gradient_accumulation_steps."
-            ) from error
+        if device_errors.is_out_of_memory(error):
+            raise MemoryError(f"Out of memory; {_memory_remedy(params)}.") from error
+        if missing := device_errors.installation_problem(error):
+            raise OSError(missing) from error
         raise
+
+
+def _memory_remedy(params: dict[str, Any]) -> str:
+    """Names only flags that the command takes."""
+    if "use_gradient_checkpointing" in params:
+        return (
+            "give --use_gradient_checkpointing, or lower the batch sizes and raise "
+            "--gradient_accumulation_steps"
+        )
+    if "eval_batch_size" in params:
+        return "lower --eval_batch_size or --max_encoder_length"
+    return "close other programs that use the device's memory"
 
 
 class _NotingOutput:

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import os
 import platform
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -21,6 +22,14 @@ _MOST_BYTES = 2**29
 _LEAST_FREE_BYTES = 2**28
 _EXECUTABLE_FIELD = 3  # the last in a stored program, which is a protocol buffer
 _CACHE_FLAG = "--tf_xla_persistent_cache_directory"
+# What TensorFlow says, without naming the file, when a stored program is damaged.
+_DAMAGE = re.compile(
+    "Serialized (cache key|HLO) does not match|No binary found in serialized entry"
+    "|Failed to parse serialized CpuAotCompilationResult|Failed to load AOT result"
+    "|AOT compilation result does not have|No program shape found in the proto"
+    "|Target arch mismatch|Invalid target machine features"
+    r"|Failed to add object file to dylib|Symbols not found: \[|not found \(type id: "
+)
 
 
 def keep_compilations() -> Path | None:
@@ -54,6 +63,11 @@ def keep_compilations() -> Path | None:
     cache_flags += "" if has_room else " --tf_xla_persistent_cache_read_only=true"
     os.environ["TF_XLA_FLAGS"] = f"{flags} {cache_flags}"
     return folder
+
+
+def is_from_cache(error_message: str, folder: Path) -> bool:
+    """Tells whether an error of TensorFlow's is known to come from the programs in this folder."""
+    return str(folder) in error_message or bool(_DAMAGE.search(error_message))
 
 
 def run_again_without(folder: Path) -> NoReturn:

@@ -82,3 +82,20 @@ def test_a_second_run_compiles_nothing_and_trains_the_same(
         file.write_bytes(b"\x1a\x01x")  # whole, but no program
     assert "Starting again without them" in run("fourth")
     assert_same(state_of(tmp_path / "fourth"), state_of(tmp_path / "first"), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "damage",
+    [lambda x: x.replace(b"\x7fELF", bytes(4)), lambda x: x + b"\x1a\x01x"],
+    ids=["code", "program"],
+)
+def test_tensorflows_own_words_for_a_damaged_program_are_known(damage):
+    script = "import tensorflow as tf; tf.function(tf.tanh, jit_compile=True)(tf.ones([4]))"
+    folder = keep_compilations()
+    subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    (file,) = folder.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    error = printed.rpartition("InternalError: ")[2]
+    assert "InternalError: " in printed and compilation_cache.is_from_cache(error, folder), printed

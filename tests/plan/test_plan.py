@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -120,7 +121,16 @@ def unbroken():
     return list(two_updates())[-1]
 
 
-def test_the_trainer_repeats_a_step_that_ran_out_of_memory(plan, unbroken, assert_same, caplog):
+@pytest.mark.parametrize(
+    "error",
+    [
+        tf.errors.ResourceExhaustedError(None, None, "OOM"),
+        tf.errors.InternalError(None, None, "Dst tensor is not initialized."),
+    ],
+)
+def test_the_trainer_repeats_a_step_that_ran_out_of_memory(
+    error, plan, unbroken, assert_same, caplog
+):
     run = two_updates()
     model, step = next(run)
     gradients, calls = step._passes, []
@@ -128,13 +138,21 @@ def test_the_trainer_repeats_a_step_that_ran_out_of_memory(plan, unbroken, asser
     def fails_on_the_second_batch(*arguments):
         calls.append(gradients(*arguments))  # which advances the dropout state
         if len(calls) == 2:
-            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+            raise error
         return calls[-1]
 
     step._passes = fails_on_the_second_batch
     with caplog.at_level(logging.WARNING):
         assert_same(list(run)[-1], unbroken)
     assert model.bert.policy.is_on and "Out of memory; going on with --recompute" in caplog.text
+
+
+def test_the_trainer_does_not_repeat_a_step_that_failed_otherwise():
+    model, step = next(two_updates())
+    step._passes = mock.Mock(side_effect=tf.errors.InternalError(None, None, "Launch failed."))
+    with pytest.raises(tf.errors.InternalError, match="Launch failed"):
+        step([(IDS, tf.constant([0]))])
+    assert step._passes.call_count == 1 and not model.bert.policy.is_on
 
 
 def test_the_trainer_retreats_when_free_memory_shrinks(plan, unbroken, assert_same, monkeypatch):

@@ -15,7 +15,7 @@ from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.planning.cost_model import Choice, Prediction
 from bigbird_ckpt.recompute.planning.workloads import weight_bytes
 from bigbird_ckpt.recompute.replay.undo import Irreversible
-from bigbird_ckpt.recompute.runtime import capacity, internals
+from bigbird_ckpt.recompute.runtime import capacity, device_errors, internals
 from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.runtime.memory import step_memory
@@ -147,13 +147,12 @@ def _tried(
         return prediction
     try:
         return dataclasses.replace(prediction, measured=trial(prediction.choice))
-    except (tf.errors.ResourceExhaustedError, RecomputeError):
-        return dataclasses.replace(prediction, measured=round(max(size, budget * _MARGIN)))
-    except (
-        tf.errors.InvalidArgumentError,
-        Irreversible,
-    ):  # The first: a made-up sample is invalid.
+    except (tf.errors.InvalidArgumentError, Irreversible):  # A made-up sample may be invalid.
         return prediction
+    except (tf.errors.OpError, RecomputeError) as error:
+        if not (isinstance(error, RecomputeError) or device_errors.is_out_of_memory(error)):
+            raise
+        return dataclasses.replace(prediction, measured=round(max(size, budget * _MARGIN)))
 
 
 def warn_if_compiled(will_be: bool = False) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.config.run import DeviceSettings
-from bigbird_ckpt.recompute.runtime import internals, shards
+from bigbird_ckpt.recompute.runtime import device_errors, internals, shards
 from bigbird_ckpt.recompute.runtime.ranks import Ranks, assign_ranks
 from bigbird_ckpt.recompute.tiling.program_cache import compiling_every_shape
 from bigbird_ckpt.training.stepping.strategies import choose_strategy
@@ -139,7 +139,8 @@ class Layout:
         try:
             yield
         except _LOST as error:
-            if self.workers == 1:
+            own = device_errors.is_out_of_memory(error), device_errors.installation_problem(error)
+            if self.workers == 1 or any(own):
                 raise
             raise ConnectionError(
                 "Another worker has stopped, or has not answered within --worker_timeout "

@@ -10,7 +10,7 @@ import tensorflow as tf
 from bigbird_ckpt.optimizers.registry import make_optimizer
 from bigbird_ckpt.optimizers.schedules import get_schedule
 from bigbird_ckpt.recompute.replay.dropout import first_example
-from bigbird_ckpt.recompute.runtime import heap, internals, shards
+from bigbird_ckpt.recompute.runtime import device_errors, heap, internals, shards
 from bigbird_ckpt.training.stepping import gradient_sums
 from bigbird_ckpt.training.stepping.gradient_sums import Result
 from bigbird_ckpt.training.stepping.layout import Layout
@@ -184,7 +184,9 @@ class TrainStep:
                         gradient_sums.add_into(total, results[device][1])
                         totals[device] = so_far + results[device][0], total
                 totals = totals or results
-        except tf.errors.ResourceExhaustedError:
+        except tf.errors.OpError as error:
+            if not device_errors.is_out_of_memory(error):
+                raise
             return None
         return totals
 

@@ -109,6 +109,26 @@ def test_a_choice_that_measures_too_much_is_passed_over():
     assert trial(tried.choice) <= 1000 * MIB < trial(trusted.choice)
 
 
+def test_a_trial_that_runs_out_of_memory_is_passed_over_and_other_errors_are_raised():
+    policies = search(6)
+    first = planner.choose(policies, 1000 * MIB, lambda policy: MIB).choice
+
+    def choice_after(kind, message):
+        def trial(policy):
+            if policy == first:
+                raise kind(None, None, message)
+            return MIB
+
+        return planner.choose(policies, 1000 * MIB, trial).choice
+
+    leaner = choice_after(tf.errors.ResourceExhaustedError, "OOM")
+    assert (
+        choice_after(tf.errors.InternalError, "Dst tensor is not initialized.") == leaner != first
+    )
+    with pytest.raises(tf.errors.InternalError, match="Launch failed"):
+        choice_after(tf.errors.InternalError, "Launch failed.")
+
+
 def test_the_named_budget_is_accepted_after_a_trial_that_missed_the_peak():
     policies = search(2)
     with pytest.raises(BudgetError) as refusal:
