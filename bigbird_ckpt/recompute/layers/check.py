@@ -31,6 +31,7 @@ from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
 from bigbird_ckpt.recompute.runtime.frozen import handle_ids
 from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.recompute.runtime.precision import without_tf32
 
 MODES = ("eager", "function", "jit_compile")
 _NOISE_TRIALS, _NOISE_FACTOR, _MOST_TOLERATED = 3, 4, 0.1
@@ -103,6 +104,8 @@ def check_recomputation(
     """Runs a training step's two passes with and without recomputation, and compares them.
 
     The model's weights and state are left as they were. The batch must fit without recomputation.
+    A GPU's rounding of float32 products to TF32 would look like a difference, so it is off in the
+    whole process while the two are compared.
 
     Args:
         model: A model that recomputes already, or a plain one together with `select`.
@@ -197,6 +200,7 @@ def check_recomputation(
     is_half = any("16" in (layer.compute_dtype or "") for layer in layers)
     tolerance, noise, plain_step = 2e-2 if is_half else 1e-4, None, new_step()
     with (
+        without_tf32(),
         _selected(model, select, policy) if is_given else contextlib.nullcontext(),
         internals.fixed_randomness(),
     ):

@@ -227,6 +227,7 @@ def _cache_file(key: str) -> pathlib.Path:
         os.cpu_count(),
         tf.config.threading.get_intra_op_parallelism_threads(),
         [tf.config.experimental.get_device_details(gpu).get("device_name") for gpu in gpus],
+        tf.config.experimental.tensor_float_32_execution_enabled(),
         tf.__version__,
         keras.__version__,
         [os.environ.get(name) for name in _SETTINGS],

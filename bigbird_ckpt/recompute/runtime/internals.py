@@ -36,7 +36,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, core, imperative_grad, record, tape
-from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
 from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.ops import (
     control_flow_util,
@@ -679,3 +679,19 @@ def fixed_randomness() -> Iterator[None]:
         tf.random.set_seed(seed)
         eager._rng = rng or eager._rng
         global_state.set_global_attribute(name, generator)
+
+
+@contextlib.contextmanager
+def separate_traces(label: str) -> Iterator[None]:
+    """Has every `tf.function`, in all threads, use only traces that were made under this label."""
+    usual = function_context.make_function_context
+
+    def labelled(*args: Any, **kwargs: Any) -> Any:
+        key = usual(*args, **kwargs)
+        return type(key)((key.context, label), *key[1:])
+
+    function_context.make_function_context = labelled
+    try:
+        yield
+    finally:
+        function_context.make_function_context = usual

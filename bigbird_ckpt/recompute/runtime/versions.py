@@ -55,6 +55,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.eager.imperative_grad": "imperative_grad",
     "tensorflow.python.eager.polymorphic_function.atomic_function": "_cached_graph",
     "tensorflow.python.eager.polymorphic_function.concrete_function": "_call_flat",
+    "tensorflow.python.eager.polymorphic_function.function_context": "make_function_context",
     "tensorflow.python.eager.polymorphic_function.polymorphic_function": (
         "_omit_frequent_tracing_warning"
     ),

@@ -158,6 +158,15 @@ def test_unlike_layers_get_their_own_costs_and_equal_ones_share_them():
     assert workload.gradients == 4 * sum(layer.count_params() for layer in layers)
 
 
+def test_a_cost_that_was_measured_without_tf32_is_not_used_with_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("BIGBIRD_CKPT_CACHE", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.config.experimental, "tensor_float_32_execution_enabled", lambda: False)
+        calibration.store_cost("key", Cost(1, 2, 3))
+        assert calibration.stored_cost("key") == Cost(1, 2, 3)
+    assert calibration.stored_cost("key") is None
+
+
 WRONG_TYPE = b'{"version": %d, "kept": "x"}' % calibration.FORMAT_VERSION
 
 

@@ -1,6 +1,7 @@
 """What each private TensorFlow and Keras name must do. After an upgrade, look here first."""
 
 import ast
+import concurrent.futures
 import functools
 import gc
 import pathlib
@@ -729,3 +730,15 @@ def test_variables_unchanged():
         layer.bias.assign([5.0])
         assert float(layer.bias[0]) == 5 and float(layer.losses[0]) == pytest.approx(0.02)
     assert float(layer.bias[0]) == 0
+
+
+def test_separate_traces():
+    function = tf.function(lambda: tf.constant(1))
+    usual = function.get_concrete_function()
+    with internals.separate_traces("a"), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        own = function.get_concrete_function()
+        assert pool.submit(function.get_concrete_function).result() is own
+    assert own.name != usual.name  # by which XLA finds a compiled program
+    assert function.get_concrete_function() is usual
+    with internals.separate_traces("a"):
+        assert function.get_concrete_function() is own
