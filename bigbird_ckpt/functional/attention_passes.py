@@ -36,7 +36,7 @@ def default_tokens(spec: AttentionSpec, masks: Tensors, width: int = 0) -> int:
     keys = masks["key_mask"].shape[1]
     if spec.attention_type == "block_sparse":
         keys = masks["table"].shape[3] * spec.block_size
-    rows = tile_rows(4 * max(spec.heads * keys, width)) if keys else device().rows // 4
+    rows = tile_rows(4 * max(spec.heads * keys, width)) if keys else device().fewest_rows
     return max(rows, CPU.rows)
 
 

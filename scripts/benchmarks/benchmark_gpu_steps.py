@@ -7,6 +7,7 @@ its arguments, and only their mean and spread are stored, so the folder is small
 import argparse
 import json
 import lzma
+import math
 import os
 import pathlib
 from collections.abc import Callable
@@ -21,12 +22,13 @@ from gpu_models import FORMAT_VERSION, INDEX, LORA_RANK, MODELS, TINY, Sizes
 import bigbird_ckpt
 from bigbird_ckpt.models.modernbert.backbone import ModernBert
 
+Policy = bigbird_ckpt.RecomputePolicy
 Step = Callable[[tf.Tensor], list[tf.Tensor]]
 Built = tuple[keras.layers.Layer, Step]
 LEAST_SPREAD = 0.02  # for weights that start as constants. LoRA's zeros would hide gradients.
 
 
-def encoder_step(kind: Any, sizes: Sizes, granularity: str | None, **own: Any) -> Built:
+def encoder_step(kind: Any, sizes: Sizes, policy: Policy, **own: Any) -> Built:
     params = {
         "vocab_size": sizes["vocabulary"],
         "hidden_size": sizes["width"],
@@ -36,10 +38,8 @@ def encoder_step(kind: Any, sizes: Sizes, granularity: str | None, **own: Any) -
         "max_encoder_length": sizes["length"],
         "max_position_embeddings": sizes["length"],
         "attention_probs_dropout_prob": 0.0,
-        "use_gradient_checkpointing": bool(granularity),
-        "recompute_granularity": granularity,
     }
-    model = kind(params | own, dtype=sizes["precision"])
+    model = kind(params | policy.to_params() | own, dtype=sizes["precision"])
 
     def step(ids: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape() as tape:
@@ -52,17 +52,17 @@ def encoder_step(kind: Any, sizes: Sizes, granularity: str | None, **own: Any) -
     return model, step
 
 
-def bigbird_step(sizes: Sizes, granularity: str | None, tile_size: int | None) -> Built:
-    own = {"block_size": sizes["block"], "recompute_tile_size": tile_size}
-    return encoder_step(bigbird_ckpt.BertModel, sizes, granularity, **own)
+def bigbird_step(sizes: Sizes, policy: Policy) -> Built:
+    own = {"block_size": sizes["block"]}
+    return encoder_step(bigbird_ckpt.BertModel, sizes, policy, **own)
 
 
-def modernbert_step(sizes: Sizes, granularity: str | None, tile_size: int | None) -> Built:
-    own = {"local_attention": sizes["window"], "recompute_tile_size": tile_size}
-    return encoder_step(ModernBert, sizes, granularity, hidden_dropout_prob=0.0, **own)
+def modernbert_step(sizes: Sizes, policy: Policy) -> Built:
+    own = {"local_attention": sizes["window"]}
+    return encoder_step(ModernBert, sizes, policy, hidden_dropout_prob=0.0, **own)
 
 
-def smollm2_step(sizes: Sizes, granularity: str | None, tile_size: int | None) -> Built:
+def smollm2_step(sizes: Sizes, policy: Policy) -> Built:
     """It is Keras' own `train_step`, up to where that hands the gradients to the optimizer."""
     import keras_hub
 
@@ -80,8 +80,8 @@ def smollm2_step(sizes: Sizes, granularity: str | None, tile_size: int | None) -
     model = keras_hub.models.Llama3CausalLM(backbone, preprocessor=None)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(), loss, weighted_metrics=None)
-    if granularity:
-        bigbird_ckpt.enable_recomputation(model, granularity=granularity, tile_size=tile_size)
+    if policy.is_on:
+        bigbird_ckpt.enable_recomputation(model, policy=policy)
 
     def step(ids: tf.Tensor) -> list[tf.Tensor]:
         inputs = {"token_ids": ids, "padding_mask": tf.cast(ids > 0, tf.int32)}
@@ -134,10 +134,16 @@ def written(path: pathlib.Path, built: Built, sizes: Sizes) -> None:
     path.write_bytes(lzma.compress(json.dumps(content).encode(), preset=1))
 
 
-def ways(sizes: Sizes) -> dict[str, tuple[str | None, int | None]]:
-    """Lists each granularity and tile size by name, the plainest first."""
-    sized = {f"tiled-{size}": ("tiled", size) for size in sizes["tile_sizes"]}
-    return {"plain": (None, None), "full": ("full", None), "tiled": ("tiled", None), **sized}
+def ways(sizes: Sizes) -> dict[str, Policy]:
+    """Lists the policies by name, the plainest first."""
+    group = math.isqrt(sizes["layers"])
+    return {
+        "plain": Policy(),
+        "full": Policy("full"),
+        "tiled": Policy("tiled"),
+        **{f"tiled-{size}": Policy("tiled", size) for size in sizes["tile_sizes"]},
+        "tiled-groups": Policy("tiled", method="uniform", num_layers=max(group, 2)),
+    }
 
 
 def main() -> None:
@@ -155,10 +161,10 @@ def main() -> None:
     index = {}
     for name in options.models:
         sizes, files = (TINY if options.tiny else MODELS[name]) | options.sizes, {}
-        for way, arguments in ways(sizes).items():
+        for way, policy in ways(sizes).items():
             keras.utils.set_random_seed(0)
             path = options.folder / f"{name}-{way}.json.xz"
-            written(path, STEPS[name](sizes, *arguments), sizes)
+            written(path, STEPS[name](sizes, policy), sizes)
             files[way] = path.name
             print(f"{path}: {path.stat().st_size / 1000:,.0f} kB", flush=True)
         index[name] = {"sizes": sizes, "steps": files}

@@ -146,9 +146,13 @@ class LoopPasses:
             has_accelerator(),
         )
 
+    def _widest_row(self, size_of: SizeReader) -> Index:
+        """Returns the bytes by which the default size of a tile goes."""
+        return functools.reduce(larger, map(size_of, self._row_bytes), 1)
+
     def _grid(self, size_of: SizeReader) -> Grid:
-        widest = functools.reduce(larger, map(size_of, self._row_bytes), 1)
-        grid = filled(self.loop.dimensions, size_of, self._tile_size or tile_rows(widest))
+        rows = self._tile_size or tile_rows(self._widest_row(size_of))
+        grid = filled(self.loop.dimensions, size_of, rows)
         return {d: x for d, x in grid.items() if not (isinstance(x.tiles, int) and x.tiles == 1)}
 
     def _each_tile(

@@ -16,6 +16,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.computation import Value
 from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Piece
 from bigbird_ckpt.recompute.graphs.stages import Stages
+from bigbird_ckpt.recompute.runtime.xla_tuning import materialized
 from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, filled, index_in, tile_count
 from bigbird_ckpt.recompute.tiling.loops import (
     Forward,
@@ -133,9 +134,14 @@ class OnlineSoftmaxPasses(LoopPasses, abc.ABC):
             [cut.dimension for cut in window.cuts(x) if cut.dimension is not self._tiles.keys]
             for x in (have, wanted)
         )
+        sizes = {d: window.span(d) for d in old}
+        old, new = (
+            [d for d in x if not (isinstance(sizes[d], int) and sizes[d] == 1)] for x in (old, new)
+        )
         if old == new:
             return rows
-        rows = tf.reshape(rows, [window.span(d) for d in old])
+        # Fused with the sum that makes them, the transposition would slow that down on a GPU.
+        rows = tf.reshape(materialized(rows), [sizes[d] for d in old])
         return tf.transpose(rows, [old.index(d) for d in new])
 
     def _like_result(self, window: Window, rows: tf.Tensor) -> tf.Tensor:

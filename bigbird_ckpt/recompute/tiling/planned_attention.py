@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.cuts import Dimension
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, repeat
 from bigbird_ckpt.recompute.tiling.loops import (
     Forward,
@@ -31,7 +32,7 @@ from bigbird_ckpt.recompute.tiling.mask_bounds import (
 )
 from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses, Running
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
-from bigbird_ckpt.recompute.tiling.tile_sizes import aligned, smaller
+from bigbird_ckpt.recompute.tiling.tile_sizes import aligned, larger, smaller
 
 # visit(window, place, whether the tile is the first of its queries, state) gives the next state.
 _Visit = Callable[[Window, Place, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
@@ -50,6 +51,12 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
         is_sliding = self._pattern.sample.before is not None
         most = smaller(self.tile.keys, length)
         return Division(length, most if is_sliding else smaller(aligned(size), most), tiles)
+
+    def _widest_row(self, size_of: SizeReader) -> Index:
+        """XLA reserves the ordinary loop's memory even if it never runs, so that has small tiles."""
+        return super()._widest_row(size_of) * smaller(
+            larger(self._key_division(size_of).tiles, 1), 4
+        )
 
     def _ranges(self, size_of: SizeReader) -> dict[Dimension, Range]:
         """Returns the queries and the keys of each tile, with a row for each tile of queries.

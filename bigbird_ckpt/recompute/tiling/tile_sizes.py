@@ -27,17 +27,23 @@ class Device:
         filling_bytes: A tensor of this size keeps the device busy. On a CPU it fits the caches.
         most_bytes: The size that a tile's widest tensor should not exceed.
         rows: A matrix product with this many rows no longer waits for its weights.
-        heads: The number of heads and examples over which a tile of scores is spread, at most.
+        fewest_rows: A tile has this many rows, however wide they are.
+        score_bytes: The size of a tile of attention's scores, of which several exist at once.
+        heads: A tile of scores has all heads and examples, up to this number, before it grows.
     """
 
     filling_bytes: int
     most_bytes: int
     rows: int
+    fewest_rows: int
+    score_bytes: int
     heads: int
 
 
-CPU = Device(filling_bytes=_MIB, most_bytes=16 * _MIB, rows=256, heads=1)
-ACCELERATOR = Device(filling_bytes=64 * _MIB, most_bytes=128 * _MIB, rows=2048, heads=16)
+CPU = Device(_MIB, 16 * _MIB, rows=256, fewest_rows=64, score_bytes=_MIB // 2, heads=1)
+ACCELERATOR = Device(  # measured on an H100
+    32 * _MIB, 64 * _MIB, rows=2048, fewest_rows=256, score_bytes=32 * _MIB, heads=16
+)
 
 
 def device() -> Device:
@@ -69,7 +75,7 @@ def tile_rows(row_bytes: Index) -> Index:
     """Returns the rows of a tile, over all examples and heads, given the bytes of its widest."""
     wants = device()
     filling = wants.rows * larger(wants.filling_bytes // wants.rows // row_bytes, 1)
-    return smaller(filling, larger(wants.most_bytes // row_bytes, wants.rows // 4))
+    return smaller(filling, larger(wants.most_bytes // row_bytes, wants.fewest_rows))
 
 
 class ScoreTile(NamedTuple):
@@ -96,8 +102,9 @@ def score_tile(
         slides: Whether a tile can start at any key, and so just cover the windows of its queries.
     """
     wants = device()
-    scores = wants.filling_bytes // (2 * entry_bytes(dtype))  # and as many weights
-    keys = _power_of_two(math.sqrt(scores / min(heads, wants.heads)))
+    scores = wants.score_bytes // entry_bytes(dtype)
+    heads = min(heads, wants.heads)
+    keys = _power_of_two(1.25 * math.sqrt(scores / heads))
     queries = max(keys, _FEWEST_QUERIES)
     if tile_size:
         return ScoreTile(tile_size, tile_size, min(max(scores // tile_size**2, 1), wants.heads))
@@ -108,4 +115,4 @@ def score_tile(
     elif seen:
         keys = min(keys, max(_power_of_two(0.75 * seen), _FEWEST_KEYS))
         queries = min(queries, 2 * keys)
-    return ScoreTile(queries, keys, max(scores // (queries * keys), 1))
+    return ScoreTile(queries, keys, max(scores // (queries * keys), heads))
