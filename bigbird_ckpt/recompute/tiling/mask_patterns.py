@@ -7,7 +7,7 @@ guides the size and the order of tiles, and changes no result.
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -22,6 +22,13 @@ from bigbird_ckpt.recompute.tiling.tile_ops import Window
 
 _SAMPLED_LENGTH = 2**15  # which stands for a length that is unknown while tracing
 _SAMPLED_QUERIES = np.linspace(3 / 8, 5 / 8, 14)  # as shares of the length
+
+
+def computed_now(function: Callable[[], Any]) -> Any:
+    """Returns the results of a function of no tensors as arrays, even while a graph is traced."""
+    with tf.init_scope(), internals.stop_recording(), tf.device("CPU:0"):
+        results = tf.function(function, autograph=False).get_concrete_function()()
+        return tf.nest.map_structure(np.asarray, results)
 
 
 class Sample(NamedTuple):
@@ -39,7 +46,11 @@ class Sample(NamedTuple):
 
 
 class MaskPattern:
-    """The pattern of one attention's mask. `needs` are the tensors that its loop takes."""
+    """The pattern of one attention's mask. `needs` are the tensors that its loop takes.
+
+    Attributes:
+        has_known_sizes: Whether `visible` needs no size that is unknown while tracing.
+    """
 
     def __init__(self, computation: Computation, tiles: KeyTiles, needs: Collection[Value]) -> None:
         self._tiles = tiles
@@ -55,6 +66,14 @@ class MaskPattern:
         reads = [piece.value for piece in tiles.mask.reads]
         positions = [Piece(x) for x in dict.fromkeys(reads) if is_position(x)]
         self._positions = follow([], positions, lambda piece, _: inputs_of(piece))
+        made = [
+            y for step in (*self._positions.steps, *tiles.mask.steps) for y in step.node.outputs
+        ]
+        literal = [y for y in made if y.node.is_constant]
+        sized = [*computation.ancestors(x.value for x in positions), *literal]
+        self.has_known_sizes = not (
+            computation.size_sources(sized) or any(x.symbols for x in lengths)
+        )
 
     @functools.cached_property
     def pairs_data(self) -> bool:
@@ -80,7 +99,7 @@ class MaskPattern:
 
     @functools.cached_property
     def sample(self) -> Sample:
-        """It is computed at once, even while a graph is being traced."""
+        """What the queries in the middle see, at the known length or else at a long one."""
         tiles = self._tiles
         symbols = {*tiles.queries.size.symbols, *tiles.keys.size.symbols}
         each = round(_SAMPLED_LENGTH ** (1 / max(len(tiles.keys.size.symbols), 1)))
@@ -91,22 +110,19 @@ class MaskPattern:
         queries = (_SAMPLED_QUERIES * size_of(tiles.queries.size)).astype(np.int32)
         keys = np.tile(np.arange(size_of(tiles.keys.size), dtype=np.int32), [len(queries), 1])
 
-        @tf.function(autograph=False)
         def visible() -> tf.Tensor:
             places = {tiles.queries: tf.constant(queries[:, None]), tiles.keys: tf.constant(keys)}
             return self.visible(size_of, {d: Range(x, x) for d, x in places.items()})
 
         try:
-            with tf.init_scope(), internals.stop_recording(), tf.device("CPU:0"):
-                rows = visible.get_concrete_function()().numpy()
+            rows = computed_now(visible)
         except (ValueError, tf.errors.InvalidArgumentError):  # The positions need other sizes.
             return Sample()
         seen, first = rows.sum(1), rows.argmax(1)
         is_window = 4 * seen.mean() < rows.shape[1] or not rows[:, [0, -1]].any()
         if not (is_window and seen.any()):
             return Sample(hides_keys=not rows.all())
-        band = (keys >= (queries - queries[0] + first[0])[:, None]) & (
-            keys < (first + seen[0])[:, None]
-        )
-        before = int(queries[0] - first[0]) if np.array_equal(rows, band) else None
+        starts = (queries - queries[0] + first[0])[:, None]
+        is_band = np.array_equal(rows, (keys >= starts) & (keys < starts + seen[0]))
+        before = int(queries[0] - first[0]) if is_band else None
         return Sample(True, math.ceil(seen.mean()), before)

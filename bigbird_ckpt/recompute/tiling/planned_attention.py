@@ -5,13 +5,14 @@ bounds prove that the other tiles have weights of exactly zero. If they cannot, 
 an ordinary loop over all keys. That happens if scores are huge, or if a row sees no key at all.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.cuts import Dimension
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, repeat
 from bigbird_ckpt.recompute.tiling.loops import (
@@ -30,12 +31,30 @@ from bigbird_ckpt.recompute.tiling.mask_bounds import (
     may_count,
     products_of,
 )
+from bigbird_ckpt.recompute.tiling.mask_patterns import computed_now
 from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses, Running
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
 from bigbird_ckpt.recompute.tiling.tile_sizes import aligned, larger, smaller
 
 # visit(window, place, whether the tile is the first of its queries, state) gives the next state.
 _Visit = Callable[[Window, Place, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
+_SMALLER = 4  # times
+
+
+class _Plan(NamedTuple):
+    """Which tiles to visit. It follows from shapes alone.
+
+    Attributes:
+        turns: For each visited tile: the number of its tile of queries, 1 if it is the first for
+            those, and its first and last key.
+        queries, keys: Those of all tiles, with a row for each tile of queries.
+        is_skipped: Marks the tiles that are not visited.
+    """
+
+    turns: tf.Tensor
+    queries: Range
+    keys: Range
+    is_skipped: tf.Tensor
 
 
 class PlannedAttentionPasses(OnlineSoftmaxPasses):
@@ -53,34 +72,44 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
         return Division(length, most if is_sliding else smaller(aligned(size), most), tiles)
 
     def _widest_row(self, size_of: SizeReader) -> Index:
-        """XLA reserves the ordinary loop's memory even if it never runs, so that has small tiles."""
-        return super()._widest_row(size_of) * smaller(
-            larger(self._key_division(size_of).tiles, 1), 4
-        )
+        """XLA reserves memory for the ordinary loop even if it never runs, so its tiles shrink."""
+        tiles = larger(self._key_division(size_of).tiles, 1)
+        return super()._widest_row(size_of) * smaller(tiles, _SMALLER)
 
-    def _ranges(self, size_of: SizeReader) -> dict[Dimension, Range]:
-        """Returns the queries and the keys of each tile, with a row for each tile of queries.
+    def _planned(self, size_of: SizeReader) -> _Plan:
+        """Under a window, a tile of each row starts where the window of its first query does.
 
-        Under a window, a tile of each row starts where that of its first query does. The tiles at
-        a row's ends are then shorter, or even empty.
+        The tiles at the ends of a row are then shorter, or even empty.
         """
-        length, size, count = self._query_grid(size_of)[self._tiles.queries]
-        queries = tf.minimum(tf.range(count) * size, length - size)[:, None]
-        keys, before = self._key_division(size_of), self._pattern.sample.before
-        shift = 0 * queries if before is None else (queries - before) % keys.size
-        starts = shift + tf.range(-1, keys.tiles) * keys.size
-        ends = tf.minimum(starts + keys.size, keys.length)
-        return {
-            self._tiles.queries: Range(queries, queries + size - 1),
-            self._tiles.keys: Range(tf.maximum(starts, 0), ends - 1),
-        }
+        length, size, count = Division.evenly(size_of(self._tiles.queries.size), self.tile.queries)
+        rows = tf.minimum(tf.range(count) * size, length - size)[:, None]
+        queries = Range(rows, rows + size - 1)
+        (length, size, count), before = self._key_division(size_of), self._pattern.sample.before
+        starts = (0 * rows if before is None else (rows - before) % size) + tf.range(
+            -1, count
+        ) * size
+        keys = Range(tf.maximum(starts, 0), tf.minimum(starts + size, length) - 1)
+        ranges = {self._tiles.queries: queries, self._tiles.keys: keys}
+        exists, is_visible = keys.first <= keys.last, self._pattern.visible(size_of, ranges)
+        is_left_out = tf.cast(~tf.reshape(exists & is_visible, [-1]), tf.int32)
+        # XLA works out the size of a slice as it compiles, and so knows the loop's length.
+        order = tf.argsort(is_left_out, stable=True)[: tf.reduce_sum(1 - is_left_out)]
+        numbers = order // (count + 1)
+        is_first = tf.cast(numbers != tf.concat([[-1], numbers], 0)[:-1], tf.int32)
+        ends = (tf.gather(tf.reshape(x, [-1]), order) for x in keys)
+        return _Plan(tf.stack([numbers, is_first, *ends], 1), queries, keys, exists & ~is_visible)
 
-    def _plan(self, size_of: SizeReader) -> tuple[tf.Tensor, tf.Tensor]:
-        """Marks the tiles to visit, and those to skip. Both follow from shapes alone."""
-        ranges = self._ranges(size_of)
-        exists = ranges[self._tiles.keys].first <= ranges[self._tiles.keys].last
-        is_visible = self._pattern.visible(size_of, ranges)
-        return exists & is_visible, exists & ~is_visible
+    @functools.cached_property
+    def _constant_plan(self) -> _Plan | None:
+        """The plan as arrays, if the lengths are known. That spares the compiler much work."""
+        if not self._pattern.has_known_sizes:
+            return None
+        return computed_now(lambda: self._planned(size_reader(self._computation, {})))
+
+    def _plan(self, whole: Whole) -> _Plan:
+        if self._constant_plan is None:
+            return self._planned(size_reader(self._computation, whole))
+        return tf.nest.map_structure(tf.constant, self._constant_plan)
 
     def _other_grid(self, size_of: SizeReader) -> Grid:
         return {d: x for d, x in self._query_grid(size_of).items() if d is not self._tiles.queries}
@@ -88,21 +117,13 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
     def _each_planned(
         self,
         whole: Whole,
+        turns: tf.Tensor,
         visit: _Visit,
         state: list[tf.Tensor],
         scratch: Callable[[Window], list[tf.Tensor]] = lambda _: [],
     ) -> list[tf.Tensor]:
         """Visits the planned tiles of all heads. `scratch` adds state that is not returned."""
         queries, keys = self._tiles.queries, self._tiles.keys
-        size_of = size_reader(self._computation, whole)
-        is_planned, _ = self._plan(size_of)
-        skipped = tf.cast(~tf.reshape(is_planned, [-1]), tf.int32)
-        # XLA works out the size of a slice as it compiles, and so knows the loop's length.
-        order = tf.argsort(skipped, stable=True)[: tf.reduce_sum(1 - skipped)]
-        rows = order // tf.shape(is_planned)[1]
-        is_first = tf.cast(rows != tf.concat([[-1], rows], 0)[:-1], tf.int32)
-        ends = (tf.gather(tf.reshape(x, [-1]), order) for x in self._ranges(size_of)[keys])
-        plan = tf.stack([rows, is_first, *ends], 1)
 
         def located(outer: Place, row: tf.Tensor, first: tf.Tensor) -> tuple[Window, Place]:
             size_of, place = size_reader(self._computation, whole), Place()
@@ -114,7 +135,7 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
 
         def heads(_: Window, outer: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
             def turn(index: tf.Tensor, carried: list[tf.Tensor]) -> list[tf.Tensor]:
-                row, is_first, first, last = tf.unstack(tf.gather(plan, index), 4)
+                row, is_first, first, last = tf.unstack(tf.gather(turns, index), 4)
                 window, place = located(outer, row, first)
                 start, size = place.spans[keys]
                 places = start + tf.range(size)
@@ -122,11 +143,13 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
                 return visit(window, place, is_first > 0, carried)
 
             start = carried + scratch(located(outer, tf.constant(0), tf.constant(0))[0])
-            return repeat(turn, start, keras.ops.shape(plan)[0])[: len(carried)]
+            return repeat(turn, start, keras.ops.shape(turns)[0])[: len(carried)]
 
         return self._each_tile(whole, self._other_grid, heads, state)[0]
 
-    def _is_enough(self, whole: Whole, peaks: tf.Tensor, is_weighted: tf.Tensor) -> tf.Tensor:
+    def _is_enough(
+        self, whole: Whole, plan: _Plan, peaks: tf.Tensor, is_weighted: tf.Tensor
+    ) -> tf.Tensor:
         """Tells whether the skipped tiles would change nothing.
 
         Args:
@@ -134,9 +157,9 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
         """
         tiles, size_of = self._tiles, size_reader(self._computation, whole)
         known = {piece: whole[piece.value] for piece in tiles.mask.reads}
-        cells, (_, is_skipped) = RangeCells(size_of, self._ranges(size_of)), self._plan(size_of)
+        cells = RangeCells(size_of, {tiles.queries: plan.queries, tiles.keys: plan.keys})
         ceiling, *gate = (
-            tf.reduce_max(tf.where(is_skipped, x, -math.inf))
+            tf.reduce_max(tf.where(plan.is_skipped, x, -math.inf))
             for x in limits(tiles, cells, known, products_of(tiles, whole))[1:]
         )
         counts = may_count(ceiling, peaks) | tf.math.is_nan(peaks)
@@ -145,7 +168,7 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
         return ~tf.reduce_any(counts) & has_finite_values(tiles, whole)
 
     def _forward_by_keys(self, whole: Whole, ready: tf.Tensor) -> Forward:
-        gates = [self._tiles.gate] if self._tiles.gate else []
+        plan, gates = self._plan(whole), [self._tiles.gate] if self._tiles.gate else []
 
         def nothing(window: Window) -> list[tf.Tensor]:
             running = self._no_keys(window)
@@ -168,8 +191,10 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
 
         start = self._empty_results(whole, ready)
         start += [self._by_row(whole, value) for value in (self._dtype.min, 1, 0)]
-        result, peaks, totals, largest = self._each_planned(whole, visit, start, nothing)
-        is_enough = self._is_enough(whole, peaks, largest != 0)
+        result, peaks, totals, largest = self._each_planned(
+            whole, plan.turns, visit, start, nothing
+        )
+        is_enough = self._is_enough(whole, plan, peaks, largest != 0)
         return Forward(
             [tf.cond(is_enough, lambda: result, all_keys)], [], [is_enough, peaks, totals]
         )
@@ -190,7 +215,7 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
 
         sums = tf.cond(
             kept[1],
-            lambda: self._each_planned(whole, visit, start),
+            lambda: self._each_planned(whole, self._plan(whole).turns, visit, start),
             lambda: LoopPasses._add_gradients(self, whole, kept, grads, running, start),
         )
         return tf.nest.flatten(sums)
