@@ -33,7 +33,9 @@ from hypothesis import HealthCheck, Phase, settings
 from bigbird_ckpt import cli
 from bigbird_ckpt.pretrained.archive import Archive, list_archives
 from bigbird_ckpt.recompute.replay.region import Region
+from bigbird_ckpt.recompute.runtime import capacity
 from bigbird_ckpt.recompute.tiling import compiled as compiled_regions
+from bigbird_ckpt.recompute.tiling import program_cache
 
 if not AS_USERS:
     tf.config.set_logical_device_configuration(
@@ -117,6 +119,32 @@ def mode(request):
 def compiled(mode):
     """Wraps a function for the mode under test."""
     return COMPILERS[mode]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A stand-in: ops run on the CPU, whose allocator gives the counts. Set its `size`."""
+    device = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    config, card = tf.config, {"size": 2**40}
+
+    def forget():
+        compiled_regions.compiled_region.cache_clear()
+        program_cache._PROGRAMS.clear()
+
+    for name in ("get_visible_devices", "list_physical_devices"):
+
+        def listed(kind=None, real=getattr(config, name)):  # noqa: B008
+            return real(kind) + ([device] if kind in (None, "GPU") else [])
+
+        monkeypatch.setattr(config, name, listed)
+    for name in ("get_memory_info", "reset_memory_stats"):
+        real = getattr(config.experimental, name)
+        monkeypatch.setattr(config.experimental, name, lambda _, real=real: real("CPU:0"))
+    monkeypatch.setattr(config.experimental, "get_device_details", lambda _: {"device_name": "X1"})
+    monkeypatch.setattr(capacity, "_gpu_limit", lambda: capacity.held_memory() + card["size"])
+    forget()
+    yield card
+    forget()
 
 
 @pytest.fixture(scope="session")

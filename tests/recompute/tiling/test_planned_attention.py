@@ -1,0 +1,145 @@
+"""On an accelerator, masks that follow from positions give loops whose length XLA knows."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.tiling.planned_attention import PlannedAttentionPasses
+
+from .masked_layers import (
+    DOCUMENTS,
+    MASKS,
+    PREFIX,
+    RULES,
+    WIDTH,
+    Attention,
+    Scored,
+    X,
+    added,
+)
+
+OPEN = tf.TensorSpec([None, None, WIDTH]), tf.TensorSpec([None, None], tf.int32)
+MORE_MASKS = {
+    "padded causal": lambda q, k, d: (q >= k) & (d[:, None] > 0),
+    "padded window": lambda q, k, d: (abs(q - k) < 3) & (d[:, None] > 0),
+    "sinks": lambda q, k, _: (q >= k) & ((q - k < 3) | (k < 2)),
+    "filled band": lambda q, k, _: tf.linalg.band_part(tf.fill(tf.shape(q - k), True), 3, 1),
+    "earlier": lambda q, k, _: q > k + 5,
+}
+
+
+@pytest.fixture(autouse=True)
+def _more_masks(gpu, monkeypatch):
+    for name, mask in MORE_MASKS.items():
+        monkeypatch.setitem(MASKS, name, mask)
+
+
+@pytest.fixture
+def was_enough(monkeypatch):
+    """Tells whether the last forward pass needed only its planned tiles; None if it had no plan."""
+    verdict, prove = tf.Variable(-1.0), PlannedAttentionPasses._is_enough
+
+    def noted(*arguments):
+        is_enough = prove(*arguments)
+        with tf.control_dependencies([verdict.assign(tf.cast(is_enough, tf.float32))]):
+            return tf.identity(is_enough)
+
+    monkeypatch.setattr(PlannedAttentionPasses, "_is_enough", noted)
+    return lambda: None if verdict < 0 else bool(verdict)
+
+
+def case(*values, is_quick=False):
+    return pytest.param(*values, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "mask, way, is_enough",
+    [
+        case("causal", "where", True),
+        case("filled band", "added", True),
+        case("band", "where", None),  # whose ones are a constant with a value for each pair
+        case("counted", "zeroed", True),
+        case("chunks", "zeroed", True),
+        case("sinks", "where", True),
+        case("padded causal", "where", True),
+        case("padded window", "zeroed", True, is_quick=True),  # rows of padding need no key
+        case("padded window", "where", False, is_quick=True),  # and here they need every key
+        case("earlier", "zeroed", True),  # its first queries visit no tile
+        case("earlier", "added", False),
+        case("packed", "zeroed", None),
+    ],
+)
+def test_the_planned_tiles_give_the_plain_result(
+    uncompiled, was_enough, compare_tiled, mask, way, is_enough
+):
+    tolerance = 1e-3 if way == "added" else 2e-5
+    compare_tiled(lambda: Attention(mask, way), [(X, DOCUMENTS)], tolerance=tolerance)
+    assert was_enough() is is_enough
+
+
+@pytest.mark.parametrize("rule", [case(name) for name in RULES])
+def test_a_tile_is_left_out_only_if_its_weights_are_zero(uncompiled, compare_tiled, rule):
+    (block,) = compare_tiled(lambda: Scored(RULES[rule][0]), [(X, PREFIX, X)])
+    assert block.attentions == 1
+
+
+@pytest.mark.parametrize("place", [case(0), case(2)])
+def test_a_hidden_nan_spreads_as_in_the_plain_layer(uncompiled, place, assert_same):
+    inputs = [X.astype("float64") for _ in range(3)]
+    inputs[place][0, -1] = np.nan
+    plain, inputs = Scored(lambda s, q, k, _: s + added(q >= k)), tuple(map(tf.constant, inputs))
+    expected = plain(inputs)
+    assert np.isnan(expected[0]).all()
+    assert_same(tf.function(bb.Tiled(plain, 4))(inputs, training=True), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["function", "jit"])
+@pytest.mark.parametrize("way", ["zeroed", "where"])
+def test_at_any_length(compare_tiled, mode, way):
+    batches = [(X, DOCUMENTS), (X[:1, :3], DOCUMENTS[:1, :3])]
+    compare_tiled(lambda: Attention("padded window", way), batches, mode, OPEN)
+
+
+@pytest.mark.parametrize(
+    "mask, signature, is_known",
+    [
+        case("padded window", None, True, is_quick=True),
+        case("padded causal", OPEN, True),
+        case("packed", None, False),
+    ],
+)
+def test_xla_knows_the_length_of_every_loop(mask, signature, is_known):
+    inputs, layer = (tf.constant(X), tf.constant(DOCUMENTS)), Attention(mask, "zeroed", 0.0)
+    layer(inputs)
+    tiled = bb.Tiled(layer, 4)
+
+    @tf.function(jit_compile=True, input_signature=signature and [signature], autograph=False)
+    def gradients(inputs):
+        with tf.GradientTape() as tape:
+            y = tf.square(tiled(inputs, training=True))
+        return tape.gradient(y, layer.trainable_weights)
+
+    program = gradients.experimental_get_compiler_ir(inputs)("optimized_hlo")
+    loops = re.findall(r"^.* while\(.*$", program, re.MULTILINE)
+    assert loops and all("known_trip_count" in loop for loop in loops) == is_known
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy, tolerance", [("mixed_bfloat16", 5e-2), ("mixed_float16", 1e-2)])
+def test_keras_own_attention_in_half_precision(
+    was_enough, uncompiled, compare_tiled, policy, tolerance
+):
+    keras.mixed_precision.set_global_policy(policy)
+
+    def make():
+        x = keras.Input(X.shape[1:])
+        attention = keras.layers.MultiHeadAttention(3, 2, dropout=0.1)
+        return keras.Model(x, attention(x, x, use_causal_mask=True))
+
+    compare_tiled(make, [X / 2], tolerance=tolerance, targets="multi_head")
+    assert was_enough()
