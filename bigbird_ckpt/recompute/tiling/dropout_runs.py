@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow import bitwise
 
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.placement import uses_gpu_kernels
 
 _MANTISSA_BITS = {tf.float16: 10, tf.bfloat16: 7, tf.float32: 23, tf.float64: 52}
 _MULTIPLIERS, _KEY_STEPS, _ROUNDS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 10
@@ -58,15 +59,16 @@ class Mask:
         return run
 
     def _drawn(self, firsts: tf.Tensor, counters: int | tf.Tensor) -> tf.Tensor:
-        """Returns the words of all runs as int32. TensorFlow's own op draws only a single run."""
+        """Returns the words of all runs in 32 bits. TensorFlow's own op draws only a single run."""
+        dtype = _word_dtype()
         if firsts.shape != [1]:
-            return tf.stack([tf.cast(x, tf.int32) for x in self._words(firsts, counters)], -1)
+            return tf.stack([tf.cast(x, dtype) for x in self._words(firsts, counters)], -1)
         return tf.raw_ops.StatelessRandomUniformFullIntV2(
             shape=[4 * counters],
             key=self.key,
             counter=self.counter + tf.cast(tf.stack([firsts[0], 0]), tf.uint64),
             alg=tf.random.Algorithm.PHILOX.value,
-            dtype=tf.int32,
+            dtype=dtype,
         )
 
     def _words(self, firsts: tf.Tensor, counters: int | tf.Tensor) -> list[tf.Tensor]:
@@ -75,7 +77,8 @@ class Mask:
         def halves(x: tf.Tensor) -> list[tf.Tensor]:
             return [bitwise.bitwise_and(x, _WORD), bitwise.right_shift(x, 32)]
 
-        offsets = firsts[:, None] + tf.cast(tf.range(counters), tf.int64)
+        steps = tf.range(tf.cast(counters, tf.int64) if uses_gpu_kernels() else counters)
+        offsets = firsts[:, None] + tf.cast(steps, tf.int64)
         words = halves(self.counter[0] + tf.cast(offsets, tf.uint64)) + halves(self.counter[1])
         keys, xor = halves(self.key[0]), bitwise.bitwise_xor
         for _ in range(_ROUNDS):
@@ -93,8 +96,9 @@ class Mask:
     def _comparison(self) -> Callable[[tf.Tensor], tf.Tensor]:
         """Returns the test on a random word. A uniform float is some of its bits, scaled."""
         dtype = self.rate.dtype
-        bits, integer = _MANTISSA_BITS[dtype], tf.int64 if dtype == tf.float64 else tf.int32
-        scaled = tf.clip_by_value(tf.cast(self.rate, tf.float64), -1, 1) * 2.0**bits
+        bits, integer = _MANTISSA_BITS[dtype], tf.int64 if dtype == tf.float64 else _word_dtype()
+        lowest = -(2.0 ** -(bits + 1)) if integer.is_unsigned else -1  # Every word exceeds both.
+        scaled = tf.clip_by_value(tf.cast(self.rate, tf.float64), lowest, 1) * 2.0**bits
         least = tf.cast(tf.floor(scaled) + 1 if self.is_strict else tf.math.ceil(scaled), integer)
 
         def reaches(words: tf.Tensor) -> tf.Tensor:
@@ -103,6 +107,10 @@ class Mask:
             return bitwise.bitwise_and(words, 2**bits - 1) >= least
 
         return reaches
+
+
+def _word_dtype() -> tf.DType:
+    return tf.uint32 if uses_gpu_kernels() else tf.int32
 
 
 def _fused_comparisons(

@@ -26,6 +26,15 @@ def invalid_entries(node: Node, inputs: list[tf.Tensor]) -> tf.Tensor:
     return (second < 0) | (second >= tf.cast(tf.shape(inputs[0])[indexed_axis(node)], second.dtype))
 
 
+def refusal(node: Node, inputs: list[tf.Tensor]) -> tf.Operation:
+    """Returns an op that raises as the CPU's kernel does, for a division or a power of integers."""
+    message = "Integer division by zero"
+    if node.type == "Pow":
+        message = "Integers to negative integer powers are not allowed"
+    is_valid = ~tf.reduce_any(invalid_entries(node, inputs))
+    return tf.raw_ops.Assert(condition=is_valid, data=[message])
+
+
 def valid_witness() -> tf.Tensor:
     """Returns a witness, which is an operand and the size of the axis that it may index."""
     return tf.constant([1, 2], tf.int64)

@@ -15,8 +15,10 @@ from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Node, Si
 from bigbird_ckpt.recompute.graphs.cuts import Cut, Dimension, Loop, Piece, Step
 from bigbird_ckpt.recompute.graphs.surrogates import redirected
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.placement import uses_gpu_kernels
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
+from bigbird_ckpt.recompute.tiling import device_integers
 from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 from bigbird_ckpt.recompute.tiling.faults import (
     indexed_axis,
@@ -63,6 +65,9 @@ def _scatter_dtype(dtype: tf.DType) -> tf.DType:
 class Window:
     """One tile of a loop: where it lies in each tensor, and how to compute it.
 
+    On a GPU's own kernels, an int32 piece that has cuts is carried as int64 from `take` or `read`,
+    through `compute`, to `put`. A window without spans computes whole results, in their own dtypes.
+
     Args:
         size_of: What `size_reader` returns for the tensors that the loop takes.
         spans: The tile's first place and its size along each dimension that it does not cover.
@@ -80,6 +85,7 @@ class Window:
     ) -> None:
         self.size_of, self._spans, self._like_xla = size_of, spans, like_xla
         self.faults: dict[Node, tf.Tensor] = {}
+        self._is_on_gpu = uses_gpu_kernels()
         self._places = functools.cache(self._number_places)
         self._length = functools.cache(self._axis_length)
 
@@ -117,13 +123,19 @@ class Window:
             total = stride
         return [*axes, (total, ONE, None)]
 
-    def _number_places(self, total: Size, cuts: tuple[tuple[Dimension, Size], ...]) -> tf.Tensor:
+    def _number_places(
+        self, total: Size, cuts: tuple[tuple[Dimension, Size], ...], is_wide: bool
+    ) -> tf.Tensor:
         """Numbers the tile's entries among `total`, in the shape that `_split_axes` gives."""
+
+        def typed(x: Index) -> Index:
+            return tf.cast(x, tf.int64) if is_wide and not isinstance(x, int) else x
+
         axes = [
             (self._spans[dimension][1] if dimension else self.size_of(size), stride)
             for size, stride, dimension in self._split_axes(total, cuts)
         ]
-        known = np.zeros([1] * len(axes), np.int32)
+        known = np.zeros([1] * len(axes), np.int64 if is_wide else np.int32)
         terms: list[Index] = []
         for place, (count, stride) in enumerate(axes):
             shape, step = [-1 if a == place else 1 for a in range(len(axes))], self.size_of(stride)
@@ -132,15 +144,21 @@ class Window:
                     count > 1 and step
                 )
             else:
-                terms.append(multiply([tf.reshape(tf.range(count), shape), step]))
-        starts = [multiply([self._spans[d][0], self.size_of(stride)]) for d, stride in cuts]
+                places = tf.range(typed(count), dtype=known.dtype)
+                terms.append(multiply([tf.reshape(places, shape), typed(step)]))
+        starts = [
+            multiply([typed(self._spans[d][0]), typed(self.size_of(stride))]) for d, stride in cuts
+        ]
         return functools.reduce(operator.add, [*starts, *terms, tf.constant(known)])
 
     def positions(self, piece: Piece, axis: int) -> tf.Tensor:
         """Returns where the tile's entries lie along an axis, shaped to broadcast against it."""
+        return self._positions(piece, axis, is_wide=False)
+
+    def _positions(self, piece: Piece, axis: int, is_wide: bool) -> tf.Tensor:
         axis %= len(piece.value.shape)
         cuts = tuple((cut.dimension, cut.step) for cut in self.cuts(piece) if cut.axis == axis)
-        places = self._places(piece.value.shape[axis], cuts)
+        places = self._places(piece.value.shape[axis], cuts, is_wide)
         return tf.reshape(places, [-1] + [1] * (len(piece.value.shape) - axis - 1))
 
     def _rows(self, piece: Piece) -> tuple[list[Index], tf.Tensor]:
@@ -150,7 +168,7 @@ class Window:
         cuts = tuple(
             (c.dimension, piece.stride(c).divided_by(row) or ONE) for c in self.cuts(piece)
         )
-        return [self.size_of(count), self.size_of(row)], self._places(count, cuts)
+        return [self.size_of(count), self.size_of(row)], self._places(count, cuts, self._is_on_gpu)
 
     def _box(self, piece: Piece) -> tuple[list[Index], tf.Tensor, list[Index]]:
         """Returns a shape in which the tile is one slice, and that slice's corner and size."""
@@ -187,10 +205,13 @@ class Window:
         The reshape fails unless the sizes are as assumed.
         """
         if not (cuts := self.cuts(piece)):
-            return tf.identity(x)
+            is_carried = self._is_on_gpu and piece.cuts and x.dtype == tf.int32
+            return device_integers.carried(x) if is_carried else tf.identity(x)
         if internals.in_xla_context():
             shape, corner, box = self._box(piece)
             rows = tf.reshape(internals.dynamic_slice(_reshaped(x, shape), corner, box), box)
+        elif self._is_on_gpu:
+            rows = device_integers.gathered_rows(x, *self._rows(piece))
         else:
             shape, numbers = self._rows(piece)
             rows = tf.gather_nd(_reshaped(x, shape), numbers)
@@ -199,7 +220,7 @@ class Window:
             if first_visit and cut.dimension in first_visit:  # Kernels broadcast only a few axes.
                 span, *inner = sizes[-2 * number - 2 :]
                 rows = tf.reshape(rows, [-1, span, multiply(inner)])
-                rows = tf.where(first_visit[cut.dimension][:, None], rows, tf.zeros([], x.dtype))
+                rows = tf.where(first_visit[cut.dimension][:, None], rows, tf.zeros([], rows.dtype))
         return _reshaped(rows, self.shape(piece))
 
     def put(self, piece: Piece, x: tf.Tensor, tile: tf.Tensor, add: bool = False) -> tf.Tensor:
@@ -237,16 +258,21 @@ class Window:
                 results = [_reshaped(entries, self.shape(first))]
             else:
                 results = self._run(step, inputs)
+            if self._is_on_gpu and step.cuts:
+                results = [device_integers.carried(y) for y in results]
             cut = {cut.axis for cut in step.cuts}
             for value, y in zip(step.node.outputs, results, strict=True):
                 y.set_shape([None if a in cut else n for a, n in enumerate(value.static_shape)])
                 tiles[Piece(value, step.cuts)] = y
+        if not self._spans:
+            return [device_integers.restored(tiles[y], y.value.dtype) for y in loop.results]
         return [tiles[piece] for piece in loop.results]
 
     def _run(self, step: Step, x: list[tf.Tensor]) -> list[tf.Tensor]:
         node = step.node
         piece = Piece(node.outputs[0], step.cuts)
-        dtype = piece.value.dtype
+        dtype, carries = piece.value.dtype, self._is_on_gpu and bool(step.cuts)
+        broadcast = device_integers.broadcast if carries else tf.broadcast_to
         match node.type:
             case "Entries":
                 return [self._entries(value) for value in node.outputs]
@@ -254,7 +280,7 @@ class Window:
                 return [_reshaped(x[0], self.shape(piece))]
             case "Broadcast":
                 source = x[0] if x else tf.cast(node.attrs["number"], dtype)
-                return [tf.broadcast_to(source, self.shape(piece))]
+                return [broadcast(source, self.shape(piece))]
             case "Contraction" if dtype.is_integer:  # of int8, which has no fast kernels
                 return [tf.cast(self._contract(step, [tf.cast(a, tf.float32) for a in x]), dtype)]
             case "Contraction":
@@ -262,17 +288,24 @@ class Window:
             case "Redirected":
                 return [redirected(*x)]
             case "Counting":
-                counts = self.positions(piece, node.attrs["axis"]) + node.attrs["first"]
-                return [tf.broadcast_to(tf.cast(counts, dtype) * x[0], self.shape(piece))]
+                counts = self._positions(piece, node.attrs["axis"], carries) + node.attrs["first"]
+                if carries and dtype == tf.int32:
+                    counts = device_integers.wrapped(counts * tf.cast(x[0], tf.int64))
+                    return [broadcast(counts, self.shape(piece))]
+                return [broadcast(tf.cast(counts, dtype) * x[0], self.shape(piece))]
             case "Mask":
                 mask = Mask(x[0], x[1], x[2], node.attrs["is_strict"], self._like_xla)
                 reached = _reshaped(self._draw(piece, mask), self.shape(piece))
                 return [~reached if node.attrs["is_inverted"] else reached]
             case "MatrixBandPart":
-                below = self.positions(piece, -2) - self.positions(piece, -1)
-                lower, upper = (tf.cast(width, tf.int32) for width in x[1:])
+                below = self._positions(piece, -2, carries) - self._positions(piece, -1, carries)
+                lower, upper = (tf.cast(width, below.dtype) for width in x[1:])
                 inside = ((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper))
-                return [tf.where(inside, x[0], tf.zeros([], dtype))]
+                return [tf.where(inside, x[0], tf.zeros([], x[0].dtype))]
+        if carries:
+            if wide := device_integers.run_carried(node, x):
+                return wide
+            x = [device_integers.restored(a, b.dtype) for a, b in zip(x, node.inputs, strict=True)]
         dtypes = [y.dtype for y in node.outputs] * (2 if node.type in CROSS_ENTROPIES else 1)
         graph = tf.compat.v1.get_default_graph()
         results = list(graph.create_op(node.type, x, dtypes, attrs=node.attrs).outputs)
