@@ -1,25 +1,29 @@
 """What can be checked of a GPU, and of a system other than Linux, on a machine that is neither."""
 
-import functools
+import itertools
 import logging
+import os
 import re
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 import bigbird_ckpt as bb
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.recompute.runtime import capacity, heap, internals, memory, ranks
+from bigbird_ckpt.recompute.runtime import capacity, heap, memory, ranks
 from bigbird_ckpt.recompute.tiling import program_cache
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
+from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 from bigbird_ckpt.tasks.pretraining.features import feature_shapes
 from bigbird_ckpt.training.sizing import limit
 from bigbird_ckpt.training.stepping import devices, steps
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.task import task_class
+
+from . import gpu_models
+from .gpu_placement import host_work, ops_without_a_gpu_kernel
 
 GPU = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
 PARAMS = {"vocab_size": 512, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
@@ -97,44 +101,49 @@ def test_keras_compiles_the_whole_step_on_a_gpu_with_the_same_result(
     assert "compiled" in recomputations
 
 
-kernels_of = functools.cache(kernels.get_registered_kernels_for_op)
-
-
-def runs_on_a_gpu(node):
-    def takes(constraint):
-        given, allowed = node.attr[constraint.name], constraint.allowed_values.list
-        if allowed.s:
-            return given.s in allowed.s
-        return all(dtype in allowed.type for dtype in given.list.type or [given.type])
-
-    return any(
-        kernel.device_type in ("GPU", "DEFAULT") and all(map(takes, kernel.constraint))
-        for kernel in kernels_of(node.op).kernel
-    )
-
-
-def ops_without_a_gpu_kernel(function):
-    """Goes through a concrete function and all that it calls, but for what XLA compiles."""
-    graph = function.graph.as_graph_def()
-    library = {f.signature.name: f for f in graph.library.function}
-    nodes, missing = list(graph.node), set()
-    for node in nodes:
-        for name in (a.func.name for a in node.attr.values()):
-            if (called := library.pop(name, None)) and not called.attr["_XlaMustCompile"].b:
-                nodes += called.node_def
-        for attribute in internals.op_definition(node.op).attr:
-            if attribute.name not in node.attr:
-                node.attr[attribute.name].CopyFrom(attribute.default_value)
-        if not runs_on_a_gpu(node) and node.attr["dtype"].type != tf.string:  # an error's message
-            types = (tf.as_dtype(a.type).name for _, a in sorted(node.attr.items()) if a.type)
-            missing.add(" ".join([node.op, *types]))
-    return missing
-
-
 def test_the_search_for_missing_kernels_finds_one():
     as_text = tf.function(lambda x: tf.strings.as_string(x[0]))
     found = ops_without_a_gpu_kernel(as_text.get_concrete_function(tf.ones([2])))
     assert found == {"AsString float32"}
+
+
+def distances(ids, dtype):
+    places = tf.cast(tf.range(tf.shape(ids)[1]), dtype)
+    return tf.cast(tf.abs(places[:, None] - places), tf.float32)
+
+
+def in_a_loop(work):
+    def step(ids):
+        body = lambda i, total: (i + 1, total + tf.reduce_sum(work(ids)))  # noqa: E731
+        return tf.while_loop(lambda i, _: i < 2, body, (0, 0.0))[1]
+
+    return step
+
+
+def in_a_short_branch(work):
+    def step(ids):
+        is_short = tf.cast(tf.shape(ids)[1] < gpu_models.TILE, tf.int32)
+        return tf.switch_case(is_short, [lambda: 0.0, lambda: tf.reduce_sum(work(ids))])
+
+    return step
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("around", [lambda work: work, tf.function, in_a_loop, in_a_short_branch])
+def test_the_search_for_host_memory_finds_pairs_of_int32_positions(around, is_open):
+    def found(work):
+        return host_work(*gpu_models.traced(around(work), lambda n: (gpu_models.ids(n),), is_open))
+
+    assert found(lambda ids: distances(ids, tf.int32)) == {"Sub int32", "Abs int32"}
+    assert found(lambda ids: distances(ids, tf.int64)) == set()
+    assert found(tf.function(lambda ids: distances(ids, tf.int32), jit_compile=True)) == set()
+
+
+def test_the_search_for_host_memory_finds_an_int32_argument_of_a_function():
+    as_floats = tf.function(lambda x: tf.cast(x, tf.float32))
+    step = tf.function(lambda x: as_floats(tf.cast(x, tf.int32)))
+    x = gpu_models.vectors(40)
+    assert host_work(step.get_concrete_function(x), [(x,)]) == {"PartitionedCall"}
 
 
 FIELDS = {
@@ -184,6 +193,102 @@ def test_every_op_that_recomputation_adds_has_a_gpu_kernel(gpu, replays, granula
 
     assert ops_without_a_gpu_kernel(step.get_concrete_function(SEQUENCES)) == set()
     assert replays if granularity == "full" else bb.recomputation_report(model)[0].attentions == 1
+
+
+PRECISIONS = ["float32", "mixed_bfloat16", "mixed_float16"]
+# The model, its precision, and whether its lengths are open. All such cases take ten minutes.
+CASES = [
+    ("keras attention", "mixed_bfloat16", False),
+    ("int32 mask", "float32", False),
+    ("bool mask", "mixed_float16", True),
+    ("TransformerDecoder", "mixed_float16", False),
+    ("Llama", "mixed_bfloat16", True),
+    ("Gemma", "float32", False),
+    ("ModernBERT", "float32", True),
+    ("ModernBERT full", "mixed_float16", False),
+    ("ModernBERT tiled", "mixed_bfloat16", False),
+]
+if "ALL_DEVICE_CASES" in os.environ:
+    CASES = list(itertools.product(gpu_models.MODELS, PRECISIONS, [True, False]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Tiled recomputation")
+@pytest.mark.parametrize(("name", "precision", "is_open"), CASES)
+def test_nothing_large_is_left_to_the_host(gpu, name, precision, is_open):
+    keras.mixed_precision.set_global_policy(precision)
+    _, step, batch = gpu_models.MODELS[name]()
+    assert host_work(*gpu_models.traced(step, batch, is_open)) == set()
+
+
+def by_a_hash(queries, keys, allowed):
+    """Each product and sum overflows, and the later ops depend on how it wraps around."""
+    mixed = (queries + 1) * 1103515245 + keys * keys * 2000003
+    counted = tf.cumsum(tf.fill(tf.shape(mixed), 2**30 + 1), 1)
+    narrowed = tf.cast(tf.cast(mixed, tf.int64) * 5, tf.int32)
+    pair = tf.stack([tf.bitwise.left_shift(mixed, 3), -mixed], -1)
+    first, second = tf.unstack(pair, axis=-1)
+    terms = [
+        mixed // 7,
+        tf.truncatemod(narrowed, keys + 3),
+        tf.abs(counted) % 11,
+        tf.maximum(first, second) // 3,
+        tf.reduce_min(pair, -1) // 5,
+        tf.reduce_sum(pair, -1) // 9,
+        tf.cast(tf.cast(mixed, tf.float32) / 2**20, tf.int32),
+        tf.gather(tf.constant([3, 1, 4, 1, 5]), mixed % 5),
+    ]
+    return (tf.add_n(terms) % 3 > 0) & (allowed > 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [gpu_models.keras_attention, lambda **own: gpu_models.users_block(by_a_hash, **own)],
+    ids=["stock dropout", "int32 that overflows"],
+)
+def test_tiles_on_a_gpus_kernels_give_the_plain_result(gpu, make, assert_same):
+    found = []
+    for options in (None, gpu_models.TILED):
+        keras.utils.set_random_seed(0)
+        model, step, batch = make(options=options)
+        function, batches = gpu_models.traced(step, batch, is_open=True)
+        found.append([function(*map(tf.constant, x)) for x in batches])
+    assert_same(*found, 2e-5)
+    assert [(x.attentions, x.reason) for x in bb.recomputation_report(model)] == [(1, "")]
+    assert host_work(function, batches) == set()
+
+
+@pytest.mark.slow
+def test_a_division_by_zero_in_a_tile_raises_on_a_gpu_too(gpu):
+    _, step, batch = gpu_models.users_block(lambda q, k, allowed: q // (k - q + 30) > allowed)
+    model = tf.function(lambda *x: step(*x)[0], autograph=False)
+    function, batches = gpu_models.traced(model, batch, is_open=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="assertion failed.*division by zero"):
+        function(*map(tf.constant, batches[0]))
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32, tf.float64])
+@pytest.mark.parametrize("starts", [[5], [0, 41, 82, 123]])
+def test_a_gpu_draws_the_same_runs_of_a_stock_mask(gpu, dtype, starts):
+    whole = tf.random.stateless_uniform([200], [3, 4], dtype=dtype)
+    state = tf.raw_ops.StatelessRandomGetKeyCounter(seed=[3, 4])
+    for rate, is_strict in itertools.product([whole[7], -0.5, 0, 1], [False, True]):
+        rate = tf.cast(rate, dtype)
+        runs = Mask(*state, rate, is_strict, False).runs(tf.constant(starts, tf.int64), 30, False)
+        reached = whole > rate if is_strict else whole >= rate
+        np.testing.assert_array_equal(runs, [reached[at : at + 30] for at in starts])
+
+
+def test_modernbert_computes_the_same_bits_on_a_gpus_kernels(request):
+    def results():
+        keras.utils.set_random_seed(0)
+        model, _, batch = gpu_models.modernbert()
+        return model(*batch(40), training=True)[0]
+
+    on_a_cpu = results()
+    request.getfixturevalue("gpu")
+    np.testing.assert_array_equal(results(), on_a_cpu)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
