@@ -106,7 +106,8 @@ def hub_language_model(name, **own):
     backbone = getattr(models, f"{name}Backbone")(**sizes, **own)
     model = getattr(models, f"{name}CausalLM")(backbone=backbone, preprocessor=None)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.SGD(0.1), loss, jit_compile=False)
+    # Keras' own loss scaling checks a sparse gradient with an op that a GPU lacks.
+    model.compile(keras.optimizers.SGD(0.1), loss, jit_compile=False, auto_scale_loss=False)
     bb.enable_recomputation(model, **TILED)
     model.optimizer.build(model.trainable_weights)
     for metric_holder in (model._compile_metrics, model._compile_loss):

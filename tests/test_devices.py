@@ -13,7 +13,7 @@ import tensorflow as tf
 import bigbird_ckpt as bb
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.recompute.runtime import capacity, heap, memory, ranks
-from bigbird_ckpt.recompute.tiling import program_cache
+from bigbird_ckpt.recompute.tiling import device_integers, program_cache
 from bigbird_ckpt.recompute.tiling.compiled import compiled_region
 from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 from bigbird_ckpt.tasks.pretraining.features import feature_shapes
@@ -266,6 +266,20 @@ def test_a_division_by_zero_in_a_tile_raises_on_a_gpu_too(gpu):
     function, batches = gpu_models.traced(model, batch, is_open=True)
     with pytest.raises(tf.errors.InvalidArgumentError, match="assertion failed.*division by zero"):
         function(*map(tf.constant, batches[0]))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"])
+def test_a_gpu_gathers_any_integers_even_from_a_constant(dtype):
+    limits = np.iinfo(dtype)
+    tables = [np.ones(400, dtype), np.array([limits.min, limits.max, 1, 2] * 100, dtype)]
+    numbers = np.array([[3], [0]], "int64")
+
+    @tf.function
+    def rows(numbers):
+        return [device_integers.gathered_rows(tf.constant(x), [4, 100], numbers) for x in tables]
+
+    np.testing.assert_array_equal(rows(numbers), [x.reshape(4, 100)[[3, 0]] for x in tables])
+    assert ops_without_a_gpu_kernel(rows.get_concrete_function(numbers)) == set()
 
 
 @pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32, tf.float64])

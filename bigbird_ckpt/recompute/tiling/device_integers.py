@@ -69,16 +69,17 @@ def broadcast(x: tf.Tensor, shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
 def gathered_rows(x: tf.Tensor, shape: Sequence[int | tf.Tensor], numbers: tf.Tensor) -> tf.Tensor:
     """Views a whole tensor as a matrix of this shape, and picks rows as `tf.gather_nd` does.
 
-    A GPU gathers booleans only with `tf.gather`, and few integers. The others pass as floats. They
-    are converted outside the loop, so that an int32 tensor comes from the host only once.
+    A GPU gathers booleans only with `tf.gather`, and no integers but int32 and int64. It reshapes
+    int32 and hands it to a loop only on the host. So integers enter as uint32, which is made
+    outside the loop so that they come from the host only once.
     """
-    dtype = x.dtype
-    if not dtype.is_integer or dtype == tf.int64:
-        return tf.gather(tf.reshape(x, shape), tf.squeeze(numbers, -1))
-    convert = tf.bitcast if dtype.size >= 4 else tf.cast
+    dtype, numbers = x.dtype, tf.squeeze(numbers, -1)
+    if not dtype.is_integer:
+        return tf.gather(tf.reshape(x, shape), numbers)
+    outside, inside = (tf.uint32, tf.int32) if _is_narrow(dtype) else (tf.int64, tf.int64)
     with x.graph.as_default() if tf.is_symbolic_tensor(x) else contextlib.nullcontext():
-        floats = convert(x, {1: tf.float16, 8: tf.float64}.get(dtype.size, tf.float32))
-    return carried(convert(gathered_rows(floats, shape, numbers), dtype))
+        bits = tf.cast(x, outside)
+    return carried(tf.cast(tf.gather(tf.bitcast(tf.reshape(bits, shape), inside), numbers), dtype))
 
 
 def _cast(x: tf.Tensor, source: tf.DType, dtype: tf.DType) -> tf.Tensor:
