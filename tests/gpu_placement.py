@@ -37,7 +37,8 @@ def kernel_for(op, values):
 
 def gpu_kernel(node):
     given = (node.attr[name] for name in constrained_attributes(node.op))
-    return kernel_for(node.op, tuple(tuple(a.list.type or [a.s or a.type]) for a in given))
+    values = ([a.s] if a.HasField("s") else a.list.type or [a.type] for a in given)
+    return kernel_for(node.op, tuple(map(tuple, values)))
 
 
 def uncompiled_bodies(graph):

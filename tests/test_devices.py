@@ -105,6 +105,9 @@ def test_the_search_for_missing_kernels_finds_one():
     as_text = tf.function(lambda x: tf.strings.as_string(x[0]))
     found = ops_without_a_gpu_kernel(as_text.get_concrete_function(tf.ones([2])))
     assert found == {"AsString float32"}
+    both = tf.function(lambda x: [tf.gather_nd(y, [[0]]) for y in (x, x > 0)])
+    found = ops_without_a_gpu_kernel(both.get_concrete_function(tf.ones([2])))
+    assert found == {"GatherNd int32 bool"}
 
 
 def distances(ids, dtype):
