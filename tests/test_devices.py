@@ -13,8 +13,7 @@ import tensorflow as tf
 import bigbird_ckpt as bb
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.recompute.runtime import capacity, heap, memory, ranks
-from bigbird_ckpt.recompute.tiling import device_integers, program_cache
-from bigbird_ckpt.recompute.tiling.compiled import compiled_region
+from bigbird_ckpt.recompute.tiling import device_integers
 from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 from bigbird_ckpt.tasks.pretraining.features import feature_shapes
 from bigbird_ckpt.training.sizing import limit
@@ -25,7 +24,6 @@ from bigbird_ckpt.training.task import task_class
 from . import gpu_models
 from .gpu_placement import host_work, ops_without_a_gpu_kernel
 
-GPU = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
 PARAMS = {"vocab_size": 512, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
 PARAMS |= {"num_hidden_layers": 1, "max_encoder_length": 576, "max_position_embeddings": 576}
 PARAMS |= {"block_size": 16, "initializer_range": 0.3, "train_batch_size": 2}
@@ -33,31 +31,6 @@ TILED, FULL = {"recompute_tile_size": 128}, {"recompute_granularity": "full"}
 IDS = np.random.default_rng(0).integers(1, 50, (2, 576)).astype("int32")
 IDS[1, 100:] = 0
 SEQUENCES = tf.TensorSpec([None, None, 8])
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """A stand-in: ops run on the CPU, whose allocator gives the counts. Set its `size`."""
-    config, card = tf.config, {"size": 2**40}
-
-    def forget():
-        compiled_region.cache_clear()
-        program_cache._PROGRAMS.clear()
-
-    for name in ("get_visible_devices", "list_physical_devices"):
-
-        def listed(kind=None, real=getattr(config, name)):  # noqa: B008
-            return real(kind) + [GPU] * (kind in (None, "GPU"))
-
-        monkeypatch.setattr(config, name, listed)
-    for name in ("get_memory_info", "reset_memory_stats"):
-        real = getattr(config.experimental, name)
-        monkeypatch.setattr(config.experimental, name, lambda _, real=real: real("CPU:0"))
-    monkeypatch.setattr(config.experimental, "get_device_details", lambda _: {"device_name": "X1"})
-    monkeypatch.setattr(capacity, "_gpu_limit", lambda: capacity.held_memory() + card["size"])
-    forget()
-    yield card
-    forget()
 
 
 def step_of(params):
@@ -174,7 +147,7 @@ def test_every_op_of_a_training_step_has_a_gpu_kernel(gpu, name, own):
     step = steps.TrainStep(task, task.build_model(), Layout())
     batch = tuple(tf.ones([2, *shape], tf.int32) for shape in FIELDS[name])
     whole = tf.function(step._release_gradients, autograph=False)
-    assert ops_without_a_gpu_kernel(whole.get_concrete_function(batch)) == set()
+    assert host_work(whole.get_concrete_function(batch), [batch]) == set()
 
 
 @pytest.mark.slow
@@ -210,6 +183,8 @@ CASES = [
     ("ModernBERT", "float32", True),
     ("ModernBERT full", "mixed_float16", False),
     ("ModernBERT tiled", "mixed_bfloat16", False),
+    ("BigBird", "mixed_bfloat16", False),
+    ("BigBird full", "mixed_float16", True),
 ]
 if "ALL_DEVICE_CASES" in os.environ:
     CASES = list(itertools.product(gpu_models.MODELS, PRECISIONS, [True, False]))

@@ -292,7 +292,7 @@ def sparse_attention(
         rows = tf.transpose(tf.reshape(rows, [-1, slots, width, size]), [0, 2, 1, 3])
         return tf.reshape(rows, [batch, own_blocks, heads, width, key_count])
 
-    is_real = tf.gather(tf.reshape(shared["key_mask"], [-1, size]), chosen) == REAL
+    is_real = tf.gather(tf.reshape(shared["key_mask"] == REAL, [-1, size]), chosen)
     bias = tf.where(is_real & exists[..., None], 0.0, _MASKED)
     bias = tf.reshape(bias, [batch, own_blocks, heads, 1, key_count])
     parts = _softmax_parts(blocked, gather("keys"), gather("values"), bias, columns)

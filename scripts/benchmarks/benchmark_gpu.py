@@ -143,6 +143,7 @@ def main() -> None:
     if index["version"] != FORMAT_VERSION:
         parser.error(f"{options.folder} is of another version. Write it again with this one.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     jax.config.update("jax_enable_x64", True)
     import gpu_models_torch
 

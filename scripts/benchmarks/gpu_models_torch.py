@@ -1,6 +1,7 @@
 """The steps of the GPU benchmark in `transformers`, with checkpointing and fused attention."""
 
 import contextlib
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -99,4 +100,7 @@ def measured(name: str, sizes: Sizes, repeats: int) -> dict[str, Any]:
             grads = sum(p.grad.nbytes for p in model.parameters() if p.grad is not None)
             used = torch.cuda.max_memory_allocated() - before - grads
         times.append(time.perf_counter() - start)
+    del model, loss, value
+    gc.collect()
+    torch.cuda.empty_cache()
     return {"bytes": used, "seconds": statistics.median(times[1:])}

@@ -25,6 +25,7 @@ from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import is_training
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.runtime.internals import unconverted
+from bigbird_ckpt.recompute.runtime.placement import for_device
 from bigbird_ckpt.recompute.tiling.tiles import Tensors
 
 # What every layer reads: the encoder's output, the causal mask and the encoder's mask.
@@ -33,7 +34,7 @@ _Context = tuple[tf.Tensor, TensorLike | None, TensorLike | None]
 
 def create_self_attention_mask(length: Index) -> tf.Tensor:
     """Returns float32 (1, 1, length, length), with ones on and below the diagonal."""
-    places = tf.range(length)
+    places = for_device(tf.range(length))
     return tf.cast(places[:, None] >= places, tf.float32)[None, None]
 
 

@@ -15,7 +15,7 @@ from bigbird_ckpt.models.modernbert.config import ModernBertConfig
 from bigbird_ckpt.recompute.graphs.tracing import is_tracing_block
 from bigbird_ckpt.recompute.replay.dropout import RecomputingDropout
 from bigbird_ckpt.recompute.runtime.internals import stored_value, unconverted
-from bigbird_ckpt.recompute.runtime.placement import uses_gpu_kernels
+from bigbird_ckpt.recompute.runtime.placement import for_device
 
 _HIDDEN_SCORE = -1e9
 _HEADS_FIRST = (0, 2, 1, 3)  # so that a tile of one head lies in one piece
@@ -112,8 +112,8 @@ class RotaryAttention(ConfiguredLayer):
 
     def _visible(self, real: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
         """Returns (batch, 1, queries, keys). Padding sees only itself, so its tiles are skipped."""
-        if uses_gpu_kernels() and not is_tracing_block():  # Tiles choose their integers themselves.
-            positions = tf.cast(positions, tf.int64)
+        if not is_tracing_block():  # Tiles choose their integers themselves.
+            positions = for_device(positions)
         distance = tf.abs(positions[:, None] - positions[None, :])
         visible = real[:, None, :, None] & real[:, None, None, :]
         if self.reach is not None:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow import bitwise
 
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.placement import uses_gpu_kernels
+from bigbird_ckpt.recompute.runtime.placement import for_device, uses_gpu_kernels
 
 _MANTISSA_BITS = {tf.float16: 10, tf.bfloat16: 7, tf.float32: 23, tf.float64: 52}
 _MULTIPLIERS, _KEY_STEPS, _ROUNDS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85), 10
@@ -77,7 +77,7 @@ class Mask:
         def halves(x: tf.Tensor) -> list[tf.Tensor]:
             return [bitwise.bitwise_and(x, _WORD), bitwise.right_shift(x, 32)]
 
-        steps = tf.range(tf.cast(counters, tf.int64) if uses_gpu_kernels() else counters)
+        steps = tf.range(for_device(counters))
         offsets = firsts[:, None] + tf.cast(steps, tf.int64)
         words = halves(self.counter[0] + tf.cast(offsets, tf.uint64)) + halves(self.counter[1])
         keys, xor = halves(self.key[0]), bitwise.bitwise_xor

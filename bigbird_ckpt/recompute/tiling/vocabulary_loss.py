@@ -10,6 +10,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
+from bigbird_ckpt.recompute.runtime.placement import for_device
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, TensorLike
 from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once
 from bigbird_ckpt.recompute.tiling.buckets import bucket_length, cropped_like, may_vary, padded_to
@@ -116,7 +117,7 @@ def _targets(
     labels: tf.Tensor, ids: tf.Tensor, size: int, smoothing: float, dtype: tf.DType
 ) -> tf.Tensor:
     right, other = (tf.constant(w, dtype) for w in (1 - smoothing, smoothing / max(size - 1, 1)))
-    return tf.where(labels[:, None] == ids, right, other)
+    return tf.where(for_device(labels)[:, None] == for_device(ids), right, other)
 
 
 def _each_tile(

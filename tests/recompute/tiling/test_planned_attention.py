@@ -141,5 +141,5 @@ def test_keras_own_attention_in_half_precision(
         attention = keras.layers.MultiHeadAttention(3, 2, dropout=0.1)
         return keras.Model(x, attention(x, x, use_causal_mask=True))
 
-    compare_tiled(make, [X / 2], tolerance=tolerance, targets="multi_head")
+    compare_tiled(make, [X / 2], tolerance=tolerance, select="multi_head")
     assert was_enough()
