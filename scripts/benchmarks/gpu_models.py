@@ -5,7 +5,7 @@ from typing import Any
 Sizes = dict[str, Any]
 FORMAT_VERSION = 1  # of the folder that `benchmark_gpu_steps.py` writes
 INDEX = "steps.json"
-LORA_RANK = 8
+LORA_RANK, MIB = 8, 2**20
 
 MODELS: dict[str, Sizes] = {
     "bigbird": {

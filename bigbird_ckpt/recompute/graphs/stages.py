@@ -30,6 +30,7 @@ from bigbird_ckpt.recompute.graphs.cuts import (
 from bigbird_ckpt.recompute.graphs.key_tiles import KeyTiles, divide_keys
 from bigbird_ckpt.recompute.graphs.reading import contracted_scores
 from bigbird_ckpt.recompute.graphs.simplifying import transpose_operand
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 _WORTH_A_NOTE = 2**16  # entries
 _SPARSE = (
@@ -60,11 +61,12 @@ class Stages:
     def kept(self) -> list[Value]:
         """What the forward pass keeps: the results of attention, and a loop's single numbers.
 
-        Attention in a narrow window is left out. It takes little time to compute again.
+        Attention that takes little time to compute again is left out. That is attention in a narrow
+        window, and any on an accelerator, where its results would be a third of a step's memory.
         """
         results = (x for loop in self.loops if loop.dimensions for x in loop.results)
         narrow = [y for y, tiles in self.key_tiles.items() if tiles.is_narrow]
-        costly = [y for y in self.attended if y not in narrow]
+        costly = [y for y in self.attended if not (y in narrow or has_accelerator())]
         return list(dict.fromkeys(costly + [x.value for x in results if x.row_size == ONE]))
 
     def needs(self, loop: Loop) -> list[Value]:

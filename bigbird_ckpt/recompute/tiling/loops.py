@@ -17,6 +17,7 @@ from bigbird_ckpt.recompute.graphs.cuts import Loop, Piece
 from bigbird_ckpt.recompute.graphs.loop_signatures import loop_signature
 from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.placement import uses_gpu_kernels
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import (
     compiled_once,
@@ -27,12 +28,17 @@ from bigbird_ckpt.recompute.tiling.faults import valid_witness
 from bigbird_ckpt.recompute.tiling.grids import Grid, Place, filled, repeat, tile_count
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
 from bigbird_ckpt.recompute.tiling.tile_sizes import entry_bytes, larger, tile_rows
-from bigbird_ckpt.recompute.tiling.tiles import add_gradient, at_least_float32, zeros_after
+from bigbird_ckpt.recompute.tiling.tiles import Zeros, add_gradient, at_least_float32, zeros_after
 
 Gradients = list[Gradient]
 Whole = dict[Value, tf.Tensor]
 SizeReader = Callable[[Size], Index]
 _Body = Callable[[Window, Place, list[tf.Tensor]], list[tf.Tensor]]
+
+
+def late_zeros(whole: Whole, ready: tf.Tensor) -> Zeros:
+    """Returns a `tf.zeros` for a loop's buffers, which waits until the loop can start."""
+    return zeros_after([x for x in whole.values() if x.dtype.is_floating][:1], ready)
 
 
 def dense(grad: Gradient) -> tf.Tensor:
@@ -174,7 +180,10 @@ class LoopPasses:
             return body(window, place, carried[:count]) + self._witnesses(window)
 
         total = tile_count(grid_of(size_reader(self._computation, whole)))
-        start = state + [valid_witness() for _ in self.checked]
+        # Outside XLA a GPU scatters no 16-bit floats, so each tile would cast the whole tensor.
+        is_cast = [uses_gpu_kernels() and x.dtype.is_floating and x.dtype.size < 4 for x in state]
+        start = [tf.cast(x, tf.float32) if c else x for x, c in zip(state, is_cast, strict=True)]
+        start += [valid_witness() for _ in self.checked]
 
         def run() -> list[tf.Tensor]:
             return repeat(step, start, tile_count(grid_of(size_reader(self._computation, whole))))
@@ -184,14 +193,14 @@ class LoopPasses:
         else:  # XLA could not slice a replica's empty batch, and compiles only the chosen branch.
             final = tf.switch_case(tf.cast(total > 0, tf.int32), [lambda: start, run], name="tiles")
             final = tf.nest.flatten(final)
-        return final[:count], final[count:]
+        return [tf.cast(y, x.dtype) for x, y in zip(state, final, strict=False)], final[count:]
 
     def _witnesses(self, window: Window) -> list[tf.Tensor]:
         return [window.faults[node] for node in self.checked]
 
     def _empty_results(self, whole: Whole, ready: tf.Tensor) -> list[tf.Tensor]:
         everything = Window(size_reader(self._computation, whole), {}, self._like_xla)
-        zeros = zeros_after([x for x in whole.values() if x.dtype.is_floating][:1], ready)
+        zeros = late_zeros(whole, ready)
         return [zeros(everything.shape(y), y.value.dtype) for y in self.loop.results]
 
     def _forward(self, tensors: Sequence[tf.Tensor], ready: tf.Tensor) -> Forward:

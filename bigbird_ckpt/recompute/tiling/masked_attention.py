@@ -134,7 +134,7 @@ class MaskedAttentionPasses(OnlineSoftmaxPasses):
             running = Running(*self._each_key_tile(whole, is_visited, place, add_keys, start))
             return self._finished(window, place, running, buffers)
 
-        start = self._empty_results(whole, ready) + [self._by_row(whole, 0) for _ in range(2)]
+        start = self._empty_results(whole, ready) + [self._by_row(whole, ready) for _ in range(2)]
         (result, *rows), _ = self._each_tile(whole, self._query_grid, add_queries, start)
         return Forward([result], witnesses, [table, *rows])
 

@@ -25,11 +25,12 @@ from bigbird_ckpt.recompute.tiling.loops import (
     LoopPasses,
     SizeReader,
     Whole,
+    late_zeros,
 )
 from bigbird_ckpt.recompute.tiling.mask_patterns import MaskPattern
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, multiply, size_reader
 from bigbird_ckpt.recompute.tiling.tile_sizes import score_tile
-from bigbird_ckpt.recompute.tiling.tiles import at_least_float32
+from bigbird_ckpt.recompute.tiling.tiles import Zeros, at_least_float32
 
 KeyStep = Callable[[Window, Place, list[tf.Tensor]], list[tf.Tensor]]
 
@@ -108,11 +109,11 @@ class OnlineSoftmaxPasses(LoopPasses, abc.ABC):
             return by_keys() if tiles > 1 else all_keys()
         return tf.switch_case(tf.cast(tiles > 1, tf.int32), [all_keys, by_keys])
 
-    def _by_row(self, whole: Whole, value: float) -> tf.Tensor:
-        """Returns a value for each row of each tile of queries."""
+    def _by_row(self, whole: Whole, ready: tf.Tensor) -> tf.Tensor:
+        """Returns a zero for each row of each tile of queries."""
         grid = self._query_grid(size_reader(self._computation, whole))
         shape = [tile_count(grid), multiply(division.size for division in grid.values())]
-        return tf.fill(shape, tf.constant(value, self._dtype))
+        return late_zeros(whole, ready)(shape, self._dtype)
 
     def _written(
         self, window: Window, place: Place, buffers: Sequence[tf.Tensor], *rows: tf.Tensor
@@ -151,10 +152,10 @@ class OnlineSoftmaxPasses(LoopPasses, abc.ABC):
         shape = [size if axis in cut else 1 for axis, size in enumerate(window.shape(y))]
         return tf.reshape(self._reordered(window, rows, self._scores, y), shape)
 
-    def _no_keys(self, window: Window) -> Running:
-        zeros = tf.zeros([multiply(map(window.span, self.loop.dimensions))], self._dtype)
-        weighted = tf.zeros(window.shape(self.loop.results[0]), self._dtype)
-        return Running(zeros + self._dtype.min, zeros, weighted)
+    def _no_keys(self, window: Window, zeros: Zeros = tf.zeros) -> Running:
+        total = zeros([multiply(map(window.span, self.loop.dimensions))], self._dtype)
+        weighted = zeros(window.shape(self.loop.results[0]), self._dtype)
+        return Running(total + self._dtype.min, total, weighted)
 
     def _with_keys(
         self, whole: Whole, window: Window, place: Place, so_far: Running, *also: Piece
@@ -226,7 +227,7 @@ class OnlineSoftmaxPasses(LoopPasses, abc.ABC):
 
         def all_keys() -> Forward:
             visits = self._no_visits(size_reader(self._computation, whole))
-            statistics = [visits, self._by_row(whole, 0), self._by_row(whole, 0)]
+            statistics = [visits, *(self._by_row(whole, ready) for _ in range(2))]
             return LoopPasses._forward(self, tensors, ready)._replace(statistics=statistics)
 
         return self._either(whole, lambda: self._forward_by_keys(whole, ready), all_keys)

@@ -22,6 +22,7 @@ from bigbird_ckpt.recompute.tiling.loops import (
     LoopPasses,
     SizeReader,
     Whole,
+    late_zeros,
 )
 from bigbird_ckpt.recompute.tiling.mask_bounds import (
     Range,
@@ -35,6 +36,7 @@ from bigbird_ckpt.recompute.tiling.mask_patterns import computed_now
 from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses, Running
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
 from bigbird_ckpt.recompute.tiling.tile_sizes import aligned, larger, smaller
+from bigbird_ckpt.recompute.tiling.tiles import Zeros
 
 # visit(window, place, whether the tile is the first of its queries, state) gives the next state.
 _Visit = Callable[[Window, Place, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
@@ -170,8 +172,8 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
     def _forward_by_keys(self, whole: Whole, ready: tf.Tensor) -> Forward:
         plan, gates = self._plan(whole), [self._tiles.gate] if self._tiles.gate else []
 
-        def nothing(window: Window) -> list[tf.Tensor]:
-            running = self._no_keys(window)
+        def nothing(window: Window, zeros: Zeros = tf.zeros) -> list[tf.Tensor]:
+            running = self._no_keys(window, zeros)
             return [*running, running.total]
 
         def visit(
@@ -190,9 +192,10 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
             return LoopPasses._forward(self, list(whole.values()), ready).results[0]
 
         start = self._empty_results(whole, ready)
-        start += [self._by_row(whole, value) for value in (self._dtype.min, 1, 0)]
+        start += [self._by_row(whole, ready) + value for value in (self._dtype.min, 1, 0)]
+        scratch = functools.partial(nothing, zeros=late_zeros(whole, ready))
         result, peaks, totals, largest = self._each_planned(
-            whole, plan.turns, visit, start, nothing
+            whole, plan.turns, visit, start, scratch
         )
         is_enough = self._is_enough(whole, plan, peaks, largest != 0)
         return Forward(

@@ -35,7 +35,8 @@ from bigbird_ckpt.recompute.tiling.masked_attention import MaskedAttentionPasses
 from bigbird_ckpt.recompute.tiling.planned_attention import PlannedAttentionPasses
 from bigbird_ckpt.recompute.tiling.tile_ops import size_reader
 
-_Kept = tuple[list[tf.Tensor], list[list[tf.Tensor]]]  # `Stages.kept`, and each loop's statistics
+# `Stages.kept`, and the statistics of each loop whose result is among those.
+_Kept = tuple[list[tf.Tensor], list[list[tf.Tensor]]]
 
 
 def _passes(stages: Stages, loop: Loop, *options: Any) -> LoopPasses:
@@ -53,9 +54,9 @@ def _passes(stages: Stages, loop: Loop, *options: Any) -> LoopPasses:
 class TiledProgram:
     """Maps a computation's inputs to its outputs. The arguments are those of `LoopPasses`.
 
-    Between the passes it keeps its inputs and `Stages.kept`, so most scores are computed twice in
-    all. Weights are inputs, so blocks of one shape share a program and its compilations. A loop
-    that one of the `earlier` programs has too is not traced or compiled again.
+    Between the passes it keeps its inputs and `Stages.kept`. Weights are inputs, so blocks of one
+    shape share a program and its compilations. A loop that one of the `earlier` programs has too
+    is not traced or compiled again.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class TiledProgram:
         may_compile: bool,
         earlier: Iterable["TiledProgram"] = (),
     ) -> None:
-        self.stages, self._computation = stages, stages.computation
+        self.stages, self._computation, self._kept = stages, stages.computation, stages.kept
         self._loops = [_passes(stages, x, tile_size, like_xla, may_compile) for x in stages.loops]
         compiled = {x.signature: x for program in earlier for x in program._loops if x.signature}
         for loop in self._loops:
@@ -177,10 +178,12 @@ class TiledProgram:
                 whole.update(zip(made, results, strict=True))
             if not loop.loop.dimensions:
                 checks += self._shape_checks(whole, [y.value for y in loop.loop.results])
-            statistics.append(forward.statistics)
+            statistics.append(
+                forward.statistics if loop.loop.results[0].value in self._kept else []
+            )
         with tf.control_dependencies(checks):
             outputs = [tf.identity(whole[y]) for y in self._computation.outputs]
-        return outputs, ([whole[y] for y in self.stages.kept], statistics)
+        return outputs, ([whole[y] for y in self._kept], statistics)
 
     def _shape_checks(self, whole: Whole, values: Sequence[Value]) -> list[tf.Operation]:
         """Sizes that were unknown while tracing, and met in an op, were taken to be equal."""
@@ -205,12 +208,13 @@ class TiledProgram:
     ) -> Gradients:
         """Returns the gradients of the inputs of these numbers."""
         computation = self._computation
-        whole = dict(zip([*computation.inputs, *self.stages.kept], inputs + kept[0], strict=True))
+        whole = dict(zip([*computation.inputs, *self._kept], inputs + kept[0], strict=True))
         sources = [computation.inputs[number] for number in numbers]
         leads_back = self._leading_back(sources)
         grads: dict[Value, Gradient] = {}
+        statistics = dict(zip(self._loops, kept[1], strict=True))
         # A loss's gradient does not depend on the loss, so both passes could hold a tile at once.
-        losses = [whole[x] for x in self.stages.kept if x not in self.stages.attended]
+        losses = [whole[x] for x in self._kept if x not in self.stages.attended]
         output_grads = [
             delayed_until(losses, [g])[0] if losses and isinstance(g, tf.Tensor) else g
             for g in output_grads
@@ -226,7 +230,9 @@ class TiledProgram:
                     incoming = [g if g is None else dense(g) for g in incoming]
                 present = [g for g in incoming if g is not None]
                 made = [y.value for y in loop.loop.results if loop.needs_results]
-                self._recompute(loop.needs + made, self._loops[: place + 1], whole, present)
+                statistics |= self._recompute(
+                    loop.needs + made, self._loops[: place + 1], whole, present
+                )
                 tensors, results = [whole[x] for x in loop.needs], [whole[y] for y in made]
                 sparse = {
                     x: grads.pop(x)
@@ -234,22 +240,24 @@ class TiledProgram:
                     if isinstance(grads.get(x), tf.IndexedSlices)
                 }
                 so_far = [grads.get(x) for x in loop.needs]
-                sums = loop.backward(tensors, results + kept[1][place], incoming, wanted, so_far)
+                sums = loop.backward(tensors, results + statistics[loop], incoming, wanted, so_far)
                 for x, total in zip(loop.needs, sums, strict=True):
                     grads[x] = gradient_sum(total, sparse.get(x))
         return [grads.get(x) for x in sources]
 
     def _recompute(
         self, values: list[Value], earlier: list[LoopPasses], whole: Whole, grads: list[tf.Tensor]
-    ) -> None:
-        """Makes these tensors again, but only once the gradients that they will meet exist."""
+    ) -> dict[LoopPasses, list[tf.Tensor]]:
+        """Makes these tensors again, but only once the gradients that they will meet exist.
+
+        Returns the statistics of the loops that it ran.
+        """
         missing, loops = set(values) - whole.keys(), []
         for loop in reversed(earlier):
             if missing.intersection(part.value for part in loop.loop.results):
                 loops.append(loop)
                 missing |= set(loop.needs) - whole.keys()
-        for loop in reversed(loops):
-            _run(loop, whole, grads, lambda _: True)
+        return {x: _run(x, whole, grads, lambda _: True).statistics for x in reversed(loops)}
 
 
 def _run(

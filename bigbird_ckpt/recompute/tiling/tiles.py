@@ -21,6 +21,7 @@ from bigbird_ckpt.recompute.tiling.buckets import padded_to
 from bigbird_ckpt.recompute.tiling.tile_sizes import CPU, larger
 
 Tensors = dict[str, tf.Tensor]
+Zeros = Callable[[Any, tf.DType], tf.Tensor]  # takes a shape and a dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,9 +211,7 @@ def _zero_if_inactive(tensors: Tensors, active: tf.Tensor, index: tf.Tensor) -> 
     return {name: tf.where(is_active, x, tf.zeros([], x.dtype)) for name, x in tensors.items()}
 
 
-def zeros_after(
-    tensors: list[tf.Tensor], ready: tf.Tensor | bool = True
-) -> Callable[[Any, tf.DType], tf.Tensor]:
+def zeros_after(tensors: list[tf.Tensor], ready: tf.Tensor | bool = True) -> Zeros:
     """Returns a `tf.zeros` that waits. XLA would fill all layers' buffers as a step starts."""
     zero = ~delayed_until(tensors, [tf.convert_to_tensor(ready)])[0]
     return lambda shape, dtype: tf.fill(shape, tf.cast(zero, dtype))
