@@ -55,7 +55,7 @@ setup(
         "plot": ["matplotlib"],
         "benchmark": [
             *("torch>=2.13", "transformers", "accelerate", "peft", "bitsandbytes"),
-            *("matplotlib", KERAS_HUB),
+            *("jax", "matplotlib", KERAS_HUB),
         ],
     },
     entry_points={"console_scripts": ["bigbird-ckpt = bigbird_ckpt_launcher:main"]},

@@ -44,15 +44,15 @@ def test_bigbirds_tiles_are_exact(assert_same):
 def test_a_sliding_window_gets_small_tiles_that_are_exact(monkeypatch, assert_same):
     key_counts, start = [], MaskedAttentionPasses.__init__
 
-    def noted(passes, *arguments):
-        start(passes, *arguments)
-        key_counts.append(passes._key_count)
+    def noted(passes, *arguments, **options):
+        start(passes, *arguments, **options)
+        key_counts.append(passes.tile.keys)
 
     monkeypatch.setattr(MaskedAttentionPasses, "__init__", noted)
     local = {"layer_pattern": "L", "local_attention": 8, "activation_dropout_prob": 0.1}
     tiled = gradients(ModernBert, **local, use_gradient_checkpointing=True)
     assert_same(tiled, gradients(ModernBert, **local))
-    assert key_counts == [64]
+    assert key_counts == [16]
 
 
 def test_tiles_of_keras_attention_with_dropout_are_exact_and_small():

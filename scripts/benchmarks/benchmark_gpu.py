@@ -36,8 +36,7 @@ def compile_step(path: pathlib.Path) -> Figures:
     import gpu_steps_jax
 
     start, _compiled = time.perf_counter(), gpu_steps_jax.Step(path)
-    seconds = time.perf_counter() - start
-    return {"compiling": seconds, "planned": _compiled.planned_bytes, "open": _compiled.open_loops}
+    return _compiled.facts | {"compiling": time.perf_counter() - start}
 
 
 def run_step(repeats: int, path: pathlib.Path) -> Figures:
@@ -108,12 +107,15 @@ def main() -> None:
     sizes = {name: model["sizes"] for name, model in models.items()}
     with child() as process:
         peers = process.submit(run_pytorch, sizes, options.repeats).result()
+    for name, figures in peers.items():
+        print(name, "ran in PyTorch:", *cells(figures)[:2], file=sys.stderr)
     steps = {
         (name, way): options.folder / file
         for name, model in models.items()
         for way, file in model["steps"].items()
     }
     ours = our_figures(steps, options.repeats)
+    print(f"On {next(iter(ours.values()))['device']}:\n")
     print("| Model | Way | Step memory, MiB | Step, ms | Gradients differ by | Loops that wait |")
     print("|---|---|--:|--:|--:|--:|")
     for name, model in models.items():

@@ -24,8 +24,8 @@ class Step:
     """A compiled step. A process must have only one, because JAX cannot reset its peak of memory.
 
     Attributes:
-        planned_bytes: The temporary memory that XLA means to take.
-        open_loops: The number of loops whose length XLA does not know. They wait for the host.
+        facts: The name of the `device`, the temporary bytes that XLA has `planned`, and the number
+            of `open` loops. XLA does not know their length, so they wait for the host.
     """
 
     def __init__(self, path: pathlib.Path) -> None:
@@ -36,9 +36,12 @@ class Step:
         self._program = client.compile_and_load(content["program"], [self._device], options)
         self._arguments = [(drawn(x), "seed" in x) for x in content["arguments"]]
         self._gradient_count = content["gradients"]
-        self.planned_bytes = self._program.get_compiled_memory_stats().temp_size_in_bytes
         lines = self._program.hlo_modules()[0].to_string().splitlines()
-        self.open_loops = sum(" while(" in x and "known_trip_count" not in x for x in lines)
+        self.facts = {
+            "device": f"{self._device.device_kind}, with JAX {jax.__version__}",
+            "planned": self._program.get_compiled_memory_stats().temp_size_in_bytes,
+            "open": sum(" while(" in x and "known_trip_count" not in x for x in lines),
+        }
 
     def measured(self, repeats: int) -> tuple[dict[str, Any], np.ndarray | None]:
         """Returns its figures and its gradients, joined. Without the memory it returns neither."""

@@ -27,7 +27,7 @@ from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import step_memory, tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
-FORMAT_VERSION = 7  # raise it whenever a layer's program changes what it costs
+FORMAT_VERSION = 8  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
 _ALLOCATOR = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC", onednn_pool.SETTING)
 _SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", *_ALLOCATOR)
