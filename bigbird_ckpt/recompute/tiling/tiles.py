@@ -129,19 +129,22 @@ def map_tiles(
     count = groups * per_example
 
     def split(x: tf.Tensor) -> tf.Tensor:
+        """Gives each tile one row. XLA would copy a tensor that had an axis for one example."""
         x = padded_to(x, groups * examples, 0) if spans else x
-        return tf.reshape(x, [count, examples, positions, *keras.ops.shape(x)[2:]])
+        return tf.reshape(x, [count, examples * positions, *keras.ops.shape(x)[2:]])
 
     def join(x: tf.Tensor) -> tf.Tensor:
-        _, _, size, *rest = keras.ops.shape(x)
-        joined = tf.reshape(x, [groups * examples, per_example * size, *rest])
+        _, size, *rest = keras.ops.shape(x)
+        joined = tf.reshape(x, [groups * examples, per_example * size // examples, *rest])
         return joined[:batch] if spans else joined
 
     def run(index: tf.Tensor, tile_rows: Tensors, tile_shared: Tensors) -> Tensors:
         tile = Tile(index // per_example * examples, index % per_example * positions, examples)
-        return function(tile, tile_rows, tile_shared)
+        if not spans:
+            return function(tile, tile_rows, tile_shared)
+        return _with_rows(function(tile, _with_rows(tile_rows, examples), tile_shared), 1)
 
-    active = tf.ones([count], tf.bool) if wanted is None else tf.reduce_any(split(wanted), [1, 2])
+    active = tf.ones([count], tf.bool) if wanted is None else tf.reduce_any(split(wanted), 1)
     tiles = {name: split(x) for name, x in rows.items()}
     results = {name: tiles[row] for name, row in (final_like or {}).items()}
     if not (results and internals.is_recording()):
@@ -172,17 +175,27 @@ def _floats(tensors: Tensors) -> Tensors:
     return {name: x for name, x in tensors.items() if x.dtype.is_floating}
 
 
+def _with_rows(tensors: Tensors, count: Index) -> Tensors:
+    """Shares the entries of the first two axes out among this many rows."""
+
+    def reshaped(x: tf.Tensor) -> tf.Tensor:
+        rows, length, *rest = keras.ops.shape(x)
+        return tf.reshape(x, [count, rows * length // count, *rest])
+
+    return {name: reshaped(x) for name, x in tensors.items()}
+
+
 def _take(tiles: Tensors, index: tf.Tensor) -> Tensors:
     # With a slice, XLA would want the index, and all it comes from, as constants.
-    return {name: tf.gather(x, index) for name, x in tiles.items()}
+    return {name: tf.gather(x, [index]) for name, x in tiles.items()}
 
 
 def _put(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_update(buffer, [[index]], tile[None])
+    return tf.tensor_scatter_nd_update(buffer, [[index]], tile)
 
 
 def _add_at(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_add(buffer, [[index]], tile[None])
+    return tf.tensor_scatter_nd_add(buffer, [[index]], tile)
 
 
 def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
@@ -221,10 +234,9 @@ def _forward(
     run: Callable[..., Tensors], tiles: Tensors, shared: Tensors, active: tf.Tensor, like: Tensors
 ) -> Tensors:
     count = keras.ops.shape(active)[0]
-    first = tf.constant(0)
-    sample = _take(like, first) or run(first, _take(tiles, first), shared)  # XLA never computes it
+    sample = like or run(tf.constant(0), _take(tiles, 0), shared)  # XLA never computes it
     zeros = zeros_after(list(_floats(tiles).values()))
-    empty = {name: zeros([count, *keras.ops.shape(y)], y.dtype) for name, y in sample.items()}
+    empty = {name: zeros([count, *keras.ops.shape(y)[1:]], y.dtype) for name, y in sample.items()}
 
     def step(index: tf.Tensor, buffers: Tensors) -> Tensors:
         results = _zero_if_inactive(run(index, _take(tiles, index), shared), active, index)
