@@ -90,20 +90,25 @@ def cells(figures: Figures) -> list[str]:
     ]
 
 
+def read_index(folder: pathlib.Path) -> dict[str, Any]:
+    """Returns each model's `sizes` and the files of its `steps`."""
+    if not (folder / INDEX).is_file():
+        sys.exit(f"{folder} has no {INDEX}. Write it with benchmark_gpu_steps.py.")
+    index = json.loads((folder / INDEX).read_text())
+    if index["version"] != FORMAT_VERSION:
+        sys.exit(f"{folder} is of another version. Write it again with this one.")
+    return index["models"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("--repeats", type=int, default=5, help="warm steps to time")
     options = parser.parse_args()
-    if not (options.folder / INDEX).is_file():
-        parser.error(f"{options.folder} has no {INDEX}. Write it with benchmark_gpu_steps.py.")
-    index = json.loads((options.folder / INDEX).read_text())
-    if index["version"] != FORMAT_VERSION:
-        parser.error(f"{options.folder} is of another version. Write it again with this one.")
+    models = read_index(options.folder)
     if options.repeats < 1:
         parser.error("--repeats must be at least 1.")
     os.environ.update(ENVIRONMENT | os.environ.copy())
-    models = index["models"]
     sizes = {name: model["sizes"] for name, model in models.items()}
     with child() as process:
         peers = process.submit(run_pytorch, sizes, options.repeats).result()

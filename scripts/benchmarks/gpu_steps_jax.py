@@ -20,28 +20,42 @@ def drawn(argument: dict[str, Any]) -> np.ndarray:
     return (argument["mean"] + argument["spread"] * normal).astype(argument["dtype"])
 
 
+def read(path: pathlib.Path) -> dict[str, Any]:
+    return json.loads(lzma.decompress(path.read_bytes()))
+
+
+def compile_options() -> Any:
+    jax.config.update("jax_enable_x64", True)
+    return jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
+
+
+def plan_of(program: Any) -> dict[str, int]:
+    """Returns the temporary bytes that XLA has `planned`, and the number of `open` loops.
+
+    XLA does not know the length of those, so they wait for the host.
+    """
+    lines = program.hlo_modules()[0].to_string().splitlines()
+    return {
+        "planned": program.get_compiled_memory_stats().temp_size_in_bytes,
+        "open": sum(" while(" in x and "known_trip_count" not in x for x in lines),
+    }
+
+
 class Step:
     """A compiled step. A process must have only one, because JAX cannot reset its peak of memory.
 
     Attributes:
-        facts: The name of the `device`, the temporary bytes that XLA has `planned`, and the number
-            of `open` loops. XLA does not know their length, so they wait for the host.
+        facts: The name of the `device`, and what `plan_of` returns.
     """
 
     def __init__(self, path: pathlib.Path) -> None:
-        jax.config.update("jax_enable_x64", True)
-        content, self._device = json.loads(lzma.decompress(path.read_bytes())), jax.devices()[0]
-        options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
+        options, content, self._device = compile_options(), read(path), jax.devices()[0]
         client = self._device.client
         self._program = client.compile_and_load(content["program"], [self._device], options)
         self._arguments = [(drawn(x), "seed" in x) for x in content["arguments"]]
         self._gradient_count = content["gradients"]
-        lines = self._program.hlo_modules()[0].to_string().splitlines()
-        self.facts = {
-            "device": f"{self._device.device_kind}, with JAX {jax.__version__}",
-            "planned": self._program.get_compiled_memory_stats().temp_size_in_bytes,
-            "open": sum(" while(" in x and "known_trip_count" not in x for x in lines),
-        }
+        name = f"{self._device.device_kind}, with JAX {jax.__version__}"
+        self.facts = {"device": name, **plan_of(self._program)}
 
     def measured(self, repeats: int) -> tuple[dict[str, Any], np.ndarray | None]:
         """Returns its figures and its gradients, joined. Without the memory it returns neither."""
