@@ -27,7 +27,8 @@ _DAMAGE = re.compile(
     "Serialized (cache key|HLO) does not match|No binary found in serialized entry"
     "|Failed to parse serialized CpuAotCompilationResult|Failed to load AOT result"
     "|AOT compilation result does not have|No program shape found in the proto"
-    "|Target arch mismatch|Invalid target machine features"
+    "|Target arch mismatch|Invalid target machine features|Unknown opcode"
+    "|Failed to materialize symbols|Failed to call host kernel"
     r"|Failed to add object file to dylib|Symbols not found: \[|not found \(type id: "
 )
 
