@@ -29,7 +29,7 @@ class Division(NamedTuple):
         if isinstance(most, int) and most == 1:
             return cls(length, 1, length)
         tiles = (length + (most - 1)) // most
-        return cls(length, (length + tiles - 1) // larger(tiles, 1), tiles)
+        return cls(length, larger(length - 1, 0) // larger(tiles, 1) + 1, tiles)
 
 
 # The dimensions that need several tiles, from the innermost outwards.

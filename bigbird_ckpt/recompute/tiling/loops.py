@@ -5,7 +5,7 @@ differentiates the loop. The places that a tile shares with the one before get n
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -145,19 +145,12 @@ class LoopPasses:
         self.forward = compiled_once(self._forward) if is_compiled else self._forward
         self.backward = compiled_once(self._backward) if is_compiled else self._backward
         described = loop_signature(stages, loop) if is_compiled else None
-        self.signature: Hashable = described and (
-            described,
-            type(self),
-            tile_size,
-            has_accelerator(),
-        )
-
-    def _widest_row(self, size_of: SizeReader) -> Index:
-        """Returns the bytes by which the default size of a tile goes."""
-        return functools.reduce(larger, map(size_of, self._row_bytes), 1)
+        settings = type(self), tile_size, has_accelerator()
+        self.signature: tuple[object, ...] | None = (described, *settings) if described else None
 
     def _grid(self, size_of: SizeReader) -> Grid:
-        rows = self._tile_size or tile_rows(self._widest_row(size_of))
+        widest = functools.reduce(larger, map(size_of, self._row_bytes), 1)
+        rows = self._tile_size or tile_rows(widest)
         grid = filled(self.loop.dimensions, size_of, rows)
         return {d: x for d, x in grid.items() if not (isinstance(x.tiles, int) and x.tiles == 1)}
 

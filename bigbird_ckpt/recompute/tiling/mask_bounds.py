@@ -127,6 +127,19 @@ def _absolute(a: Bounds) -> Bounds:
     return _hull(a[0], -a[1], tf.zeros([], a[0].dtype))[1], _maximum(-a[0], a[1])
 
 
+def _square(a: Bounds) -> Bounds:
+    return _rising(tf.square)(_absolute(a))
+
+
+def _remainder(_: Bounds, b: Bounds) -> Bounds:
+    return _forgotten(~(b[0] > 0), (tf.zeros_like(b[1]), b[1] - 1))
+
+
+def _looked_up(table: Bounds, *_: Bounds) -> Bounds:
+    """A GPU gives zero for an index that is out of range."""
+    return _hull(*table, tf.zeros([], table[0].dtype))
+
+
 def _select(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
     low, high = ([tf.where(c, x, y) for c in condition] for x, y in zip(a, b, strict=True))
     return _hull(*low)[0], _hull(*high)[1]
@@ -149,6 +162,8 @@ _RULES: dict[str, Callable[..., Bounds]] = {
     "Equal": _equal,
     "Exp": _approximated(tf.exp),
     "FloorDiv": _dividing(_whole_quotient),
+    "FloorMod": _remainder,
+    "GatherV2": _looked_up,
     "Greater": lambda a, b: _less(b, a),
     "GreaterEqual": lambda a, b: _less_equal(b, a),
     "Less": _less,
@@ -165,10 +180,27 @@ _RULES: dict[str, Callable[..., Bounds]] = {
     "Relu": _rising(lambda x: _maximum(x, tf.zeros([], x.dtype))),
     "SelectV2": _select,
     "Sigmoid": _approximated(tf.sigmoid),
+    "Square": _square,
     "Sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
     "Tanh": _approximated(tf.tanh),
 }
-_MAY_WRAP = ("Abs", "AddV2", "Cast", "Contraction", "Counting", "FloorDiv", "Mul", "Neg", "Sub")
+_ARITHMETIC = ("Abs", "AddV2", "FloorDiv", "Mul", "Neg", "Square", "Sub")
+_MAY_WRAP = (*_ARITHMETIC, "Cast", "Contraction", "Counting")
+
+
+def has_bounds(node: Node) -> bool:
+    """Tells whether the bounds of an op's result follow from those of its inputs."""
+    is_float = node.outputs[0].dtype.is_floating
+    if any(x.dtype.is_complex for x in (*node.outputs, *node.inputs)):
+        return False
+    match node.type:
+        case "Contraction":
+            return not (summed_axes(node, 0) or summed_axes(node, 1))
+        case "FloorDiv" | "FloorMod":  # whose kernels round floats in different ways
+            return not is_float
+        case "GatherV2":  # A table of constants or integers may be the mask, and not just a bias.
+            return is_float and not node.inputs[0].node.is_constant
+    return node.type in (*_RULES, "Cast", "Counting", "MatrixBandPart")
 
 
 def largest_norm(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
@@ -302,14 +334,14 @@ class Cells:
 
     def _of_step(self, step: Step, piece: Piece, inputs: list[Bounds]) -> Bounds:
         node, dtype = step.node, piece.value.dtype
-        if any(x.dtype.is_complex for x in (piece.value, *node.inputs)):
+        if not has_bounds(node):
             return _unknown(dtype)
         match node.type:
             case "Broadcast" if not inputs:
                 bounds = (tf.cast(node.attrs["number"], _carrier(dtype)),) * 2
             case "Cast":
                 bounds = _cast(inputs[0], dtype)
-            case "Contraction" if not (summed_axes(node, 0) or summed_axes(node, 1)):
+            case "Contraction":
                 bounds = _RULES["Mul"](*(_cast(x, dtype) for x in inputs))
             case "Counting":
                 low, high = self._positions(piece, node.attrs["axis"])
@@ -326,12 +358,8 @@ class Cells:
                 )
                 outside = (tf.zeros([], _carrier(dtype)),) * 2
                 bounds = _select(_RULES["LogicalAnd"](*sides), inputs[0], outside)
-            case "FloorDiv" if dtype.is_floating:  # whose kernels round in different ways
-                return _unknown(dtype)
-            case op_type if op_type in _RULES:
+            case op_type:
                 bounds = _RULES[op_type](*inputs)
-            case _:
-                return _unknown(dtype)
         return _within(bounds, dtype) if dtype.is_integer and node.type in _MAY_WRAP else bounds
 
 

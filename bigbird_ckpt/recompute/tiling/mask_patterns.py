@@ -17,7 +17,14 @@ from bigbird_ckpt.recompute.graphs.cuts import Dimension, Piece, follow, inputs_
 from bigbird_ckpt.recompute.graphs.key_tiles import KeyTiles
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
-from bigbird_ckpt.recompute.tiling.mask_bounds import MASKED, Range, RangeCells, limits, zero_to_one
+from bigbird_ckpt.recompute.tiling.mask_bounds import (
+    MASKED,
+    Range,
+    RangeCells,
+    has_bounds,
+    limits,
+    zero_to_one,
+)
 from bigbird_ckpt.recompute.tiling.tile_ops import Window
 
 _SAMPLED_LENGTH = 2**15  # which stands for a length that is unknown while tracing
@@ -35,12 +42,12 @@ class Sample(NamedTuple):
     """What a few queries from the middle of the sequence see.
 
     Attributes:
-        hides_keys: Whether any key is hidden from them.
+        hides_keys: Whether any key is hidden from them. None says that this cannot be told.
         seen: The mean number of keys that they see, if those are a small window.
         before: How many keys that window starts before its query, if it is the same for all.
     """
 
-    hides_keys: bool = False
+    hides_keys: bool | None = None
     seen: int | None = None
     before: int | None = None
 
@@ -76,10 +83,18 @@ class MaskPattern:
         )
 
     @functools.cached_property
-    def pairs_data(self) -> bool:
-        """Whether the batch says which pairs are hidden, as the ids of packed documents do."""
-        made = {piece.value for piece in self._positions.results}
-        return self._tiles.pairs([x for x in self._tiles.mask.reads if x.value not in made])
+    def is_known(self) -> bool:
+        """Whether positions are known to show all the tiles that are worth skipping.
+
+        They do not if the batch says which pairs are hidden, as the ids of packed documents do,
+        or if an op of the mask has no bounds.
+        """
+        made, tiles = {piece.value for piece in self._positions.results}, self._tiles
+        return (
+            all(has_bounds(node) for node, cuts, _ in tiles.exact.steps if cuts)
+            and not tiles.pairs([x for x in tiles.mask.reads if x.value not in made])
+            and self.sample.hides_keys is not None
+        )
 
     def visible(
         self, size_of: Callable[[Size], Index], ranges: Mapping[Dimension, Range]
@@ -94,18 +109,18 @@ class MaskPattern:
             given[Piece(node.outputs[0])] = (tf.zeros([], node.outputs[0].dtype),) * 2
         _, ceiling, *_ = limits(tiles, RangeCells(size_of, ranges), known, given)
         ceiling += tf.zeros_like(ranges[tiles.keys].first, ceiling.dtype)
-        highest = tf.reduce_max(tf.where(ceiling < math.inf, ceiling, -math.inf))
+        highest = tf.reduce_max(tf.where(ceiling < math.inf, ceiling, 0))
         return ceiling > highest - MASKED
 
     @functools.cached_property
     def sample(self) -> Sample:
         """What the queries in the middle see, at the known length or else at a long one."""
         tiles = self._tiles
-        symbols = {*tiles.queries.size.symbols, *tiles.keys.size.symbols}
-        each = round(_SAMPLED_LENGTH ** (1 / max(len(tiles.keys.size.symbols), 1)))
+        lengths = sorted((tiles.queries.size.symbols, tiles.keys.size.symbols), key=len)
+        sampled = {s: round(_SAMPLED_LENGTH ** (1 / len(x))) for x in lengths for s in x}
 
         def size_of(size: Size) -> int:
-            return size.factor * math.prod(each if s in symbols else 1 for s in size.symbols)
+            return size.factor * math.prod(sampled.get(s, 1) for s in size.symbols)
 
         queries = (_SAMPLED_QUERIES * size_of(tiles.queries.size)).astype(np.int32)
         keys = np.tile(np.arange(size_of(tiles.keys.size), dtype=np.int32), [len(queries), 1])

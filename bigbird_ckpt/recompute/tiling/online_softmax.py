@@ -66,6 +66,8 @@ class OnlineSoftmaxPasses(LoopPasses, abc.ABC):
             seen = 2 * (tiles.window or 0) + 1
         slides = self.slides and before is not None
         self.tile = score_tile(self._dtype, heads, self._tile_size, seen, slides)
+        if self.signature:
+            self.signature = self.signature, self.tile
 
     @abc.abstractmethod
     def _forward_by_keys(self, whole: Whole, ready: tf.Tensor) -> Forward:

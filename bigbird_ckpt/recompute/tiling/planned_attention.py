@@ -1,25 +1,23 @@
 """Masked attention on the tiles that positions leave visible, in loops whose length is known.
 
 An accelerator would wait for the host in each turn of any other loop. After the forward loop,
-bounds prove that the other tiles have weights of exactly zero. If they cannot, both passes run as
-an ordinary loop over all keys. That happens if scores are huge, or if a row sees no key at all.
+bounds prove that the other tiles have weights of exactly zero. The tiles of queries for which they
+cannot then visit all keys. That happens if scores are huge, or if a row sees no key at all.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.runtime.tensor_types import Index
-from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, repeat
+from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, index_in, repeat, tile_count
 from bigbird_ckpt.recompute.tiling.loops import (
     Forward,
     Gradients,
     GradientSums,
-    LoopPasses,
     SizeReader,
     Whole,
     late_zeros,
@@ -32,15 +30,15 @@ from bigbird_ckpt.recompute.tiling.mask_bounds import (
     may_count,
     products_of,
 )
-from bigbird_ckpt.recompute.tiling.mask_patterns import computed_now
+from bigbird_ckpt.recompute.tiling.mask_patterns import MaskPattern, computed_now
 from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses, Running
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
-from bigbird_ckpt.recompute.tiling.tile_sizes import aligned, larger, smaller
+from bigbird_ckpt.recompute.tiling.tile_sizes import aligned, smaller
 from bigbird_ckpt.recompute.tiling.tiles import Zeros
 
 # visit(window, place, whether the tile is the first of its queries, state) gives the next state.
 _Visit = Callable[[Window, Place, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
-_SMALLER = 4  # times
+_Scratch = Callable[[Window], list[tf.Tensor]]
 
 
 class _Plan(NamedTuple):
@@ -60,23 +58,23 @@ class _Plan(NamedTuple):
 
 
 class PlannedAttentionPasses(OnlineSoftmaxPasses):
-    """The first of the statistics says whether the planned tiles were proved to be enough."""
+    """The first of the statistics marks the tiles of queries whose plan was proved enough."""
 
     slides = True
 
+    def __init__(self, *arguments: Any, pattern: MaskPattern) -> None:
+        super().__init__(*arguments, pattern=pattern)
+        if self.signature and self._constant_plan:
+            self.signature = self.signature, self._constant_plan.turns.tobytes()
+
     def _no_visits(self, size_of: SizeReader) -> tf.Tensor:
-        return tf.constant(False)
+        return tf.zeros([tile_count(self._query_grid(size_of))], tf.bool)
 
     def _key_division(self, size_of: SizeReader) -> Division:
         length, size, tiles = super()._key_division(size_of)
         is_sliding = self._pattern.sample.before is not None
         most = smaller(self.tile.keys, length)
         return Division(length, most if is_sliding else smaller(aligned(size), most), tiles)
-
-    def _widest_row(self, size_of: SizeReader) -> Index:
-        """XLA reserves memory for the ordinary loop even if it never runs, so its tiles shrink."""
-        tiles = larger(self._key_division(size_of).tiles, 1)
-        return super()._widest_row(size_of) * smaller(tiles, _SMALLER)
 
     def _planned(self, size_of: SizeReader) -> _Plan:
         """Under a window, a tile of each row starts where the window of its first query does.
@@ -116,18 +114,19 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
     def _other_grid(self, size_of: SizeReader) -> Grid:
         return {d: x for d, x in self._query_grid(size_of).items() if d is not self._tiles.queries}
 
-    def _each_planned(
+    def _each_turn(
         self,
         whole: Whole,
+        outer: Place,
         turns: tf.Tensor,
         visit: _Visit,
         state: list[tf.Tensor],
-        scratch: Callable[[Window], list[tf.Tensor]] = lambda _: [],
+        scratch: _Scratch,
     ) -> list[tf.Tensor]:
-        """Visits the planned tiles of all heads. `scratch` adds state that is not returned."""
+        """Visits some tiles of the heads at `outer`. `scratch` adds state that is not returned."""
         queries, keys = self._tiles.queries, self._tiles.keys
 
-        def located(outer: Place, row: tf.Tensor, first: tf.Tensor) -> tuple[Window, Place]:
+        def located(row: tf.Tensor, first: tf.Tensor) -> tuple[Window, Place]:
             size_of, place = size_reader(self._computation, whole), Place()
             for dimension, division in self._query_grid(size_of).items():
                 place.add(dimension, division, (outer.numbers | {queries: row})[dimension])
@@ -135,24 +134,61 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
             place.spans[keys] = tf.minimum(first, length - size), size
             return Window(size_of, place.spans, self._like_xla), place
 
-        def heads(_: Window, outer: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
-            def turn(index: tf.Tensor, carried: list[tf.Tensor]) -> list[tf.Tensor]:
-                row, is_first, first, last = tf.unstack(tf.gather(turns, index), 4)
-                window, place = located(outer, row, first)
-                start, size = place.spans[keys]
-                places = start + tf.range(size)
-                place.first_visit[keys] = (places >= first) & (places <= last)
-                return visit(window, place, is_first > 0, carried)
+        def turn(index: tf.Tensor, carried: list[tf.Tensor]) -> list[tf.Tensor]:
+            row, is_first, first, last = tf.unstack(tf.gather(turns, index), 4)
+            window, place = located(row, first)
+            start, size = place.spans[keys]
+            places = start + tf.range(size)
+            place.first_visit[keys] = (places >= first) & (places <= last)
+            return visit(window, place, is_first > 0, carried)
 
-            start = carried + scratch(located(outer, tf.constant(0), tf.constant(0))[0])
-            return repeat(turn, start, keras.ops.shape(turns)[0])[: len(carried)]
+        start = state + scratch(located(tf.constant(0), tf.constant(0))[0])
+        return repeat(turn, start, keras.ops.shape(turns)[0])[: len(state)]
+
+    def _each_planned(
+        self, whole: Whole, plan: _Plan, visit: _Visit, state: list[tf.Tensor], scratch: _Scratch
+    ) -> list[tf.Tensor]:
+        """Visits the planned tiles of all heads."""
+
+        def heads(_: Window, outer: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
+            return self._each_turn(whole, outer, plan.turns, visit, carried, scratch)
 
         return self._each_tile(whole, self._other_grid, heads, state)[0]
+
+    def _each_unproved(
+        self,
+        whole: Whole,
+        is_proved: tf.Tensor,
+        keys: Range,
+        visit: _Visit,
+        state: list[tf.Tensor],
+        scratch: _Scratch,
+    ) -> list[tf.Tensor]:
+        """Visits its row of `keys` for each tile of queries whose plan may not have been enough."""
+
+        def queries(window: Window, place: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
+            row = place.numbers[self._tiles.queries]
+            first, last = (tf.gather(x, row) for x in keys)
+            is_first = tf.cast(tf.range(keras.ops.shape(first)[0]) == 0, tf.int32)
+            turns = tf.stack([row + 0 * first, is_first, first, last], 1)
+            further = tf.cond(
+                tf.gather(is_proved, index_in(self._query_grid(window.size_of), place.numbers)),
+                lambda: carried,
+                lambda: self._each_turn(whole, place, turns, visit, carried, scratch),
+            )
+            return tf.nest.flatten(further)
+
+        final = tf.cond(
+            tf.reduce_all(is_proved),
+            lambda: state,
+            lambda: self._each_tile(whole, self._query_grid, queries, state)[0],
+        )
+        return tf.nest.flatten(final)
 
     def _is_enough(
         self, whole: Whole, plan: _Plan, peaks: tf.Tensor, is_weighted: tf.Tensor
     ) -> tf.Tensor:
-        """Tells whether the skipped tiles would change nothing.
+        """Tells, for each tile of queries, whether the skipped tiles would change nothing.
 
         Args:
             is_weighted: For each row, whether a visited key has kept a weight above zero.
@@ -167,7 +203,7 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
         counts = may_count(ceiling, peaks) | tf.math.is_nan(peaks)
         if gate:
             counts &= is_weighted | (gate[0] > 0) | ~(ceiling < math.inf)
-        return ~tf.reduce_any(counts) & has_finite_values(tiles, whole)
+        return ~tf.reduce_any(counts, 1) & has_finite_values(tiles, whole)
 
     def _forward_by_keys(self, whole: Whole, ready: tf.Tensor) -> Forward:
         plan, gates = self._plan(whole), [self._tiles.gate] if self._tiles.gate else []
@@ -188,19 +224,13 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
             buffers = self._finished(window, place, running, state[:3])
             return [*buffers, *self._written(window, place, state[3:4], largest), *running, largest]
 
-        def all_keys() -> tf.Tensor:
-            return LoopPasses._forward(self, list(whole.values()), ready).results[0]
-
         start = self._empty_results(whole, ready)
         start += [self._by_row(whole, ready) + value for value in (self._dtype.min, 1, 0)]
         scratch = functools.partial(nothing, zeros=late_zeros(whole, ready))
-        result, peaks, totals, largest = self._each_planned(
-            whole, plan.turns, visit, start, scratch
-        )
-        is_enough = self._is_enough(whole, plan, peaks, largest != 0)
-        return Forward(
-            [tf.cond(is_enough, lambda: result, all_keys)], [], [is_enough, peaks, totals]
-        )
+        _, peaks, _, largest = planned = self._each_planned(whole, plan, visit, start, scratch)
+        is_proved = self._is_enough(whole, plan, peaks, largest != 0)
+        result, *rows, _ = self._each_unproved(whole, is_proved, plan.keys, visit, planned, scratch)
+        return Forward([result], [], [is_proved, *rows])
 
     def _backward_by_keys(
         self,
@@ -216,9 +246,7 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
             add_keys = self._gradient_step(whole, kept, grads, running, window, place)
             return add_keys(window, place, sums)
 
-        sums = tf.cond(
-            kept[1],
-            lambda: self._each_planned(whole, self._plan(whole).turns, visit, start),
-            lambda: LoopPasses._add_gradients(self, whole, kept, grads, running, start),
-        )
-        return tf.nest.flatten(sums)
+        plan = self._plan(whole)
+        sums = self._each_planned(whole, plan, visit, start, lambda _: [])
+        skipped = plan.keys._replace(last=tf.where(plan.is_skipped, plan.keys.last, -1))
+        return self._each_unproved(whole, kept[1], skipped, visit, sums, lambda _: [])

@@ -44,7 +44,7 @@ def _passes(stages: Stages, loop: Loop, *options: Any) -> LoopPasses:
     if (tiles := stages.key_tiles.get(loop.results[0].value)) is None:
         return LoopPasses(stages, loop, *options)
     pattern = MaskPattern(stages.computation, tiles, stages.needs(loop))
-    if not has_accelerator() or pattern.pairs_data:
+    if not has_accelerator() or not pattern.is_known:
         return MaskedAttentionPasses(stages, loop, *options, pattern=pattern)
     if pattern.sample.hides_keys:
         return PlannedAttentionPasses(stages, loop, *options, pattern=pattern)
@@ -71,7 +71,7 @@ class TiledProgram:
         self._loops = [_passes(stages, x, tile_size, like_xla, may_compile) for x in stages.loops]
         compiled = {x.signature: x for program in earlier for x in program._loops if x.signature}
         for loop in self._loops:
-            if equal := compiled.get(loop.signature):
+            if loop.signature and (equal := compiled.get(loop.signature)):
                 loop.forward, loop.backward = equal.forward, equal.backward
         # TensorFlow would copy both passes into the step for every layer. That pays only where it
         # can then drop the loop behind an unused result, as `Head` needs.

@@ -8,6 +8,8 @@ import pytest
 import tensorflow as tf
 
 import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.tiling.mask_patterns import MaskPattern
+from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses
 from bigbird_ckpt.recompute.tiling.planned_attention import PlannedAttentionPasses
 
 from .masked_layers import (
@@ -20,6 +22,7 @@ from .masked_layers import (
     Scored,
     X,
     added,
+    hide,
 )
 
 OPEN = tf.TensorSpec([None, None, WIDTH]), tf.TensorSpec([None, None], tf.int32)
@@ -45,7 +48,9 @@ def was_enough(monkeypatch):
 
     def noted(*arguments):
         is_enough = prove(*arguments)
-        with tf.control_dependencies([verdict.assign(tf.cast(is_enough, tf.float32))]):
+        with tf.control_dependencies(
+            [verdict.assign(tf.cast(tf.reduce_all(is_enough), tf.float32))]
+        ):
             return tf.identity(is_enough)
 
     monkeypatch.setattr(PlannedAttentionPasses, "_is_enough", noted)
@@ -135,11 +140,104 @@ def test_keras_own_attention_in_half_precision(
     was_enough, uncompiled, compare_tiled, policy, tolerance
 ):
     keras.mixed_precision.set_global_policy(policy)
+    batch = np.concatenate([X, X[::-1]], 1) / 2  # A shorter one's mask would be a constant.
 
     def make():
-        x = keras.Input(X.shape[1:])
+        x = keras.Input(batch.shape[1:])
         attention = keras.layers.MultiHeadAttention(3, 2, dropout=0.1)
         return keras.Model(x, attention(x, x, use_causal_mask=True))
 
-    compare_tiled(make, [X / 2], tolerance=tolerance, select="multi_head")
+    compare_tiled(make, [batch], tolerance=tolerance, select="multi_head")
     assert was_enough()
+
+
+@pytest.fixture
+def computed_scores(uncompiled, monkeypatch):
+    """Counts the scores of the forward passes that go by tiles of keys."""
+    count, with_keys = tf.Variable(0.0), OnlineSoftmaxPasses._with_keys
+
+    def counted(passes, whole, window, place, *others):
+        scores = tf.reduce_prod([size for _, size in place.spans.values()])
+        with tf.control_dependencies([count.assign_add(tf.cast(scores, tf.float32))]):
+            return with_keys(passes, whole, window, place, *others)
+
+    monkeypatch.setattr(OnlineSoftmaxPasses, "_with_keys", counted)
+    return count
+
+
+def near(q, k):
+    return abs(q - k) <= 16
+
+
+def looked_up(table, q, k):
+    return tf.gather(table, tf.clip_by_value(q - k + 2, 0, 4))
+
+
+WINDOWS = {
+    "padded": lambda s, q, k, p: hide(near(q, k) & (p[:, None] > 0), s),
+    "square": lambda s, q, k, _: hide(tf.square(q - k) <= 256, s),
+    "remainder": lambda s, q, k, _: hide((k <= q + 16) & (k >= q - q % 16), s),
+    "learned bias": lambda s, q, k, p: s + looked_up(p[0, :5], q, k) + added(near(q, k)),
+    "logarithm": lambda s, q, k, _: (
+        s - tf.math.log1p(tf.cast(abs(q - k), s.dtype)) + added(near(q, k))
+    ),
+    "table": lambda s, q, k, _: hide(looked_up([False, True, True, True, False], q, k), s),
+    "sine of the scores": lambda s, q, k, _: hide(near(q, k), tf.sin(s)),
+}
+
+
+@pytest.mark.parametrize(
+    "rule, is_planned",
+    [
+        case("padded", True, is_quick=True),  # whose last queries alone need every key
+        case("square", True),
+        case("remainder", True),
+        case("learned bias", True),
+        case("sine of the scores", True),
+        case("logarithm", False),
+        case("table", False),
+    ],
+)
+def test_a_window_is_skipped_however_it_is_written(
+    compare_tiled, computed_scores, was_enough, rule, is_planned
+):
+    length = 256
+    x = np.random.default_rng(0).normal(size=(1, length, WIDTH))
+    batch = x, (np.arange(length) < [[length - 24]]).astype("float64"), x
+    compare_tiled(lambda: Scored(WINDOWS[rule]), [batch], tile_size=16)
+    assert (was_enough() is not None) == is_planned
+    computed_scores.assign(0)
+    tf.function(bb.Tiled(Scored(WINDOWS[rule]), 16))(tuple(map(tf.constant, batch)), training=True)
+    assert 0 < computed_scores < length**2 / 3
+
+
+@pytest.mark.slow
+def test_a_replica_may_get_an_empty_batch():
+    layer = Scored(lambda s, q, k, _: hide(near(q, k), s))
+    inputs = tf.ones([0, 600, WIDTH], tf.float64), tf.ones([0, 600], tf.float64)
+    signature = [tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in inputs]
+    layer.dense.build([None, WIDTH])
+    tiled = bb.Tiled(layer)
+    step = tf.function(lambda x, p: tiled((x, p, x), training=True), input_signature=signature)
+    assert step(*inputs).shape == (0, 600, WIDTH)
+
+
+@pytest.mark.slow
+def test_the_sample_of_an_image_is_no_longer_than_that_of_a_text(monkeypatch):
+    lengths = []
+
+    def noted(pattern, size_of, ranges):
+        lengths.extend(size_of(dimension.size) for dimension in ranges)
+        raise ValueError("That is all we need to see.")
+
+    class Captioned(keras.layers.Layer):
+        def call(self, image, text):
+            batch, height, width, _ = keras.ops.shape(image)
+            pixels = tf.reshape(image, [batch, height * width, WIDTH])
+            allowed = tf.range(height * width)[:, None] >= tf.range(tf.shape(text)[1])
+            return tf.nn.softmax(hide(allowed, tf.einsum("bqd,bkd->bqk", pixels, text))) @ text
+
+    monkeypatch.setattr(MaskPattern, "visible", noted)
+    tiled, signature = bb.Tiled(Captioned(), 4), [tf.TensorSpec([None] * 3 + [WIDTH]), OPEN[0]]
+    tf.function(lambda *x: tiled(*x, training=True)).get_concrete_function(*signature)
+    assert lengths and max(lengths) <= 2**15
