@@ -203,6 +203,15 @@ def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state
 
     There `maximum_iterations` would hide the length from XLA too.
     """
+    if active.shape[0]:
+        return _loop_over(active, step, state)
+    # XLA could not write into a replica's empty batch, and compiles only the chosen branch.
+    branches = [lambda: state, lambda: _loop_over(active, step, state)]
+    final = tf.switch_case(tf.cast(tf.size(active) > 0, tf.int32), branches)
+    return tf.nest.pack_sequence_as(state, tf.nest.flatten(final))
+
+
+def _loop_over(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
     count, order = tf.size(active), None
     if not has_accelerator():
         order = tf.argsort(tf.cast(~active, tf.int32), stable=True)

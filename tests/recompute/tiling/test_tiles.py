@@ -56,3 +56,18 @@ def test_products_with_a_transposed_left_operand(assert_same, left, right):
     operations = product.get_concrete_function(left, right).graph.get_operations()
     (node,) = (op.node_def for op in operations if "MatMul" in op.type)
     assert not any(node.attr[flag].b for flag in {"transpose_a", "adj_x"} & set(node.attr))
+
+
+@pytest.mark.parametrize("shape", [TileShape(4), TileShape(12, 3)])
+def test_a_replica_may_get_an_empty_batch(shape):
+    w = normal(3, 3)
+
+    @tf.function(jit_compile=True, input_signature=[tf.TensorSpec([None, 12, 3])])
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(w)
+            y = map_tiles(lambda _, a, b: {"y": a["x"] @ b["w"]}, {"x": x}, {"w": w}, shape)["y"]
+        return y, tape.gradient(y, w)
+
+    y, gradient = step(normal(0, 12, 3))
+    assert y.shape == (0, 12, 3) and not np.any(gradient)
