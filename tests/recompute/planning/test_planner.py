@@ -30,12 +30,12 @@ MIB = 2**20
 
 
 def cost(plan):
-    plan = plan.sized()
+    tile_size = plan.tile_size or 256
     kept, peak, seconds = {
         None: (390, 440, 3.0),
         "selective": (140, 190, 3.2),
         "full": (0, 440, 3.9),
-        "tiled": (0, 40 + (plan.tile_size or 0) / 8, 4.0 + 16 / (plan.tile_size or 1)),
+        "tiled": (0, 40 + tile_size / 8, 4.0 + 16 / tile_size),
     }[plan.granularity]
     return Cost(kept * MIB, peak * MIB, seconds)
 

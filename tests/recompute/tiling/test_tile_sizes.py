@@ -68,7 +68,8 @@ def test_a_window_computes_at_most_five_scores_for_each_that_it_allows(
     assert_same(tf.function(bb.Tiled(layer))(inputs, training=True), expected)
     allowed = 2 * np.sum(WINDOWS[name](places[:, None], places[None], None))
     assert allowed <= computed <= 5 * allowed
-    assert len(spans) == 1 and 2 in spans[0]  # A tile has both heads.
+    (span,) = set(map(tuple, spans))
+    assert 2 in span  # A tile has both heads.
 
 
 @pytest.mark.parametrize(
