@@ -59,7 +59,8 @@ def test_other_gradients_fail_the_run(folder, run, tmp_path):
     (tmp_path / "steps.json").write_text(json.dumps(index | {"models": {"modernbert": model}}))
     shutil.copy(folder / model["steps"]["plain"], tmp_path)
     step = json.loads(lzma.decompress((folder / model["steps"]["tiled"]).read_bytes()))
-    step["arguments"][0]["entries"][0].reverse()
+    ids = step["arguments"][0]["entries"]
+    ids[0] = ids[1]
     (tmp_path / model["steps"]["tiled"]).write_bytes(lzma.compress(json.dumps(step).encode()))
     result = run(tmp_path)
     assert result.returncode == 1

@@ -97,7 +97,8 @@ def test_bigbirds_tiles_span_short_examples(device, monkeypatch, assert_same, ow
 
     def step(options):
         keras.utils.set_random_seed(0)
-        model = bb.BertModel(params | options)
+        # In float32, the mask of -10,000 would round the scores of padding to three places.
+        model = bb.BertModel(params | options, dtype="float64")
         with tf.GradientTape() as tape:
             outputs = model(ids, training=True)
             loss = sum(tf.reduce_mean(tf.sin(3 * y)) for y in outputs)
@@ -105,5 +106,5 @@ def test_bigbirds_tiles_span_short_examples(device, monkeypatch, assert_same, ow
 
     plain = step({})
     monkeypatch.setattr(layer_math, "apply_to_tile", noted)
-    assert_same(step({"recompute_tile_size": 3 * length}), plain)
+    assert_same(step({"recompute_tile_size": 3 * length}), plain, 1e-9)
     assert shapes == {(3, length)}  # so the last of three tiles is filled up
