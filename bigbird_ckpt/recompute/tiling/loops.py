@@ -28,7 +28,13 @@ from bigbird_ckpt.recompute.tiling.faults import valid_witness
 from bigbird_ckpt.recompute.tiling.grids import Grid, Place, filled, repeat, tile_count
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
 from bigbird_ckpt.recompute.tiling.tile_sizes import entry_bytes, larger, tile_rows
-from bigbird_ckpt.recompute.tiling.tiles import Zeros, add_gradient, at_least_float32, zeros_after
+from bigbird_ckpt.recompute.tiling.tiles import (
+    Zeros,
+    add_gradient,
+    at_least_float32,
+    unless_empty,
+    zeros_after,
+)
 
 Gradients = list[Gradient]
 Whole = dict[Value, tf.Tensor]
@@ -183,9 +189,8 @@ class LoopPasses:
 
         if isinstance(total, int) or not internals.in_xla_context():
             final = run()
-        else:  # XLA could not slice a replica's empty batch, and compiles only the chosen branch.
-            final = tf.switch_case(tf.cast(total > 0, tf.int32), [lambda: start, run], name="tiles")
-            final = tf.nest.flatten(final)
+        else:
+            final = unless_empty(total, run, start)
         return [tf.cast(y, x.dtype) for x, y in zip(state, final, strict=False)], final[count:]
 
     def _witnesses(self, window: Window) -> list[tf.Tensor]:

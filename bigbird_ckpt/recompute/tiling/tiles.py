@@ -198,6 +198,15 @@ def _add_at(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
     return tf.tensor_scatter_nd_add(buffer, [[index]], tile)
 
 
+def unless_empty(tiles: tf.Tensor, loop: Callable[[], Any], state: Any) -> Any:
+    """Returns the state that a loop ends with, or the one that it starts from if it has no tiles.
+
+    XLA could not slice a replica's empty batch, and compiles only the chosen branch.
+    """
+    final = tf.switch_case(tf.cast(tiles > 0, tf.int32), [lambda: state, loop], name="tiles")
+    return tf.nest.pack_sequence_as(state, tf.nest.flatten(final))
+
+
 def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
     """On an accelerator it visits all tiles: a loop of unknown length waits for the host.
 
@@ -205,10 +214,7 @@ def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state
     """
     if active.shape[0]:
         return _loop_over(active, step, state)
-    # XLA could not write into a replica's empty batch, and compiles only the chosen branch.
-    branches = [lambda: state, lambda: _loop_over(active, step, state)]
-    final = tf.switch_case(tf.cast(tf.size(active) > 0, tf.int32), branches)
-    return tf.nest.pack_sequence_as(state, tf.nest.flatten(final))
+    return unless_empty(tf.size(active), lambda: _loop_over(active, step, state), state)
 
 
 def _loop_over(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
