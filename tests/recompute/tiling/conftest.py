@@ -1,8 +1,11 @@
+import types
+
 import keras
 import pytest
 import tensorflow as tf
 
 import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses
 
 
 def _steps(model, batches, mode, signature):
@@ -44,3 +47,19 @@ def compare_tiled(assert_same):
         return report
 
     return check
+
+
+@pytest.fixture
+def computed_scores(uncompiled, monkeypatch):
+    """Has the `count` of scores in forward passes by tiles of keys, and the tiles' `shapes`."""
+    scores = types.SimpleNamespace(count=tf.Variable(0.0), shapes=[])
+    with_keys = OnlineSoftmaxPasses._with_keys
+
+    def counted(passes, whole, window, place, *others):
+        scores.shapes.append([size for _, size in place.spans.values()])
+        added = scores.count.assign_add(tf.cast(tf.reduce_prod(scores.shapes[-1]), tf.float32))
+        with tf.control_dependencies([added]):
+            return with_keys(passes, whole, window, place, *others)
+
+    monkeypatch.setattr(OnlineSoftmaxPasses, "_with_keys", counted)
+    return scores

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 import bigbird_ckpt as bb
 from bigbird_ckpt.recompute.tiling.mask_patterns import MaskPattern
-from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses
 from bigbird_ckpt.recompute.tiling.planned_attention import PlannedAttentionPasses
 
 from .masked_layers import (
@@ -151,20 +150,6 @@ def test_keras_own_attention_in_half_precision(
     assert was_enough()
 
 
-@pytest.fixture
-def computed_scores(uncompiled, monkeypatch):
-    """Counts the scores of the forward passes that go by tiles of keys."""
-    count, with_keys = tf.Variable(0.0), OnlineSoftmaxPasses._with_keys
-
-    def counted(passes, whole, window, place, *others):
-        scores = tf.reduce_prod([size for _, size in place.spans.values()])
-        with tf.control_dependencies([count.assign_add(tf.cast(scores, tf.float32))]):
-            return with_keys(passes, whole, window, place, *others)
-
-    monkeypatch.setattr(OnlineSoftmaxPasses, "_with_keys", counted)
-    return count
-
-
 def near(q, k):
     return abs(q - k) <= 16
 
@@ -206,9 +191,9 @@ def test_a_window_is_skipped_however_it_is_written(
     batch = x, (np.arange(length) < [[length - 24]]).astype("float64"), x
     compare_tiled(lambda: Scored(WINDOWS[rule]), [batch], tile_size=16)
     assert (was_enough() is not None) == is_planned
-    computed_scores.assign(0)
+    computed_scores.count.assign(0)
     tf.function(bb.Tiled(Scored(WINDOWS[rule]), 16))(tuple(map(tf.constant, batch)), training=True)
-    assert 0 < computed_scores < length**2 / 3
+    assert 0 < computed_scores.count < length**2 / 3
 
 
 @pytest.mark.slow

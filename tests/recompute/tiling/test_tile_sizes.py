@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import bigbird_ckpt as bb
 from bigbird_ckpt.functional import layer_math
 from bigbird_ckpt.recompute.tiling import program_cache, tile_sizes
-from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses
 
 from .masked_layers import MASKS, WIDTH, Attention
 
@@ -51,24 +50,16 @@ WINDOWS = {
     "name", [pytest.param(n, marks=pytest.mark.slow if i else ()) for i, n in enumerate(WINDOWS)]
 )
 def test_a_window_computes_at_most_five_scores_for_each_that_it_allows(
-    device, uncompiled, monkeypatch, assert_same, name, length=1500
+    device, computed_scores, monkeypatch, assert_same, name, length=1500
 ):
-    computed, add_keys, spans = tf.Variable(0.0), OnlineSoftmaxPasses._with_keys, []
-
-    def counted(passes, whole, window, place, *arguments):
-        spans.append([size for _, size in place.spans.values()])
-        with tf.control_dependencies([computed.assign_add(float(np.prod(spans[-1])))]):
-            return add_keys(passes, whole, window, place, *arguments)
-
-    monkeypatch.setattr(OnlineSoftmaxPasses, "_with_keys", counted)
     monkeypatch.setitem(MASKS, name, WINDOWS[name])
     layer, places = Attention(name, "where", 0.0), tf.range(length)
     inputs = tf.random.normal([1, length, WIDTH]), tf.ones([1, length], tf.int32)
     expected = layer(inputs)
     assert_same(tf.function(bb.Tiled(layer))(inputs, training=True), expected)
     allowed = 2 * np.sum(WINDOWS[name](places[:, None], places[None], None))
-    assert allowed <= computed <= 5 * allowed
-    (span,) = set(map(tuple, spans))
+    assert allowed <= computed_scores.count <= 5 * allowed
+    (span,) = set(map(tuple, computed_scores.shapes))
     assert 2 in span  # A tile has both heads.
 
 
