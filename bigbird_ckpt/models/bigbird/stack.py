@@ -10,7 +10,7 @@ import tensorflow as tf
 from bigbird_ckpt.config.model import BigBirdConfig
 from bigbird_ckpt.layers.base import LayerNorm, ScopedLayer, saved_params
 from bigbird_ckpt.models.bigbird import norm_shift
-from bigbird_ckpt.recompute.blocks.running import Block
+from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.schedule import (
     LayerPlan,
     Node,

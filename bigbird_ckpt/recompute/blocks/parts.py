@@ -1,4 +1,4 @@
-"""Falling back to the layers inside a block that cannot be tiled or replayed as a whole."""
+"""Falling back to the layers inside a block that cannot be replayed as a whole."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -32,23 +32,6 @@ def with_inner_blocks(
             return function(*args, **kwargs)
 
     return whole
-
-
-def make_up(block_layer: keras.Layer) -> tuple[object, ...]:
-    """Describes what settles the code that a block runs: its layers' classes and their options.
-
-    Of a number, such as a width or a rate of dropout, it only tells whether that is 0.
-    """
-
-    def option(value: Any) -> object:
-        if isinstance(value, str):
-            return value
-        return bool(value) if isinstance(value, int | float) else getattr(value, "__code__", None)
-
-    return tuple(
-        (id(type(layer)), *map(option, internals.layer_attributes(layer).values()))
-        for layer in (block_layer, *internals.sublayers(block_layer))
-    )
 
 
 def replay_obstacle(

@@ -5,7 +5,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterator
 
-import keras
+from bigbird_ckpt.recompute.graphs.stages import Stages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,12 +19,14 @@ class BlockReport:
             be replayed, so that only the blocks inside it are recomputed.
         attentions: How many attention computations ran in tiles.
         reason: Why it was not tiled, or what it holds whole although it was. Empty if neither.
+        stages: The loops of a block that was traced and tiled.
     """
 
     name: str
     granularity: str | None
     attentions: int = 0
     reason: str = ""
+    stages: Stages | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         if self.granularity is None:
@@ -37,13 +39,11 @@ class BlockReport:
         return f"{self.name}: tiled, with {count}. {self.reason}".strip()
 
 
-_REPORTS: weakref.WeakKeyDictionary[keras.layers.Layer, dict[str, BlockReport]] = (
-    weakref.WeakKeyDictionary()
-)
+_REPORTS: weakref.WeakKeyDictionary[object, dict[str, BlockReport]] = weakref.WeakKeyDictionary()
 
 
-def block_reports(owner: keras.layers.Layer) -> dict[str, BlockReport]:
-    """Returns, by name, the reports on the blocks that this layer has run."""
+def block_reports(owner: object) -> dict[str, BlockReport]:
+    """Returns, by name, the reports on the blocks that this layer or function has run."""
     return _REPORTS.setdefault(owner, {})
 
 

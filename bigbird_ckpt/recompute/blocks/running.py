@@ -1,6 +1,7 @@
 """Running one block plainly, with some modules recomputed, recomputed whole, or in tiles."""
 
 import dataclasses
+import logging
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,13 +12,16 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks import parts
+from bigbird_ckpt.recompute.blocks.block import Block
+from bigbird_ckpt.recompute.blocks.finding import Partition, Rules
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.blocks.selective import recomputing_modules
+from bigbird_ckpt.recompute.blocks.splitting import ENTERED, Splitter
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.examples import divide_examples
 from bigbird_ckpt.recompute.graphs.heads import divide_block, note_origins
-from bigbird_ckpt.recompute.graphs.tracing import trace
+from bigbird_ckpt.recompute.graphs.tracing import Trace, trace
 from bigbird_ckpt.recompute.graphs.twins import shared_trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.offload import offloading
@@ -25,65 +29,21 @@ from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.replay.watching import expects_gradient
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.frozen import handle_ids
-from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
+from bigbird_ckpt.recompute.runtime.gradients import (
+    RecomputeError,
+    awaiting_turn,
+    end_turn,
+    on_gradient,
+)
 from bigbird_ckpt.recompute.runtime.structures import tensors_in
 from bigbird_ckpt.recompute.tiling.program_cache import program_for
+from bigbird_ckpt.recompute.tiling.programs import TiledProgram
 
-# By a block's class and its make-up, why it cannot be replayed.
+_log = logging.getLogger(__name__)
+# By a block's class and its code, why it cannot be replayed.
 _OBSTACLES: weakref.WeakKeyDictionary[type, dict[object, str | None]] = weakref.WeakKeyDictionary()
 _MANY_PAIRS = 2**22
 _NO_PRODUCT = "it has no attention, and no matrix product over positions"
-
-
-@dataclasses.dataclass(frozen=True)
-class Block:
-    """A call of one or more Keras layers that is recomputed as a unit.
-
-    Attributes:
-        name: How errors and reports refer to it, such as "layer 'encoder_0'".
-        function: Makes the call.
-        owner: The layer that it calls, or else the model whose layers it calls. Its report is
-            filed there.
-        layers: The layers that it calls, if that is not just `owner`.
-        falls_back: Whether the blocks inside it are recomputed if it cannot be replayed itself.
-        adapter: For a block whose stack hands on something else than its arguments and result,
-            `adapter(call, x)` takes the former from `x`, calls, and returns what to hand on.
-        handover: If another block of its stack comes before it, `handover(x)` is what it gets. This
-            runs outside any region that starts with the block.
-    """
-
-    name: str
-    function: Callable[..., Any]
-    owner: keras.layers.Layer
-    layers: Sequence[keras.layers.Layer] = ()
-    falls_back: bool = False
-    adapter: Callable[[Callable[..., Any], Any], Any] | None = None
-    handover: Callable[[Any], Any] = lambda x: x
-
-    @classmethod
-    def of(cls, layer: keras.layers.Layer, function: Callable[..., Any] | None = None) -> "Block":
-        """Returns the block that calls one layer, by default in the usual way."""
-        return cls(f"layer {layer.name!r}", function or layer, layer)
-
-    @property
-    def called_layers(self) -> Sequence[keras.layers.Layer]:
-        """Its `layers`, or else its owner."""
-        return self.layers or [self.owner]
-
-    @property
-    def inner_blocks(self) -> list[keras.layers.Layer]:
-        """The layers inside it that hold other layers."""
-        return parts.inner_blocks(self.called_layers)
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        """The weights of the layers that it calls."""
-        return [weight for layer in self.called_layers for weight in layer.weights]
-
-    @property
-    def takes_plan(self) -> bool:
-        """Whether the layer carries out a tiled or selective plan itself, given as `recompute`."""
-        return not self.layers and getattr(type(self.owner), "takes_layer_plan", False)
 
 
 def saved_activations(x: Any) -> list[tf.Tensor]:
@@ -98,7 +58,7 @@ def run_block(
 ) -> Any:
     """Calls a block as the plan says.
 
-    One that cannot be tiled is recomputed whole, and the blocks inside it are tiled.
+    One that cannot be tiled is recomputed whole, and what can be tiled inside it is.
     """
     if block.adapter:
         inner = dataclasses.replace(block, adapter=None)
@@ -110,13 +70,12 @@ def run_block(
         return _run_in_micro_batches(block, plan, args, kwargs)
     if block.falls_back and needs_gradient and (obstacle := _replay_obstacle(block, args, kwargs)):
         _report(block, BlockReport(block.name, "parts", reason=obstacle))
-        return _by_inner_blocks(block, plan, training)(*args, **kwargs)
+        return by_inner_blocks(block, plan, training)(*args, **kwargs)
     if block.takes_plan and plan.granularity != "full":
         if kwargs.get("recompute") in (None, LayerPlan()):  # else its own stack has a policy
             kwargs = kwargs | {"recompute": plan}
         if needs_gradient and plan.granularity == "tiled":
-            inside = [block.owner, *internals.sublayers(block.owner, recursive=False)]
-            attentions = sum("Attention" in type(layer).__name__ for layer in inside)
+            attentions = sum(hasattr(layer, "query_layer") for layer in block.all_layers)
             block_reports(block.owner)[block.name] = BlockReport(block.name, "tiled", attentions)
         return block.function(*args, **kwargs)
     if plan.granularity == "selective":
@@ -131,7 +90,8 @@ def run_block(
 
 def _run_whole(block: Block, args: Sequence[Any], kwargs: dict[str, Any], training: bool) -> Any:
     frozen = handle_ids(weight for weight in block.weights if not weight.trainable)
-    return run_region(block.function, args, kwargs, block.name, training=training, frozen=frozen)
+    options: dict[str, Any] = {"training": training, "frozen": frozen, "takes_turns": True}
+    return run_region(block.function, args, kwargs, block.name, **options)
 
 
 def _report(block: Block, report: BlockReport) -> None:
@@ -139,34 +99,38 @@ def _report(block: Block, report: BlockReport) -> None:
     if report.reason not in ("", _NO_PRODUCT) and reports.get(block.name) != report:
         start = "Recomputation" if report.granularity == "parts" else "Tiled recomputation"
         warnings.warn(f"{start} of {report}", stacklevel=3)
+    _log.debug("%s", report)
     reports[block.name] = report
 
 
-def _by_inner_blocks(block: Block, plan: LayerPlan, training: bool) -> Callable[..., Any]:
+def by_inner_blocks(block: Block, plan: LayerPlan, training: bool) -> Callable[..., Any]:
     """Returns the block's function, in which each block inside it runs under the plan."""
 
     def run(layer: keras.Layer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inner = dataclasses.replace(Block.of(layer, function), falls_back=block.falls_back)
         return run_block(inner, dataclasses.replace(plan, offload=False), args, kwargs, training)
 
-    return parts.with_inner_blocks(block.function, block.inner_blocks, run)
+    return parts.with_inner_blocks(block.function, parts.inner_blocks(block.layers), run)
 
 
 def _replay_obstacle(block: Block, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-    """Tries the first call among alike blocks that have other blocks inside them."""
-    if internals.in_symbolic_call() or not block.inner_blocks:
+    """Returns why a block cannot be replayed, or None. Equal blocks are tested only once.
+
+    A block is not tested unless it has other blocks inside it, to which it could fall back.
+    """
+    if internals.in_symbolic_call() or not parts.inner_blocks(block.layers):
         return None
-    obstacles, make_up = _OBSTACLES.setdefault(type(block.owner), {}), parts.make_up(block.owner)
-    if make_up not in obstacles:
-        obstacles[make_up] = parts.replay_obstacle(block.function, args, kwargs, block.name)
-    return obstacles[make_up]
+    obstacles, code = _OBSTACLES.setdefault(type(block.owner), {}), block.code
+    if code not in obstacles:
+        obstacles[code] = parts.replay_obstacle(block.function, args, kwargs, block.name)
+    return obstacles[code]
 
 
 def _run_in_micro_batches(
     block: Block, plan: LayerPlan, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     if not may_recompute():
-        return block.function(*args, **kwargs)
+        return _run_whole(block, args, kwargs, False)
     if (
         getattr(type(block.owner), "takes_micro_batch_size", False)
         and block.function is block.owner
@@ -176,7 +140,7 @@ def _run_in_micro_batches(
         lambda x: tf.constant(x) if isinstance(x, np.ndarray) else x, (args, kwargs)
     )
     try:
-        with trace(block.function, args, kwargs, block.called_layers) as traced:
+        with trace(block.function, args, kwargs, block.layers) as traced:
             size = plan.micro_batch_size
             program = program_for(traced, divide_examples, size, block.owner, block.name)
     except NotTileable as obstacle:
@@ -211,10 +175,10 @@ def _run_in_tiles(
     block: Block, plan: LayerPlan, args: Sequence[Any], kwargs: dict[str, Any], training: bool
 ) -> Any:
     name, program, looked_up = block.name, None, []
-    if block.layers:
-        tracing = trace(block.function, args, kwargs, block.layers)
-    else:
+    if block.is_layer:
         tracing = shared_trace(block.function, args, kwargs, block.owner)
+    else:
+        tracing = trace(block.function, args, kwargs, block.layers)
     try:
         with tracing as traced:
             program = program_for(traced, divide_block, plan.tile_size, block.owner, name)
@@ -224,16 +188,64 @@ def _run_in_tiles(
     except NotTileable as obstacle:
         report = BlockReport(name, "full", reason=str(obstacle))
     else:
-        report = BlockReport(name, "tiled", len(stages.attended), " ".join(stages.notes))
+        report = BlockReport(name, "tiled", len(stages.attended), " ".join(stages.notes), stages)
+    if program and report.granularity == "tiled":
+        computed, count = _in_turn(program, traced), len(traced.outputs)
+        result, looked_up = traced.finish(computed[:count]), computed[count:]
+    elif report.reason == _NO_PRODUCT:
+        result = _run_whole(block, args, kwargs, training)
+    else:
+        tiler = PartTiler(plan, Rules(least_tiled=0, may_copy_code=True), training, block)
+        in_parts = dataclasses.replace(block, function=lambda *a, **k: tiler.run(block, a, k))
+        result = _run_whole(in_parts, args, kwargs, training)
+        report = tiler.report(block) or report
     if expects_gradient(training):
         _report(block, report)
-    if program and report.granularity == "tiled":
-        computed, count = program(traced.values, traced.frozen), len(traced.outputs)
-        result, looked_up = traced.finish(computed[:count]), computed[count:]
-    else:
-        if report.reason != _NO_PRODUCT and block.inner_blocks:
-            block = dataclasses.replace(block, function=_by_inner_blocks(block, plan, training))
-        result = _run_whole(block, args, kwargs, training)
     if program:
         note_origins(traced, program.stages.computation, result, looked_up)
     return result
+
+
+def _in_turn(program: TiledProgram, traced: Trace) -> list[tf.Tensor]:
+    """Runs a program whose backward pass starts only when that of the previous block has ended."""
+    values = list(traced.values)
+    for number in sorted(traced.tables)[-1:]:
+        values[number] = on_gradient(values[number], end_turn)
+    return [on_gradient(y, awaiting_turn) for y in program(values, traced.frozen)]
+
+
+class PartTiler(Splitter):
+    """Runs in tiles each part of a call that is worth it, and all else plainly.
+
+    Args:
+        untileable: A block that is known not to run in tiles as a whole.
+    """
+
+    def __init__(
+        self, plan: LayerPlan, rules: Rules, training: bool, untileable: Block | None = None
+    ) -> None:
+        super().__init__(rules)
+        self._untileable = untileable
+        self._plan, self._training = dataclasses.replace(plan, offload=False), training
+        self._tiled: dict[str, Block] = {}
+
+    def accepted(self, root: Block, partition: Partition) -> Partition:
+        return ENTERED if root is self._untileable and len(partition.spans) == 1 else partition
+
+    def run_blocks(self, blocks: Sequence[Block], x: Any, training: bool) -> Any:
+        for block in blocks:
+            plan = self._plan if block.may_tile else LayerPlan()
+            x = run_block(block, plan, [x], {}, self._training)
+            self._tiled |= {block.name: block} if block.may_tile else {}
+        return x
+
+    def report(self, whole: Block) -> BlockReport | None:
+        """Reports a block as tiled if it only had to be divided around a layer with its own tiles."""
+        reports = [block_reports(x.owner).get(name) for name, x in self._tiled.items()]
+        if not any(x.takes_plan for x in self._tiled.values()) or len(reports) < 2:
+            return None
+        if not all(report and report.granularity == "tiled" for report in reports):
+            return None
+        return BlockReport(
+            whole.name, "tiled", sum(report.attentions for report in reports if report)
+        )

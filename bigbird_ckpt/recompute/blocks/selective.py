@@ -11,13 +11,11 @@ from bigbird_ckpt.recompute.blocks.interception import intercepting
 from bigbird_ckpt.recompute.replay.context import is_training
 from bigbird_ckpt.recompute.replay.region import run_region
 
-POINTWISE = "norms and activations"  # a module that only the planner names
 # Searched for in the names of sublayers and of their classes.
 _MODULE_NAMES = {
     "core_attn": "attention|attn",
     "mlp": "mlp|ffn|feed_?forward",
     "layernorm": "layer_?norm|rms_?norm",
-    POINTWISE: "norm|activation|elu|swish|silu",
 }
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.blocks.running import Block, run_block, saved_activations
+from bigbird_ckpt.recompute.blocks.block import Block
+from bigbird_ckpt.recompute.blocks.running import run_block, saved_activations
 from bigbird_ckpt.recompute.blocks.schedule import Node, Step, indices
 from bigbird_ckpt.recompute.replay.offload import offloading
 from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import hooks, internals
-from bigbird_ckpt.recompute.runtime.frozen import handle_ids
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
 
 
@@ -39,10 +39,8 @@ def run_stack(
         first, last = blocks[indices(node)[0]], blocks[indices(node)[-1]]
         name = first.name if first is last else f"the group from {first.name} to {last.name}"
         inside = functools.partial(run_stack, node.nodes, blocks, training=training, relay=relay)
-        # Else the next replay starts while these weights' gradients still hold this one's tensors.
-        awaited = handle_ids(weight for weight in first.weights if weight.trainable)
         with offloading(saved_activations(x) if node.offload else []):
-            x = run_region(inside, (x, args, kwargs), {}, name, training=training, awaited=awaited)
+            x = run_region(inside, (x, args, kwargs), {}, name, training=training, takes_turns=True)
     return x
 
 
@@ -54,19 +52,3 @@ def accumulating_gradient(tensor: tf.Tensor) -> tf.Tensor:
     if not internals.is_watched([tensor]) or internals.in_forward_mode():
         return tensor
     return attach_gradient([tensor], [tensor], lambda grads: delayed_until(grads, grads))[0]
-
-
-class LayerCache:
-    """Values made for a layer, kept on it out of sight of Keras' attribute tracking."""
-
-    def __init__(self) -> None:
-        self._values: dict[Any, Any] = {}
-
-    @classmethod
-    def of(cls, layer: Any) -> "LayerCache":
-        return vars(layer).setdefault("_bigbird_ckpt_memo", cls())
-
-    def get(self, key: Any, make: Callable[[], Any]) -> Any:
-        if key not in self._values:
-            self._values[key] = make()
-        return self._values[key]

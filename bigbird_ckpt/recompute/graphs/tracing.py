@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -89,6 +90,13 @@ class Trace:
 def is_tracing_block() -> bool:
     """Tells whether `trace` is running the caller, which may then leave index checks to tiles."""
     return getattr(tf.compat.v1.get_default_graph(), "name", None) == _GRAPH_NAME
+
+
+def first_line(error: BaseException) -> str:
+    """Returns an error's type and cause, without the lines that Keras puts around them."""
+    lines = [line.strip() for line in re.sub("\x1b.*?m", "", str(error)).splitlines() if line.strip()]
+    cause = next((x for x in lines if not x.startswith("Exception encountered")), "")
+    return f"{type(error).__name__}: {cause}"
 
 
 def _is_in(graph: tf.Graph, x: object) -> bool:
@@ -185,9 +193,7 @@ def _trace(
         except NotTileable:
             raise
         except Exception as error:  # If the call itself is wrong, its plain run raises again.
-            lines = [line.strip(" \x1b[01m") for line in str(error).splitlines() if line.strip()]
-            cause = next((x for x in lines if not x.startswith("Exception encountered")), "")
-            raise NotTileable(f"it cannot be traced ({type(error).__name__}: {cause})") from error
+            raise NotTileable(f"it cannot be traced ({first_line(error)})") from error
     _check_pure(graph, raw.watched_variables(), result, layers)
 
     returned = tensors_in(result)

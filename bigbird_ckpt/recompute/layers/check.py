@@ -153,7 +153,7 @@ def check_recomputation(
         and getattr(model, "compiled", False)
         and (overrides_step or (y is not None and model.optimizer is not None))
     )
-    if has_no_call(model) and not is_stepped:
+    if has_no_call(type(model)) and not is_stepped:
         raise ValueError(f"{model.name!r} has no call. Compile it, to check its train_step.")
     weights: list[keras.Variable] = []
 
@@ -173,7 +173,7 @@ def check_recomputation(
         weights[:] = [weight for weight, _ in pairs]
         return [gradient for _, gradient in pairs]
 
-    if not has_no_call(model):
+    if not has_no_call(type(model)):
         internals.build(model, batch[0])
     # This builds what waits for its first call.
     with _state_kept(model), recomputation_switch(False):

@@ -1,8 +1,7 @@
 """Turning recomputation on and off in a model that already exists."""
 
-import collections
+import itertools
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,30 +10,33 @@ import tensorflow as tf
 from keras import Layer
 
 from bigbird_ckpt.recompute.blocks.reports import block_reports
-from bigbird_ckpt.recompute.layers import budget, segments
+from bigbird_ckpt.recompute.layers import planned_methods
 from bigbird_ckpt.recompute.layers.layer_classes import (
+    PLANNED,
     Members,
     recomputed_class,
     set_class,
+    treats_layers_alike,
 )
+from bigbird_ckpt.recompute.layers.step_plans import Request
 from bigbird_ckpt.recompute.layers.structure import (
     children_of,
     has_no_call,
-    holds_stack,
     is_graph,
     plain_class,
+    stack_among,
+    stacks_in,
 )
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
+from bigbird_ckpt.recompute.runtime.backends import ANY_FUNCTION, require_tensorflow
 
-_WIDE_OUTPUT = 1024
 Selector = type | tuple[type, ...] | str | re.Pattern[str] | Callable[[Layer], bool] | None
+_Chosen = list[tuple[Layer, list[Layer]]]  # each parent, with its chosen layers
+_Change = tuple[Layer, Members, RecomputePolicy]  # a layer, and the arguments of its new class
 
 
 def _predicate(select: Any) -> Callable[[Layer], bool]:
-    if select is None:
-        return lambda layer: not (is_graph(layer) or holds_stack(layer))
     if isinstance(select, str | re.Pattern):
         try:
             pattern = re.compile(select)
@@ -93,23 +95,24 @@ def enable_recomputation(
 ) -> list[Layer]:
     """Turns recomputation on in place, and returns the layers that it chose.
 
-    A chosen layer that holds other layers becomes one region. In a functional or sequential
-    model, runs of chosen simple layers are grouped into the regions that need the least memory.
-    Weights, names and a compiled model's optimizer stay as they are.
+    With no other argument, the model plans for itself when it first trains. From the sizes of its
+    tensors it takes the leanest plan that costs about one more forward pass, with tiles where they
+    pay. The result is then just the model, and `recomputation_report` shows the plan. Weights,
+    names and a compiled model's optimizer stay as they are.
 
     Args:
         model: Any Keras model or layer.
-        select: A class or a tuple of them, a regular expression to search for in layer names, a
-            predicate, or a list of these. Layers inside a chosen one are not looked at. For
-            "full", every layer is chosen by default, but inner models and stacks are looked into.
-            Otherwise the default is the blocks of each stack, or the model if it is one block.
-        granularity: "full", the default, recomputes each region whole. "tiled" also runs its
-            attention and its position-wise layers a few positions at a time, so that memory grows
-            linearly with length. A region that cannot be tiled warns, and `recomputation_report`
-            says why. "selective" recomputes only the attention in each block.
+        select: The only layers to recompute: a class or a tuple of them, a regular expression to
+            search for in layer names, a predicate, or a list of these. Layers inside a chosen one
+            are not looked at. One that holds other layers becomes one region. In a functional or
+            sequential model, chosen simple layers are grouped into the leanest regions.
+        granularity: "full" recomputes each region whole, and is the default beside `select`.
+            "tiled" runs attention and position-wise layers a few positions at a time however small
+            they are. "selective" recomputes only the attention in each repeated block.
         tile_size: The queries or tokens in a tile. The default suits the device, and results do not
             depend on it.
-        policy: In place of those two, any `RecomputePolicy`. The chosen layers are its stack.
+        policy: In place of those two, any `RecomputePolicy`. Its stack is the chosen layers, or
+            else the model's repeated blocks.
         memory_budget: In place of all those, the most memory that a training step may take besides
             the weights, their gradients and the optimizer's state: bytes, a size such as "500MiB",
             or "auto" for what is free. The planner measures the model when it first trains on a
@@ -130,19 +133,27 @@ def enable_recomputation(
     """
     require_tensorflow("enable_recomputation", model)
     if not isinstance(model, Layer):
-        raise TypeError(f"enable_recomputation needs a Keras model or layer, not {model!r}.")
+        raise TypeError(
+            f"enable_recomputation needs a Keras model or layer, not {model!r}. {ANY_FUNCTION}"
+        )
+    is_free = (select, granularity, policy, memory_budget) == (None, None, None, None)
     policy = given_policy(granularity, tile_size, policy, memory_budget)
-    if policy.memory_budget:
-        return _enable_budget(model, select, policy, sample)
-    if sample is not None:
+    if policy.memory_budget and (select is not None or policy.offload):
+        raise ValueError(
+            "memory_budget plans the whole model, and takes neither select nor offload."
+        )
+    if sample is not None and not policy.memory_budget:
         raise ValueError("sample has no effect without memory_budget.")
-    if getattr(model, "_recomputation", (None, policy))[1].memory_budget:
-        disable_recomputation(model)
     if not policy.is_on:
         disable_recomputation(model)
         return []
-    chosen = _choose(model, select, policy)
+    if select is None and (policy.memory_budget or treats_layers_alike(policy)):
+        _enable_planning(model, RecomputePolicy() if is_free else policy, sample)
+        return [model]
+    chosen = _stacks(model, policy) if select is None else _selected(model, select)
     changes = _changes(model, chosen, policy)
+    if getattr(model, "_recomputation", [None])[0] == PLANNED:
+        disable_recomputation(model)
     has_steps = isinstance(model, keras.Model) and (
         policy.is_tiled or hasattr(model, "save_to_preset")
     )
@@ -152,129 +163,77 @@ def enable_recomputation(
         set_class(layer, recomputed_class(type(layer), members, layer_policy))
         _forget_reports(layer)
     reset_train_function(model)
-    if select is None and (cause := _why_little_is_saved(model, chosen, policy)):
-        warnings.warn(
-            f"Recomputation will save next to nothing in {model.name!r}: {cause}", stacklevel=2
-        )
     return list({id(x): x for _, children in chosen for x in children}.values()) or [model]
 
 
-def _enable_budget(model: Layer, select: Selector, policy: Any, sample: Any) -> list[Layer]:
-    if select is not None or policy.offload:
-        raise ValueError(
-            "memory_budget plans the whole model, and takes neither select nor offload."
-        )
-    disable_recomputation(model)
-    set_class(model, recomputed_class(type(model), None, policy))
-    if sample is not None:
-        data = keras.tree.map_structure(
-            lambda x: x if x is None else tf.convert_to_tensor(x), sample
-        )
-        if isinstance(sample, tuple) or has_no_call(model):
-            if getattr(model, "optimizer", None) is None and not has_no_call(model):
-                raise ValueError(
-                    "A sample (x, y) needs a compiled model. Compile it, or give only x."
-                )
-            budget.plan_train_step(model, policy.memory_budget, data)
-        else:
-            budget.plan_call(model, policy.memory_budget, (data,), {})
-    return [model]
+def _enable_planning(model: Layer, policy: RecomputePolicy, sample: Any) -> None:
+    for layer in [model, *internals.sublayers(model)]:  # Classes that the user made stay.
+        if getattr(layer, "_recomputation", [None])[0] is not None or layer is model:
+            set_class(layer, plain_class(type(layer)))
+    _forget_plans(model)
+    for layer in [model] if policy.memory_budget else _networks(model):
+        if type(layer) is plain_class(type(layer)):
+            set_class(layer, recomputed_class(type(layer), PLANNED, policy))
+    if sample is None:
+        return
+    data = keras.tree.map_structure(lambda x: x if x is None else tf.convert_to_tensor(x), sample)
+    if not (isinstance(sample, tuple) or has_no_call(type(model))):
+        planned_methods.plan_call(model, Request(policy), (data,), {"training": True}, False)
+    elif getattr(model, "optimizer", None) is None and not has_no_call(type(model)):
+        raise ValueError("A sample (x, y) needs a compiled model. Compile it, or give only x.")
+    else:
+        planned_methods.plan_train_step(model, Request(policy), data)
 
 
-def _why_little_is_saved(
-    model: Layer, chosen: list[tuple[Layer, list[Layer]]], policy: RecomputePolicy
-) -> str | None:
-    """Reads the usual causes off the model's structure."""
-    layers = [layer for _, children in chosen for layer in children]
-    if policy.is_tiled or not layers:
-        return None
-    *others, widest = [0, *sorted(w.shape[-1] for w in model.weights if len(w.shape) > 1)]
-    shape: Any = getattr(tf.nest.flatten(getattr(model, "outputs", None) or [None])[0], "shape", ())
-    if len(shape) > 2 and (shape[-1] or 0) >= max(
-        _WIDE_OUTPUT, sum(others) + widest * (widest != shape[-1])
-    ):
-        return (
-            f"its {shape[-1]:,} outputs at each position take more than all its layers. "
-            "granularity='tiled' or a memory_budget also runs the head and the loss in tiles."
-        )
-    if any(is_graph(parent) for parent, _ in chosen):
-        return None
-    blocks = [layer for layer in layers if children_of(layer)]
-    if not blocks:
-        return (
-            "each of its layers is a region that keeps its input. A memory_budget can group them."
-        )
-    if len(layers) == 1:
-        return (
-            f"layer {layers[0].name!r} is the only region, and its replay holds all that the plain "
-            "step does. Try granularity='tiled' or a memory_budget."
-        )
-    return None
+def _networks(model: Layer) -> list[Layer]:
+    """Lists a model and those of its parts that the user's own loop may call in its place."""
+    parts = [x for x in children_of(model) if children_of(x)]
+    if has_no_call(type(model)):
+        return [model, *parts]
+    return [model, *(x for x in parts if isinstance(x, keras.Model))]
 
 
-def _is_plain_full(policy: RecomputePolicy) -> bool:
-    return policy.layer_plan is not None and policy.granularity == "full"
-
-
-def _choose(
-    model: Layer, select: Selector, policy: RecomputePolicy
-) -> list[tuple[Layer, list[Layer]]]:
-    """Lists each parent with its chosen layers. The list is empty if the model is one block."""
-    finds_blocks = select is None and not _is_plain_full(policy)
-    if (
-        finds_blocks
-        and policy.layer_plan
-        and not (is_graph(model) or holds_stack(model) or has_no_call(model))
-    ):
-        return []
-    wanted = (lambda layer: not holds_stack(layer)) if finds_blocks else _predicate(select)
-    chosen: list[tuple[Layer, list[Layer]]] = []
+def _selected(model: Layer, select: Selector) -> _Chosen:
+    wanted, chosen = _predicate(select), []
 
     def visit(parent: Layer) -> None:
-        children: list[Layer] = []
-        chosen.append((parent, children))
-        is_stack = is_graph(parent) or not holds_stack(parent)
-        for child in children_of(parent):
-            if not wanted(child) or (select is None and is_graph(child) and has_no_call(parent)):
+        children = children_of(parent)
+        picked = [bool(wanted(child)) for child in children]
+        if any(picked):
+            chosen.append((parent, list(itertools.compress(children, picked))))
+        for child, is_picked in zip(children, picked, strict=True):
+            if not is_picked:
                 visit(child)
-            elif not finds_blocks or is_stack or children_of(child):  # not an embedding beside one
-                children.append(child)
 
     visit(model)
-    if not any(children for _, children in chosen):
+    if not chosen:
         inside = {f"{x.name} ({type(x).__name__})": None for x in internals.sublayers(model)}
         raise ValueError(
             f"select={select!r} matches no layer inside {model.name!r}, which holds: "
             f"{', '.join(list(inside)[:12]) or 'nothing'}{', ...' if len(inside) > 12 else ''}."
         )
-    if finds_blocks and not (policy.layer_plan and policy.is_tiled):
-        return _stacks_among(chosen)
-    return [(parent, children) for parent, children in chosen if children]
+    return chosen
 
 
-def _stacks_among(chosen: list[tuple[Layer, list[Layer]]]) -> list[tuple[Layer, list[Layer]]]:
-    """Keeps the blocks whose class repeats, so that heads and embeddings count as no layers."""
-    stacks = []
-    for parent, children in chosen:
-        counts = collections.Counter(plain_class(type(x)) for x in children if children_of(x))
-        if blocks := [x for x in children if counts[plain_class(type(x))] > 1]:
-            stacks.append((parent, children if is_graph(parent) else blocks))
-    return stacks or [(parent, children) for parent, children in chosen if children]
+def _stacks(model: Layer, policy: RecomputePolicy) -> _Chosen:
+    """Finds the stacks for a policy. The list is empty if the model is one block."""
+    stacks = list(stacks_in(model))
+    if not stacks and (is_graph(model) or has_no_call(type(model)) or not policy.layer_plan):
+        stacks = [(model, stack_among(children_of(model)))]
+    return [(x, children_of(x) if is_graph(x) else blocks) for x, blocks in stacks if blocks]
 
 
-def _changes(
-    model: Layer, chosen: list[tuple[Layer, list[Layer]]], policy: RecomputePolicy
-) -> list[tuple[Layer, Members, RecomputePolicy]]:
-    """Lists the layers that get a variant of their class, with that variant's arguments."""
+def _changes(model: Layer, chosen: _Chosen, policy: RecomputePolicy) -> list[_Change]:
+    """Lists the layers that get a variant of their class."""
     if not chosen:
         return [(model, None, policy)]
     if policy.layer_plan is None:
         return _stack_changes(chosen, policy)
-    changes: list[tuple[Layer, Members, RecomputePolicy]] = []
+    changes: list[_Change] = []
     for parent, children in chosen:
         names = []
         for child in children:
-            if is_graph(parent) and not (_is_plain_full(policy) and children_of(child)):
+            if is_graph(parent) and not (treats_layers_alike(policy) and children_of(child)):
                 names.append(child.name)
             else:
                 changes.append((child, None, policy))
@@ -283,22 +242,20 @@ def _changes(
     return changes
 
 
-def _stack_changes(
-    chosen: list[tuple[Layer, list[Layer]]], policy: RecomputePolicy
-) -> list[tuple[Layer, Members, RecomputePolicy]]:
+def _stack_changes(chosen: _Chosen, policy: RecomputePolicy) -> list[_Change]:
     """The parents carry out a policy that depends on each layer's place."""
     members: list[Members] = []
     counts = []
     for parent, children in chosen:
-        count = len(children)
         if is_graph(parent):
-            members.append(names := tuple(child.name for child in children))
+            members.append(tuple(child.name for child in children))
             graph = internals.graph_of(parent) if isinstance(parent, keras.Sequential) else parent
-            count = count if graph is None else segments.stack_size(graph, names, policy)
+            called = children if graph is None else internals.graph_operations(graph)
+            counts.append(sum(map(called.count, stack_among(children))))
         else:
             inside = internals.sublayers(parent, recursive=False)
             members.append(tuple(map(inside.index, children)))
-        counts.append(count)
+            counts.append(len(children))
     parents = [parent for parent, _ in chosen]
     return list(zip(parents, members, policy.for_stacks(counts), strict=True))
 
@@ -318,9 +275,13 @@ def disable_recomputation(model: Layer) -> None:
     """
     for layer in [model, *internals.sublayers(model)]:
         set_class(layer, plain_class(type(layer)))
+    _forget_plans(model)
+
+
+def _forget_plans(model: Layer) -> None:
     _forget_reports(model)
-    for plans in budget.plans_of(model).values():
-        plans.clear()
+    for layer, method in itertools.product(_networks(model), planned_methods.METHODS):
+        planned_methods.plans_of(layer, method).clear()
     reset_train_function(model)
 
 
@@ -339,6 +300,4 @@ def reset_train_function(model: Layer) -> None:
 def owners(model: Layer) -> list[Layer]:
     """Lists the layers under which the reports on a model's blocks are filed."""
     layers = [*(x for child in children_of(model) for x in owners(child)), model]
-    if isinstance(model, keras.Sequential) and (graph := internals.graph_of(model)) is not None:
-        layers.append(graph)
     return list({id(x): x for x in layers}.values())

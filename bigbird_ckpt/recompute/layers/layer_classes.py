@@ -14,33 +14,38 @@ from typing import Any, TypeVar, cast
 
 import keras
 
-from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.blocks.block import Block
+from bigbird_ckpt.recompute.blocks.finding import Rules
+from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
-from bigbird_ckpt.recompute.layers import segments
-from bigbird_ckpt.recompute.layers.budget import budgeted_methods
+from bigbird_ckpt.recompute.blocks.splitting import taking_over
+from bigbird_ckpt.recompute.layers.following import PolicyFollower
 from bigbird_ckpt.recompute.layers.looped_stacks import run_looped_stack
-from bigbird_ckpt.recompute.layers.structure import plain_class
-from bigbird_ckpt.recompute.layers.tiled_loss import tiling_loss
+from bigbird_ckpt.recompute.layers.planned_methods import planned_methods
+from bigbird_ckpt.recompute.layers.step_plans import Request
+from bigbird_ckpt.recompute.layers.structure import children_of, plain_class, stack_among
+from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, tiling_loss
 from bigbird_ckpt.recompute.policies.formats import FORMAT_VERSION, check_version
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
-from bigbird_ckpt.recompute.replay.context import is_training
+from bigbird_ckpt.recompute.replay.context import is_training, may_recompute
+from bigbird_ckpt.recompute.replay.watching import expects_gradient
 from bigbird_ckpt.recompute.runtime import heap, internals
 from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
 
 CONFIG_KEY = "bigbird_ckpt_recompute"
 _L = TypeVar("_L", bound=type)
 _LOCK = threading.RLock()
-# The layers that a variant recomputes. None stands for its whole call. A functional or sequential
-# model lists their names, and any other layer their places among its direct sublayers.
-Members = tuple[Any, ...] | None
+# The layers that a variant recomputes. None stands for its whole call, and `PLANNED` for those that
+# the planner finds. A functional or sequential model lists their names, and any other layer their
+# places among its direct sublayers.
+Members = tuple[Any, ...] | str | None
+PLANNED = "planned"
 _VARIANTS: dict[tuple[type, Members, RecomputePolicy], type] = {}
 _register = keras.saving.register_keras_serializable("bigbird_ckpt", "Recomputed")
 
 
 def set_class(layer: keras.layers.Layer, layer_class: type) -> None:
     """Changes a layer's class in place, between a plain class and its variants."""
-    if isinstance(layer, keras.Sequential) and (graph := internals.graph_of(layer)) is not None:
-        set_class(graph, plain_class(type(graph)))
     object.__setattr__(layer, "__class__", layer_class)
 
 
@@ -57,11 +62,14 @@ class _Loader(keras.layers.Layer):
             layer = keras.saving.deserialize_keras_object({**note["class"], "config": config})
         else:
             layer = plain.from_config(config)
-        members = None if note["layers"] is None else tuple(note["layers"])
+        members = (
+            tuple(note["layers"]) if isinstance(note["layers"], list | tuple) else note["layers"]
+        )
         if "policy" in note:
             policy = RecomputePolicy.from_params(note["policy"])
         else:
             policy = RecomputePolicy(note.get("granularity", "full"), note.get("tile_size"))
+        members = PLANNED if policy.memory_budget else members
         set_class(layer, recomputed_class(type(layer), members, policy))
         return layer
 
@@ -93,21 +101,19 @@ def _looped_stack(
     return {"call": call}
 
 
-def _segments(
+def _graph_stack(
     plain: Any, names: tuple[str, ...], policy: RecomputePolicy
 ) -> dict[str, Callable[..., Any]]:
-    if not issubclass(plain, keras.Sequential):
-        return {internals.RUN_GRAPH: segments.graph_runner(plain, names, policy)}
-
     @internals.unconverted
     @functools.wraps(plain.call)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        graph = internals.graph_of(self)  # made anew whenever the model changes
-        if graph is None:
-            return _whole_call(plain, policy)["call"](self, *args, **kwargs)
-        if type(graph) is not (variant := recomputed_class(type(graph), names, policy)):
-            set_class(graph, variant)
-        return plain.call(self, *args, **kwargs)
+        root = Block.of(self, taking_over(functools.partial(plain.call, self)))
+        is_wanted = policy.is_tiled or expects_gradient(is_training(kwargs))
+        if internals.in_symbolic_call() or not (is_wanted and may_recompute()):
+            return root.function(*args, **kwargs)
+        named = [layer for layer in children_of(self) if layer.name in names]
+        rules = Rules(0, True, frozenset(map(id, named)), frozenset(map(id, stack_among(named))))
+        return PolicyFollower(rules, policy).run(root, args, kwargs)
 
     return {"call": call}
 
@@ -145,20 +151,27 @@ def _plain_classes(model: keras.layers.Layer) -> Iterator[None]:
         yield
 
 
+def treats_layers_alike(policy: RecomputePolicy) -> bool:
+    """Tells whether a policy needs no stack, since it neither counts layers nor names modules."""
+    return policy.layer_plan is not None and policy.granularity != "selective"
+
+
 def _methods(plain: Any, members: Members, policy: RecomputePolicy) -> dict[str, Any]:
     methods: dict[str, Any] = {}
-    if policy.memory_budget:
-        methods = budgeted_methods(plain, policy)
+    is_graph = issubclass(plain, internals.Functional | keras.Sequential)
+    if members == PLANNED:
+        methods = planned_methods(plain, Request(policy))
     elif members is None:
         methods = _whole_call(plain, policy)
+    elif members and is_graph and treats_layers_alike(policy):
+        methods = planned_methods(plain, Request(policy, tuple(members)))
     elif members:
-        is_graph = issubclass(plain, internals.Functional | keras.Sequential)
-        methods = (_segments if is_graph else _looped_stack)(plain, members, policy)
-    if policy.is_tiled and issubclass(plain, keras.Model):
-        tiling = functools.partial(tiling_loss, tile_size=policy.tile_size)
+        methods = (_graph_stack if is_graph else _looped_stack)(plain, tuple(members), policy)
+    if members != PLANNED and policy.is_tiled and issubclass(plain, keras.Model):
+        tiling = functools.partial(tiling_loss, tiling=LossTiling(policy.tile_size))
         for name in ("train_step", "test_step"):
             methods[name] = _inside(tiling, getattr(plain, name))
-    if (policy.is_tiled or policy.memory_budget) and issubclass(plain, keras.Model):
+    if (policy.is_tiled or members == PLANNED) and issubclass(plain, keras.Model):
         for name in ("fit", "evaluate"):
             methods[name] = _inside(lambda _: heap.trimmed_as_it_grows(), getattr(plain, name))
     if hasattr(plain, "save_to_preset"):  # KerasHub loads only its own classes from a preset
@@ -173,7 +186,8 @@ def _follow_cloning() -> None:
     def finish(model: keras.Model, clone: keras.Model, new_names: dict[str, str]) -> None:
         if plain_class(type(model)) is not type(model):
             names, policy = model._recomputation
-            names = names and tuple(new_names.get(name, name) for name in names)
+            if isinstance(names, tuple):
+                names = tuple(new_names.get(name, name) for name in names)
             set_class(clone, recomputed_class(type(clone), names, policy))
 
     internals.after_cloning(finish)
@@ -190,7 +204,10 @@ def recomputed_class(layer_class: type, members: Members, policy: RecomputePolic
         if type(self) is not made:  # a user's subclass, which is saved as itself
             return config
         note = {"version": FORMAT_VERSION, "class": internals.class_config(plain)}
-        note |= {"policy": policy.to_params(), "layers": None if members is None else list(members)}
+        note |= {
+            "policy": policy.to_params(),
+            "layers": list(members) if isinstance(members, tuple) else members,
+        }
         return config | {CONFIG_KEY: note}
 
     def from_config(cls: type, config: dict[str, Any]) -> Any:

@@ -11,9 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.interception import intercepting
-from bigbird_ckpt.recompute.blocks.running import Block, run_block
-from bigbird_ckpt.recompute.blocks.schedule import Node, Step, indices
+from bigbird_ckpt.recompute.blocks.running import run_block
+from bigbird_ckpt.recompute.blocks.schedule import Step, indices
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.watching import expects_gradient
@@ -58,27 +59,13 @@ def run_looped_stack(
         return whole_call()
     places = {id(layer): place for place, layer in enumerate(layers)}
     nodes = {place: node for node in policy.schedule(len(layers)) for place in indices(node)}
-
-    def locate(layer: keras.layers.Layer) -> tuple[int, Node]:
-        return places[id(layer)], nodes[places[id(layer)]]
-
-    return run_looped_blocks(whole_call, lambda layer: id(layer) in places, locate, training)
-
-
-def run_looped_blocks(
-    whole_call: Callable[[], Any],
-    is_block: Callable[[keras.layers.Layer], bool],
-    locate: Callable[[keras.layers.Layer], tuple[int, Node]],
-    training: bool,
-) -> Any:
-    """Returns `whole_call()`. `locate` gives each call of a block its place and its node."""
-    needs_gradient = expects_gradient(training)
     blocks: dict[int, Block] = {}
     noted: list[_Call] = []
     deferred: list[_DeferredResult] = []  # the result of the last noted call
 
     def run(layer: keras.layers.Layer, call: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        place, node = locate(layer)
+        place = places[id(layer)]
+        node = nodes[place]
         if isinstance(node, Step):
             return run_block(Block.of(layer, call), node.plan, args, kwargs, training)
         if not needs_gradient:
@@ -103,7 +90,7 @@ def run_looped_blocks(
             raise RecomputeError(_NOT_IN_A_ROW)
 
     try:
-        with intercepting(is_block, run, check_no_call_waits):
+        with intercepting(lambda layer: id(layer) in places, run, check_no_call_waits):
             result = whole_call()
     except (TypeError, ValueError, AttributeError) as error:
         if _DeferredResult.__name__ in str(error):

@@ -1,7 +1,7 @@
 """A user's training step as a function that returns its gradients and updates no weight."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -30,12 +30,18 @@ def gradients_of_step(train_step: Callable[[Any], Any], data: Any) -> Gradients:
     return given
 
 
-def gradients_of_call(model: keras.Layer, call: Callable[[], Any]) -> Gradients:
-    """Returns the gradients of a stand-in loss on the outputs of `call()` and the added losses."""
+def gradients_of_call(
+    model: keras.Layer, call: Callable[[], Any], inputs: Sequence[tf.Tensor] = ()
+) -> Gradients:
+    """Returns the gradients of a stand-in loss on the outputs of `call()` and the added losses.
+
+    They are those of the trained weights, and then those of the `inputs`.
+    """
     with tf.GradientTape() as tape:
+        tape.watch(list(inputs))
         loss = trials.stand_in_loss([call(), model.losses])
-    weights = model.trainable_weights
-    return list(zip(weights, tape.gradient(loss, weights), strict=True))
+    sources = [*model.trainable_weights, *inputs]
+    return list(zip(sources, tape.gradient(loss, sources), strict=True))
 
 
 @contextlib.contextmanager

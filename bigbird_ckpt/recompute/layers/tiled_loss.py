@@ -6,6 +6,7 @@ a tensor of the head, such as the logits, goes through the plain loss, and so ha
 """
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,7 @@ from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.frozen import frozen_reads
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
+from bigbird_ckpt.recompute.runtime.memory import tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
 from bigbird_ckpt.recompute.tiling.program_cache import program_for
 
@@ -43,30 +45,55 @@ def _check_never_whole(stages: Stages, widths: set[int]) -> None:
                 raise NotTileable(f"its {next(readers, x.node)} needs all the outputs at once")
 
 
-class _Step:
+@dataclasses.dataclass(frozen=True)
+class LossTiling:
+    """When the head and the loss run in tiles.
+
+    Attributes:
+        least: The bytes of outputs below which they run plainly, with no report.
+        obstacle: If they are known to gain nothing, the reason that is reported.
+    """
+
+    tile_size: int | None = None
+    least: int = 0
+    obstacle: str = ""
+
+
+class TiledStep:
     """Follows one call of `train_step` or `test_step`.
 
     Attributes:
         reason: Why the outputs are held whole, or "" if they are not. It is None for a model
             without a head that widens each position.
+        stages: The loops of the head and the loss, if they run in tiles.
+        width, size: The most entries of an output at one position, and the outputs' bytes.
     """
 
-    def __init__(self, model: keras.Model, tile_size: int | None) -> None:
-        self._model, self._tile_size = model, tile_size
+    def __init__(self, model: keras.Model, tiling: LossTiling) -> None:
+        self._model, self._tiling = model, tiling
+        self.stages: Stages | None = None
         self._heads: list[Head] = []
         self._bypassed: set[int] = set()  # the ids of the tensors that no tiled loss reads
         self._metric_arguments: list[Any] = []
         self._metric_updates: list[tuple[keras.Variable, tf.Tensor]] = []
         self.reason: str | None = "its step does not call the compiled loss"
-        self.width = 0
+        self.width = self.size = 0
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the loss was computed in tiles."""
+        return self.stages is not None
 
     def loss(self, proceed: Any, loss: Any, y: Any, outputs: Any, weights: Any = None) -> Any:
         if loss is not internals.compiled_loss_and_metrics(self._model)[0]:
             return proceed(loss, y, outputs, weights)
         by_position = list(filter(_is_by_position, tensors_in(outputs)))
         self.width = max((x.shape[-1] for x in by_position), default=0)
-        self.reason = None
-        if by_position and may_recompute():
+        self.size, self.reason = tensor_bytes(by_position), self._tiling.obstacle or None
+        is_small = self.size < self._tiling.least and all(
+            x.shape.is_fully_defined() for x in by_position
+        )
+        if by_position and not (is_small or self.reason) and may_recompute():
             try:
                 return self._tiled_loss(lambda *a: proceed(loss, *a), y, outputs, weights)
             except NotTileable as obstacle:
@@ -95,8 +122,9 @@ class _Step:
 
         activations = [x for head in self._heads for x in head.activations()]
         with trace(call, [activations, y, weights], {}, []) as traced:
-            program = program_for(traced, divide, self._tile_size, self._model, NAME)
+            program = program_for(traced, divide, self._tiling.tile_size, self._model, NAME)
             _check_never_whole(program.stages, {head.output.shape[-1] for head in self._heads})
+        self.stages = program.stages
         self._bypassed.update(key for head in self._heads for key in head.made)
         frozen = frozen_reads(traced.values, self._model.non_trainable_weights)
         computed = program(traced.values, traced.frozen | frozen)
@@ -170,19 +198,19 @@ class _Step:
 
 
 @contextlib.contextmanager
-def tiling_loss(model: keras.Model, tile_size: int | None) -> Iterator[None]:
+def tiling_loss(model: keras.Model, tiling: LossTiling) -> Iterator[TiledStep]:
     """Tiles the head and the loss of the step that runs in the block, and reports on that."""
-    step = _Step(model, tile_size)
+    step = TiledStep(model, tiling)
 
     with (
         hooks.hooked(*internals.COMPILED_LOSS, step.loss),
         hooks.hooked(*internals.COMPILED_METRICS, step.metrics),
         hooks.hooked(*internals.GRAPH_GRADIENTS, step.graph_gradient),
     ):
-        yield
+        yield step
     step.finish()
     if step.reason is not None:
-        report = BlockReport(NAME, None if step.reason else "tiled", reason=step.reason)
+        report = BlockReport(NAME, None if step.reason else "tiled", 0, step.reason, step.stages)
         if (
             step.reason
             and step.width >= _WORTH_A_WARNING

@@ -10,7 +10,8 @@ from typing import Any
 
 import keras
 
-from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.blocks.block import Block
+from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.policies.formats import FORMAT_VERSION, check_version
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import is_training

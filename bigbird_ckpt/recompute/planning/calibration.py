@@ -16,19 +16,22 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.reports import block_reports
-from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
-from bigbird_ckpt.recompute.planning import liveness, trials
+from bigbird_ckpt.recompute.graphs import liveness
+from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.replay.undo import Irreversible
 from bigbird_ckpt.recompute.runtime import capacity, internals, onednn_pool
 from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
-from bigbird_ckpt.recompute.runtime.memory import step_memory, tensor_bytes
+from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory, tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
-FORMAT_VERSION = 8  # raise it whenever a layer's program changes what it costs
+FORMAT_VERSION = 9  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
+_TILED_PASSES = 5  # plain forward passes, in the time of which a tiled block takes both of its own
 _ALLOCATOR = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC", onednn_pool.SETTING)
 _SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", *_ALLOCATOR)
 
@@ -41,11 +44,13 @@ class Cost:
         kept: Held from its forward to its backward pass.
         peak: The most it holds at once: that, its working memory and its gradients.
         seconds: Both passes together.
+        follows_plan: False if it was to be tiled, and is recomputed whole.
     """
 
     kept: float = 0
     peak: float = 0
     seconds: float = 0
+    follows_plan: bool = True
 
 
 @dataclasses.dataclass
@@ -176,30 +181,31 @@ def _has_calls(graph: tf.Graph) -> bool:
 
 
 def cost_of(
-    call: BlockCall, plan: LayerPlan, may_run: bool = True, plain: Cost | None = None
+    call: BlockCall, plan: LayerPlan, most_to_run: float, plain: Cost | None = None
 ) -> Cost | None:
     """Returns what a block costs under a plan, or None if it cannot run under that plan.
 
-    The block is traced alone. It is then run and measured, unless `may_run` is False or its graph
-    shows that it would take too much memory or time, or have an effect that cannot be undone. In
-    that case the graph's figures stand.
+    The block is traced alone. It is then run and measured, unless its graph shows that it would
+    take more than `most_to_run` bytes, more than is free, or too long, or that it has an effect
+    that cannot be undone. In that case the graph's figures stand.
 
     A plan that only repeats plain ops is not run either, if their cost `plain` is given.
     Its graph says how much it adds to that, more exactly than a clock would. A replay that
     holds less than the plain passes has other ops, as for a batch normalization, and is run.
     """
     key = repr([call.signature, plan])
-    if may_run and (stored := stored_cost(key)):
+    if most_to_run and (stored := stored_cost(key)):
         return stored
     try:
         function, outputs, seeds = _trace(call, plan)
     except Exception:  # If the block itself is at fault, the real step raises that again.
         return None
-    if plan.granularity == "tiled":
-        report = block_reports(call.block.owner).get(call.block.name)
-        if report and report.granularity == "full":
-            return None
-    cost = _estimate(function, outputs, seeds)
+    cost, report = _estimate(function, outputs, seeds), block_reports(call.block.owner)
+    if (
+        plan.granularity == "tiled"
+        and getattr(report.get(call.block.name), "granularity", 0) == "full"
+    ):
+        return dataclasses.replace(cost, follows_plan=False)
     if plan.granularity is None:
         call.plain_estimate = cost
     elif plain and not _has_calls(function.graph):
@@ -207,10 +213,11 @@ def cost_of(
         if plan.granularity != "full" or cost.peak >= base.peak:
             seconds = plain.seconds * cost.seconds / base.seconds if base.seconds else plain.seconds
             return Cost(cost.kept, cost.peak + max(plain.peak - base.peak, 0), seconds)
-    if plan.granularity == "tiled" or plan.micro_batch_size:  # whose loops were counted once
-        cost = dataclasses.replace(cost, seconds=4 * call.work / flops_per_second())
+    if plan.granularity == "tiled" or plan.micro_batch_size:  # whose graphs hide their work
+        cost = dataclasses.replace(cost, seconds=_TILED_PASSES * call.work / flops_per_second())
     needed = 1.5 * cost.peak + tensor_bytes(call.inputs)
-    if not may_run or needed > capacity.free_memory() or cost.seconds > _LONGEST_RUN:
+    is_too_large = cost.peak >= most_to_run or needed > capacity.free_memory()
+    if is_too_large or cost.seconds > _LONGEST_RUN or not can_measure():
         return cost
     try:
         cost = _run(call, function, cost)
@@ -240,9 +247,9 @@ def stored_cost(key: str) -> Cost | None:
     """Returns this machine's stored cost for `key`, or None if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         stored = json.loads(_cache_file(key).read_bytes())
-        values = [float(stored[field.name]) for field in dataclasses.fields(Cost)]
+        values = [float(stored[name]) for name in ("kept", "peak", "seconds")]
         if stored["version"] == FORMAT_VERSION and all(0 <= x < math.inf for x in values):
-            return Cost(*values)
+            return Cost(values[0], values[1], values[2])
     return None
 
 

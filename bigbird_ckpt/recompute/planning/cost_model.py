@@ -9,7 +9,7 @@ from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Node, Step,
 from bigbird_ckpt.recompute.planning.calibration import Cost
 
 Choice = TypeVar("Choice")
-IMPOSSIBLE = Cost(0, 2**62, math.inf)
+IMPOSSIBLE = Cost(0, 2**62, math.inf, follows_plan=False)
 
 
 class HeldTensor(NamedTuple):
@@ -50,9 +50,7 @@ class BlockCosts:
         gradients: The bytes of its weights' gradients.
         batch: The size of its first input's first axis.
         incoming: The bytes of its results' gradients.
-        is_looped: Whether some layer's own `call` runs it, in place of `run_stack`.
-        has_sublayers, has_products, attends: Whether it has layers within its layers, matrix
-            products, and a softmax. They tell which plans may suit it.
+        may_tile: Whether tiles are worth trying.
     """
 
     name: str
@@ -65,10 +63,7 @@ class BlockCosts:
     gradients: int = 0
     batch: int = 1
     incoming: int = 0
-    is_looped: bool = False
-    has_sublayers: bool = False
-    has_products: bool = False
-    attends: bool = False
+    may_tile: bool = True
 
     def __post_init__(self) -> None:
         sizes = {name: total_size(getattr(self, name)) for name in ("around", "before")}
@@ -222,7 +217,7 @@ def _moments(
 
 
 def _peak(workload: Workload, nodes: Sequence[Node]) -> _Moment:
-    held = sum(_kept(workload, node) for node in nodes) + total_size(workload.head)
+    held = kept_bytes(workload, nodes) + total_size(workload.head)
     moments = [*_moments(workload, nodes), _Moment(held, tuple(nodes), None, workload.head)]
     return max(moments, key=lambda moment: moment.size)
 
@@ -232,6 +227,11 @@ def _seconds(workload: Workload, node: Node) -> float:
         return workload.cost(node.index, node.plan).seconds
     again = workload.replay_seconds(indices(node)[0], indices(node)[-1])
     return again + sum(_seconds(workload, inner) for inner in node.nodes)
+
+
+def kept_bytes(workload: Workload, nodes: Sequence[Node]) -> int:
+    """Returns what the blocks hold between the two passes."""
+    return round(sum(_kept(workload, node) for node in nodes))
 
 
 def predict(workload: Workload, nodes: Sequence[Node], choice: Choice) -> Prediction[Choice]:

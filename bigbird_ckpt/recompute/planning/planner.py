@@ -2,9 +2,9 @@
 
 import dataclasses
 import gc
+import logging
 import math
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,18 +18,19 @@ from bigbird_ckpt.recompute.replay.undo import Irreversible
 from bigbird_ckpt.recompute.runtime import capacity, device_errors, internals
 from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
-from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory
 
 # Given bytes of step memory, a search returns the fastest choice predicted to stay within them, or
 # else the leanest of all.
 Search = Callable[[float], Prediction[Choice]]
 
+_log = logging.getLogger(__name__)
 _MARGIN = 1.15  # for a prediction's error, and for the order in which TensorFlow happens to run ops
 _MEASURED_MARGIN = 1.08  # for that order alone
 _TRIAL_MARGIN = 1.1  # for the first choice that is to be measured
 _LEAST_MARGIN = 9 * MIB  # from step to step, resident memory strays this far on a busy machine
 _CLEARLY = 1.6  # a prediction this far below or above the budget needs no trial
-_LONGEST_TRIAL, _MOST_TRIALS = 30.0, 3  # seconds for a step, and trials before the leanest one's
+_LONGEST_TRIAL, _MOST_TRIALS = 6.0, 3  # seconds for a step, and trials before the leanest one's
 
 
 class BudgetError(ValueError):
@@ -101,6 +102,7 @@ def choose(
     budget: int,
     trial: Callable[[Choice], int] | None = None,
     setting: str = "memory_budget",
+    compiled: bool = False,
 ) -> Prediction[Choice]:
     """Returns the fastest choice that fits in `budget` bytes of step memory.
 
@@ -109,6 +111,8 @@ def choose(
         trial: Measures the whole step under a choice. One that then takes too much is passed over,
             and the search goes on with the prediction's error taken into account.
         setting: The name under which the user gave the budget.
+        compiled: Whether XLA compiles the step. Its memory cannot be predicted then, so a choice
+            fits only if its trial does.
 
     Raises:
         BudgetError: Nothing fits.
@@ -120,7 +124,13 @@ def choose(
         best = search(target if attempt < _MOST_TRIALS else 0)
         is_leanest = best.memory > target or attempt == _MOST_TRIALS
         if best.choice not in tried:
-            tried[best.choice] = _tried(best, budget, trial)
+            tried[best.choice] = _tried(best, budget, trial, compiled)
+            _log.debug("For %d MiB, the search gave %s.", budget // MIB, tried[best.choice])
+            if compiled and tried[best.choice].measured is None and needed(best) <= budget:
+                raise BudgetError(
+                    f"Cannot keep {setting} in a step that XLA compiles, because that step cannot "
+                    "be measured here. Set jit_compile=False and leave auto_jit off."
+                )
         if needed(best := tried[best.choice]) <= budget:
             return best
         if is_leanest:
@@ -139,11 +149,14 @@ def choose(
 
 
 def _tried(
-    prediction: Prediction[Choice], budget: int, trial: Callable[[Choice], int] | None
+    prediction: Prediction[Choice],
+    budget: int,
+    trial: Callable[[Choice], int] | None,
+    compiled: bool,
 ) -> Prediction[Choice]:
     size = prediction.memory * _CLEARLY
-    is_safe = size < capacity.free_memory() and prediction.seconds < _LONGEST_TRIAL
-    if trial is None or size + _LEAST_MARGIN < budget or not is_safe:
+    is_needed = compiled or (size + _LEAST_MARGIN >= budget and prediction.seconds < _LONGEST_TRIAL)
+    if trial is None or not (is_needed and size < capacity.free_memory() and can_measure()):
         return prediction
     try:
         return dataclasses.replace(prediction, measured=trial(prediction.choice))
@@ -155,11 +168,6 @@ def _tried(
         return dataclasses.replace(prediction, measured=round(max(size, budget * _MARGIN)))
 
 
-def warn_if_compiled(will_be: bool = False) -> None:
-    """XLA lays out a compiled step's memory by itself, which the cost model does not follow."""
-    if will_be or internals.in_xla_context() or "auto_jit" in os.environ.get("TF_XLA_FLAGS", ""):
-        warnings.warn(
-            "A memory budget is planned for a plain tf.function, and this step may exceed it "
-            "because XLA compiles it whole. Set jit_compile=False and leave auto_jit off.",
-            stacklevel=1,
-        )
+def is_compiled() -> bool:
+    """Tells whether XLA compiles the graph that is being traced, and so lays out its memory."""
+    return internals.in_xla_context() or "auto_jit" in os.environ.get("TF_XLA_FLAGS", "")

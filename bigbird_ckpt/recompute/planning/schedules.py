@@ -1,4 +1,4 @@
-"""Finding the fastest schedule of a step's blocks within a size, by dynamic programming.
+"""The third stage, scheduling: the fastest way to run a step's blocks within a size.
 
 Each block gets a plan of its own, and groups may lie anywhere and inside each other. The recurrence
 is that of Rotor (Beaumont et al., 2019), with a choice of plans for each block.
@@ -6,14 +6,11 @@ is that of Rotor (Beaumont et al., 2019), with a choice of plans for each block.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Node, Step
-from bigbird_ckpt.recompute.blocks.selective import POINTWISE
 from bigbird_ckpt.recompute.planning.cost_model import (
-    IMPOSSIBLE,
     BlockCosts,
     Prediction,
     Workload,
@@ -28,35 +25,56 @@ _Option = tuple[LayerPlan | None, np.ndarray, float, int]
 _LEVELS = 1200  # into which memory is divided
 _LARGEST_GROUP = 32
 _HEAVY = 3  # a block is worth compiling in tiles if it alone takes this fraction of the memory
+_NEARLY, NEGLIGIBLE = 1.03, 2**20  # a ratio of memory, and bytes
 _PLAIN, _FULL = LayerPlan(), LayerPlan("full")
 
 
-def _plans(block: BlockCosts, size: float) -> list[LayerPlan]:
-    """Lists the plans that are worth measuring for a block, in a step of `size` bytes."""
-    plans = [_PLAIN, _FULL]
-    if block.has_sublayers:
-        plans.append(LayerPlan("selective", modules=(POINTWISE,)))
-        plans += [LayerPlan("selective", modules=("core_attn",))] * block.attends
+@dataclasses.dataclass(frozen=True)
+class Constraints:
+    """What the search may choose.
 
-    def is_heavy() -> bool:
-        return _HEAVY * min(block.under(plan).peak for plan in plans) > size
+    Attributes:
+        granularity: "full" allows no tiles, "tiled" takes them wherever they do no harm, and None
+            leaves that to the search.
+        repeats_once: Whether no block may run more than twice, nor on parts of its batch.
+        recomputes_all: Whether no block may keep its tensors outside a group.
+    """
 
-    smaller = [LayerPlan("full", micro_batch_size=block.batch // n) for n in (4, 16)]
-    for plan in (
-        *[LayerPlan("tiled")] * block.has_products,
-        *(plan for plan in smaller if plan.micro_batch_size),
-        *[LayerPlan("full", micro_batch_size=1)] * (block.batch > 1),
-        *[LayerPlan("tiled", device().rows // 4)] * block.has_products,
-    ):
-        plans += [plan] * is_heavy()
-    return [plan for plan in plans if block.under(plan) is not IMPOSSIBLE]
+    granularity: str | None = None
+    tile_size: int | None = None
+    repeats_once: bool = False
+    recomputes_all: bool = False
+
+    def plans(self, block: BlockCosts, size: float) -> list[LayerPlan]:
+        """Lists the plans that are worth a look for a block, in a step of `size` bytes."""
+        plans, tiled = [_PLAIN, _FULL], LayerPlan("tiled", self.tile_size)
+        may_tile = block.may_tile and self.granularity != "full"
+        if may_tile and self.granularity == "tiled":
+            if block.under(tiled).peak <= block.under(_PLAIN).peak + NEGLIGIBLE:
+                return [tiled]
+        leaner = [tiled] if may_tile else []
+        if not self.repeats_once:
+            sizes = dict.fromkeys(max(block.batch // n, 1) for n in (4, 16, block.batch))
+            leaner += [LayerPlan("full", micro_batch_size=n) for n in sizes if n < block.batch]
+            leaner += [LayerPlan("tiled", device().rows // 4)] if may_tile else []
+        for plan in leaner:
+            if _HEAVY * min(block.under(other).peak for other in plans) > size:
+                plans.append(plan)
+        return [plan for plan in plans if block.under(plan).follows_plan]
 
 
 class _Table:
     """The least time of each run of blocks, for each amount of memory up to `most` bytes."""
 
-    def __init__(self, workload: Workload, plans: list[list[LayerPlan]], most: float) -> None:
-        self._workload, self._plans, self._unit = workload, plans, max(most, 1) / _LEVELS
+    def __init__(
+        self,
+        workload: Workload,
+        constraints: Constraints,
+        plans: list[list[LayerPlan]],
+        most: float,
+    ) -> None:
+        self._workload, self._constraints, self._plans = workload, constraints, plans
+        self._unit = max(most, 1) / _LEVELS
         self._count = len(workload.blocks)
         self._options = functools.lru_cache(256)(self._first_nodes)
         self._group_costs = functools.cache(self._costs_of_group)
@@ -64,7 +82,7 @@ class _Table:
         for first in reversed(range(self._count)):
             for last in (*self._group_ends(first, self._count), None):
                 times = [self._time(option, last) for option in self._options(first, last)]
-                self._times[first, last] = np.minimum.reduce(times)
+                self._times[first, last] = np.minimum.reduce([self._from(np.inf), *times])
 
     def _from(self, size: float, seconds: float = 0) -> np.ndarray:
         return np.where(np.arange(_LEVELS + 1) >= size / self._unit, seconds, np.inf)
@@ -97,7 +115,11 @@ class _Table:
         """
         block = self._workload.blocks[first]
         options: list[_Option] = []
-        for plan in self._plans[first]:
+        is_innermost = self._constraints.repeats_once and last is not None
+        plans = [plan for plan in self._plans[first] if plan == _PLAIN or not is_innermost]
+        if self._constraints.recomputes_all and last is None:
+            plans = [plan for plan in plans if plan != _PLAIN] or plans
+        for plan in plans:
             cost, inputs = block.under(plan), block.bytes_of("inputs")
             running = inputs + self._workload.working_bytes(first, plan)
             running += self._workload.waiting_bytes(first, last)
@@ -105,7 +127,8 @@ class _Table:
             # Whatever the clock says, recomputing is never taken for a gain.
             seconds = max(cost.seconds, block.under(_PLAIN).seconds * (1 + 0.01 * (plan != _PLAIN)))
             options.append((plan, self._from(size, seconds), inputs + cost.kept, first))
-        for end in self._group_ends(first, self._count if last is None else last)[1:]:
+        stop = first if is_innermost else self._count if last is None else last
+        for end in self._group_ends(first, stop)[1:]:
             again, kept, _ = self._group_costs(first, end)
             times = self._beside(self._replay_bytes(first, end, last), self._times[first, end])
             options.append((None, times + again, kept, end))
@@ -144,46 +167,43 @@ class _Table:
         return tuple(nodes)
 
 
-def fastest_schedule(workload: Workload, size: float) -> Prediction[Schedule]:
+def plain_schedule(workload: Workload) -> Prediction[Schedule]:
+    """Predicts the step in which nothing is recomputed."""
+    nodes = tuple(Step(index, _PLAIN) for index in range(len(workload.blocks)))
+    return predict(workload, nodes, nodes)
+
+
+def fastest_schedule(
+    workload: Workload, size: float, constraints: Constraints | None = None
+) -> Prediction[Schedule]:
     """Returns the fastest schedule predicted to stay within `size` bytes, or else the leanest."""
 
     def predicted(nodes: Schedule) -> Prediction[Schedule]:
         return predict(workload, nodes, nodes)
 
-    best = predicted(tuple(Step(index, _PLAIN) for index in range(len(workload.blocks))))
-    if best.memory <= size:
-        return best
+    constraints, plain = constraints or Constraints(), plain_schedule(workload)
+    is_forced = constraints.recomputes_all or constraints.granularity == "tiled"
+    if not workload.blocks or (plain.memory <= size and not is_forced):
+        return plain
     room = size + workload.gradients
-    plans = [_plans(block, room) for block in workload.blocks]
-    table = _Table(workload, plans, room)
+    plans = [constraints.plans(block, size) for block in workload.blocks]
+    table = _Table(workload, constraints, plans, room)
     if (lowest := table.lowest_level()) is not None:
         for level in range(_LEVELS, lowest - 1, -3):  # Sizes were rounded to levels.
             if (within := predicted(table.schedule(level))).memory <= size:
                 return within
-    for _ in range(2):  # The second table has finer levels.
-        table = _Table(workload, plans, 1.05 * (best.memory + workload.gradients))
+    found = [] if is_forced else [plain]
+    most = 2 * (plain.memory + workload.gradients) + NEGLIGIBLE * len(plans) * is_forced
+    for _ in range(3):  # Each table has finer levels than the one before.
+        table = _Table(workload, constraints, plans, most)
         if (lowest := table.lowest_level()) is not None:
-            leanest = predicted(table.schedule(lowest))
-            best = min(best, leanest, key=lambda prediction: prediction.memory)
-    return best
+            found.append(predicted(table.schedule(lowest)))
+            most = 1.05 * (found[-1].memory + workload.gradients)
+    return min(found or [plain], key=lambda prediction: prediction.memory)
 
 
-def with_possible_groups(workload: Workload, trace: Callable[[Schedule], object]) -> Workload:
-    """Returns the workload, without groups of looped blocks if the step cannot be traced with them.
-
-    Within such a group a block returns only a placeholder, and no graph shows whether the calling
-    code looks at it, as it would to read a shape.
-    """
-    runs: list[list[Step]] = []
-    for index, block in enumerate(workload.blocks):
-        pair = workload.blocks[index - 1 : index + 1] if block.is_looped and block.joins else ()
-        if not pair or any(member.under(_FULL) is IMPOSSIBLE for member in pair):
-            runs.append([])
-        runs[-1].append(Step(index, _PLAIN))
-    try:
-        if len(runs) < len(workload.blocks):
-            trace(tuple(Group(tuple(run)) if run[1:] else run[0] for run in runs))
-    except Exception:  # The step is the user's code, and it was traced without groups.
-        apart = [dataclasses.replace(b, joins=b.joins and not b.is_looped) for b in workload.blocks]
-        return dataclasses.replace(workload, blocks=apart)
-    return workload
+def leanest_schedule(workload: Workload, constraints: Constraints) -> Prediction[Schedule]:
+    """Returns the fastest of the schedules that take nearly as little memory as any."""
+    leanest = fastest_schedule(workload, 0, constraints)
+    near = fastest_schedule(workload, _NEARLY * leanest.memory, constraints)
+    return near if near.memory <= _NEARLY * leanest.memory else leanest

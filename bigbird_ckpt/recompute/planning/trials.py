@@ -57,7 +57,11 @@ def traced(function: Callable[..., Any], *arguments: Any, compiled: bool = False
             return function(*arguments)
 
     trial = tf.function(stateless, autograph=False, jit_compile=compiled)
-    return trial.get_concrete_function(*arguments)
+    try:
+        return trial.get_concrete_function(*arguments)
+    finally:
+        with keras.StatelessScope():  # Its end gives values to any new variables, as of metrics.
+            pass
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ that only makes gradients of the right sizes. The graph then shows what the rest
 import bisect
 import dataclasses
 import functools
-import hashlib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -16,10 +15,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.blocks.block import Block
+from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Node, Step, indices, renumbered
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
-from bigbird_ckpt.recompute.planning import calibration, liveness, trials
+from bigbird_ckpt.recompute.graphs import liveness
+from bigbird_ckpt.recompute.planning import calibration, trials
 from bigbird_ckpt.recompute.planning.calibration import BlockCall, Cost
 from bigbird_ckpt.recompute.planning.cost_model import (
     IMPOSSIBLE,
@@ -37,6 +38,13 @@ from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
 Progress = Callable[[str], None]
+UNDECIDED = LayerPlan("undecided")  # marks a block for which the planner is to choose
+
+
+class SecondOrder(Exception):
+    """The step differentiates the gradient of the block whose number is the argument."""
+
+    ag_pass_through = True
 
 
 @dataclasses.dataclass
@@ -60,16 +68,11 @@ class _Visit:
     backward: list[tuple[int, list[tf.Tensor]]]
 
 
-def _signature(ops: Sequence[tf.Operation], *more: object) -> str:
-    """Leaves out names and constants, in which equal blocks differ."""
-    described = [(op.type, [(y.dtype.name, str(y.shape)) for y in op.outputs]) for op in ops]
-    return hashlib.sha256(repr([described, more]).encode()).hexdigest()
-
-
 class _Recorder:
     """Hooks into the running of blocks and stacks while a step is traced."""
 
-    def __init__(self, batch: int) -> None:
+    def __init__(self, batch: int, only: LayerPlan | None) -> None:
+        self._only = only
         self.visits: list[_Visit] = []
         self._graph, self._batch = tf.compat.v1.get_default_graph(), batch
         self._stack: int | None = None
@@ -79,7 +82,8 @@ class _Recorder:
 
     def stack(self, proceed: hooks.Hook, nodes: Sequence[Node], *args: Any, **kwargs: Any) -> Any:
         """Notes the groups, and runs their blocks one by one."""
-        if self._is_inside:
+        is_other = self._only and any(getattr(x, "plan", None) != self._only for x in nodes)
+        if self._is_inside or is_other:
             return proceed(nodes, *args, **kwargs)
         blocks, x, *rest = args
         self._stacks += 1
@@ -108,7 +112,8 @@ class _Recorder:
     ) -> Any:
         graph = self._graph
         is_elsewhere = tf.compat.v1.get_default_graph() is not graph
-        if plan.granularity is None or self._is_inside or is_elsewhere:
+        is_other = plan.granularity is None or plan != (self._only or plan)
+        if is_other or self._is_inside or is_elsewhere:
             outer, self._stack = self._stack, None  # The blocks that it calls are not the stack's.
             try:
                 return proceed(block, plan, args, kwargs, training)
@@ -128,13 +133,12 @@ class _Recorder:
         candidates = given | by_id(tensors_in(list(masks.values())))
         inputs = [x for key, x in candidates.items() if key in read and tf.is_symbolic_tensor(x)]
         watched = [x for x in inputs if x.dtype.is_floating and internals.is_watched([x])]
-        layers = block.called_layers if internals.is_recording() else []
-        weights = list({id(w): w for x in layers for w in x.trainable_weights}.values())
+        weights = [w for w in block.weights if w.trainable] if internals.is_recording() else []
         roles = [tensor_id(x) in by_id(watched) for x in inputs], [w.shape for w in weights]
         call = BlockCall(
             *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes, self._batch),
             liveness.work(ops),
-            _signature(ops, roles, [str(x.shape) for x in inputs], block.takes_plan),
+            repr([liveness.signature(ops), roles, [x.shape for x in inputs], block.code]),
         )
         backward: list[tuple[int, list[tf.Tensor]]] = []
         result = self._with_stand_in(result, given, watched, weights, backward)
@@ -162,8 +166,13 @@ class _Recorder:
             present = [tf.convert_to_tensor(g) for g in grads if g is not None]
             backward.append((len(self._graph.get_operations()), present))
             first = sum(tf.cast(tf.reshape(g, [-1])[0], tf.float32) for g in present)
-            return [tf.fill(tf.shape(x), tf.cast(first, x.dtype)) for x in sources]
+            results = [tf.fill(tf.shape(x), tf.cast(first, x.dtype)) for x in sources]
+            return attach_gradient(results, [*sources, *present], differentiated_again, False)
 
+        def differentiated_again(_: list[Any]) -> list[Any]:
+            raise SecondOrder(number)
+
+        number = len(self.visits)
         attached = attach_gradient(list(made.values()), sources, gradients)
         for old, new in zip(made.values(), attached, strict=True):
             if (mask := get_keras_mask(old)) is not None:
@@ -238,16 +247,10 @@ class _Analysis:
                     self.before[holding].append(HeldTensor(op.name, "its working memory", working))
 
     def joins(self, number: int) -> bool:
-        """A stack's own `call` can only have a result put off if the next block alone reads it."""
+        """Tells whether one region may hold a block together with the one before it."""
         visit, previous = self.visits[number], self.visits[number - 1]
-        if not (number and visit.backward and previous.backward):
-            return False
-        if visit.in_stack is not None:
-            return visit.in_stack == previous.in_stack
-        if not (visit.follows and isinstance(previous.result, tf.Tensor)):
-            return False
-        saved = self.inputs[number].get(self._buffer(previous.result).name)
-        return previous.end == visit.start and saved is not None and saved.last_reader <= number
+        is_trained = bool(number and visit.backward and previous.backward)
+        return is_trained and visit.in_stack is not None and visit.in_stack == previous.in_stack
 
 
 def _stack_numbers(visits: list[_Visit]) -> list[int]:
@@ -263,7 +266,7 @@ def _stack_numbers(visits: list[_Visit]) -> list[int]:
     return numbers
 
 
-def _costs(call: BlockCall, ops: list[tf.Operation], may_run: bool, progress: Progress) -> Any:
+def _costs(call: BlockCall, ops: list[tf.Operation], most_to_run: float, progress: Progress) -> Any:
     ranks = current_ranks().size
 
     @functools.cache
@@ -271,7 +274,7 @@ def _costs(call: BlockCall, ops: list[tf.Operation], may_run: bool, progress: Pr
         plain = under(LayerPlan()) if plan.granularity else None
         progress(f"Measuring {call.block.name}: {plan}.")
         with simulated_rank(ranks):
-            cost = trials.isolated(lambda: calibration.cost_of(call, plan, may_run, plain))
+            cost = trials.isolated(lambda: calibration.cost_of(call, plan, most_to_run, plain))
         if cost is None and plan.granularity is None:  # It cannot run alone, and may keep all.
             size = sum(liveness.allocated_bytes(y) for op in ops for y in op.outputs)
             return Cost(size, size, 3 * call.work / calibration.flops_per_second())
@@ -283,8 +286,9 @@ def _costs(call: BlockCall, ops: list[tf.Operation], may_run: bool, progress: Pr
 def trace_workload(
     step: Callable[[Any], Any],
     sample: Any,
-    may_run: bool = True,
+    most_to_run: float = math.inf,
     progress: Progress = lambda _: None,
+    only: LayerPlan | None = None,
 ) -> Workload:
     """Describes a training step for the planner. The step is traced, and not run.
 
@@ -292,14 +296,19 @@ def trace_workload(
         step: Takes the sample and returns the gradients. Its blocks are those that it runs through
             `run_block` with any plan but the plain one.
         sample: Tensors or `tf.TensorSpec`s of known shapes, in any structure.
-        may_run: Whether blocks may be run to measure them. If not, their graphs give estimates.
+        most_to_run: A block that takes fewer bytes is run and measured. For the others, their graphs
+            give estimates.
         progress: Is told of each measurement as it starts.
+        only: If given, blocks with any other plan run as they say, and count as the rest of the step.
+
+    Raises:
+        SecondOrder: The step differentiates a block's gradient.
     """
     shapes = [x.shape for x in tf.nest.flatten(sample) if hasattr(x, "shape") and len(x.shape)]
     recorders: list[_Recorder] = []
 
     def recorded(sample: Any) -> Any:
-        recorders.append(recorder := _Recorder(shapes[0][0] if shapes else 1))
+        recorders.append(recorder := _Recorder(shapes[0][0] if shapes else 1, only))
         with (
             hooks.hooked(run_block, hooks.BODY, recorder.block),
             hooks.hooked(run_stack, hooks.BODY, recorder.stack),
@@ -317,7 +326,7 @@ def trace_workload(
         if not visit.backward:
             signature = f"{call.signature} forward"
             call = dataclasses.replace(call, differentiated=set(), weights=[], signature=signature)
-        under = distinct.setdefault(call.signature, _costs(call, visit.ops, may_run, progress))
+        under = distinct.setdefault(call.signature, _costs(call, visit.ops, most_to_run, progress))
         first = next((call.spec_of(x).shape[0] for x in call.inputs if x.shape.rank), 1)
         blocks.append(
             BlockCosts(
@@ -326,10 +335,7 @@ def trace_workload(
                 weight_bytes(call.weights),
                 first,
                 max((tensor_bytes(got) for _, got in visit.backward), default=0),
-                is_looped=visit.in_stack is None,
-                has_sublayers=any(map(internals.sublayers, call.block.called_layers)),
-                has_products=any("MatMul" in op.type or op.type == "Einsum" for op in visit.ops),
-                attends=any(op.type == "Softmax" for op in visit.ops),
+                call.block.may_tile,
             )
         )
     seconds = analysis.work / trials.isolated(calibration.flops_per_second)

@@ -1,16 +1,17 @@
 """Planning for a model whose stacks follow one policy, so that the answer can be given as flags."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan, Node, renumbered
-from bigbird_ckpt.recompute.blocks.stacks import LayerCache
 from bigbird_ckpt.recompute.planning import cost_model, planner, trials
 from bigbird_ckpt.recompute.planning.cost_model import Prediction, Workload
+from bigbird_ckpt.recompute.planning.plan_store import PlanStore, Shapes
 from bigbird_ckpt.recompute.planning.workloads import Progress, trace_workload
 from bigbird_ckpt.recompute.policies import alternatives
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
@@ -109,6 +110,7 @@ class PolicyStep(Generic[Policy]):
         sample: Tensors or `tf.TensorSpec`s, in any structure.
         policy_class: Makes a policy from its options.
         finish: What the step does to each gradient.
+        compiled: Whether XLA compiles the step.
     """
 
     forward: Callable[[Policy, Any], Any]
@@ -117,6 +119,7 @@ class PolicyStep(Generic[Policy]):
     policy_class: Callable[..., Policy]
     finish: Callable[[Any], Any] = lambda gradient: gradient
     ranks: Any = dataclasses.field(default_factory=current_ranks)
+    compiled: bool = False
 
     def _under(self, policy: Policy) -> Callable[[Any], Any]:
         def gradients(sample: Any) -> Any:
@@ -132,11 +135,10 @@ class PolicyStep(Generic[Policy]):
     def search(
         self, may_run: bool = True, progress: Progress = lambda _: None
     ) -> PolicySearch[Policy]:
-        """Traces the step to find its blocks. The arguments are those of `trace_workload`."""
+        """Traces the step to find its blocks. Without `may_run`, none of them is measured."""
         with simulated_rank(self.ranks.size, self.ranks.distributes):
-            workload = trace_workload(
-                self._under(self.policy_class("full")), self.sample, may_run, progress
-            )
+            step, most_to_run = self._under(self.policy_class("full")), math.inf if may_run else 0
+            workload = trace_workload(step, self.sample, most_to_run, progress)
         return PolicySearch(workload, self.policy_class)
 
     def choose(
@@ -145,10 +147,11 @@ class PolicyStep(Generic[Policy]):
         """Returns the fastest policy in `budget` bytes, as `planner.choose` does."""
 
         def trial(policy: Policy) -> int:
-            return planner.trial_memory(self._under(policy), self.sample)
+            return planner.trial_memory(self._under(policy), self.sample, self.compiled)
 
-        is_alone = self.ranks.size == 1
-        return planner.choose(search or self.search(), budget, trial if is_alone else None, setting)
+        if self.ranks.size > 1:  # A trial on one rank would wait for the others.
+            return planner.choose(search or self.search(), budget, None, setting, self.compiled)
+        return planner.choose(search or self.search(), budget, trial, setting, self.compiled)
 
 
 def under_policy(owner: Any, call: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
@@ -162,15 +165,6 @@ def under_policy(owner: Any, call: Callable[[Any], Any]) -> Callable[[Any, Any],
             owner.policy = before
 
     return forward
-
-
-def covers(planned: Iterable[Sequence[int]], shapes: Iterable[Sequence[int | None]]) -> bool:
-    """Tells whether no known size in `shapes` exceeds that in the shapes which were planned for."""
-    planned, shapes = list(planned), list(shapes)
-    if list(map(len, planned)) != list(map(len, shapes)):
-        return False
-    pairs = (pair for both in zip(planned, shapes, strict=True) for pair in zip(*both, strict=True))
-    return all(size is None or size <= most for most, size in pairs)
 
 
 def planned_policy(
@@ -189,18 +183,15 @@ def planned_policy(
         BudgetError: No policy fits.
         ValueError: The sample has unknown sizes, and nothing has been planned before.
     """
-    plans = LayerCache.of(owner).get((policy, key), dict)
-    shapes = tuple(tuple(spec.shape) for spec in step.sample)
-    if shapes in plans:
-        return plans[shapes]
-    if not all(spec.shape.is_fully_defined() for spec in step.sample):
-        if larger := [planned for planned in plans if covers(planned, shapes)]:
-            return plans[max(larger)]
-        raise ValueError(
-            f"{setting} needs the sizes of a batch, which this step leaves open: {list(shapes)}. "
-            "Call the model in training on its largest batch first."
-        )
-    planner.warn_if_compiled()
-    budget = planner.budget_bytes(policy.memory_budget, planner.reserved_bytes(step.weights))
-    plans[shapes] = step.choose(budget, setting).choice.with_offload(policy.offload)
-    return plans[shapes]
+
+    def plan(shapes: Shapes) -> Any:
+        sample = [
+            tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, step.sample, strict=True)
+        ]
+        budget = planner.budget_bytes(policy.memory_budget, planner.reserved_bytes(step.weights))
+        sized = dataclasses.replace(step, sample=sample, compiled=planner.is_compiled())
+        return sized.choose(budget, setting).choice.with_offload(policy.offload)
+
+    state = policy, tuple(map(id, step.weights)), planner.is_compiled()
+    remedy = f"{setting} needs them. Call the model in training on its largest batch first."
+    return PlanStore.of(owner, key).get(state, step.sample, plan, remedy)

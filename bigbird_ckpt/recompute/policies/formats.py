@@ -1,11 +1,12 @@
 """The version of the configs in which recomputed layers are saved.
 
-Version 1 gives a layer's `granularity` and `tile_size`. Version 2 gives its whole policy.
+Version 1 gives a layer's `granularity` and `tile_size`. Version 2 gives its whole policy. In
+version 3, a model may leave its layers to the planner, by giving them as "planned".
 """
 
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_version(version: Any) -> None:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.blocks.running import Block
+from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan, Node, steps
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
 from bigbird_ckpt.recompute.policies import policy_options

@@ -20,7 +20,9 @@ from bigbird_ckpt.recompute.runtime.gradients import (
     INNER_SOURCE,
     RecomputeError,
     attach_gradient,
+    awaiting_turn,
     delayed_until,
+    end_turn,
     is_differentiable,
 )
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_mask, tensor_id
@@ -66,10 +68,10 @@ class Region:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         frozen: frozenset[int],
-        awaited: frozenset[int],
+        takes_turns: bool,
     ) -> Any:
         """Returns the function's result, with a gradient that comes from a replay."""
-        self._awaited = frozenset() if self._is_eager else awaited
+        self._takes_turns = takes_turns and not self._is_eager
         self._arguments = map_tensors(lambda x: x, (args, kwargs))
         given = by_id(tensors_in(self._arguments))
         self._masks = {key: get_keras_mask(x) for key, x in given.items()}
@@ -198,6 +200,7 @@ class Region:
         asked = internals.gradient_sources()
         if asked & self._inner:
             _refuse(self._name, INNER_SOURCE)
+        grads = awaiting_turn(grads) if self._takes_turns else grads
         asked_places = [place for key, place in self._returned.items() if key in asked]
         # `tape.jacobian` traces the gradient of an eager pass, which must be replayed eagerly.
         with tf.init_scope() if self._is_eager else contextlib.nullcontext(), internals.recording():
@@ -214,12 +217,12 @@ class Region:
             for y, g in used
         ]
         by_source = tape.gradient([y for y, _ in used], twins, [g for _, g in used])
-        pairs = list(zip(self._sources, by_source, strict=True))
-        awaited = [g for x, parts in pairs if tensor_id(x) in self._awaited for g in parts]
-        first = [*last_writes, *(g for g in awaited if g is not None)]
-        return [
-            _total(parts, last_writes if x.dtype == tf.resource else first) for x, parts in pairs
-        ]
+        totals = [_total(parts, last_writes) for parts in by_source]
+        if self._takes_turns:
+            end_turn(
+                [g for x, g in zip(self._sources, totals, strict=True) if tensor_id(x) in asked]
+            )
+        return totals
 
     def _replay(
         self, grads: list[Gradient], persistent: bool
@@ -291,20 +294,20 @@ def run_region(
     convert: _Convert = lambda function: function,
     training: bool = True,
     frozen: frozenset[int] = frozenset(),
-    awaited: frozenset[int] = frozenset(),
+    takes_turns: bool = False,
 ) -> Any:
     """Calls a function as a region, or plainly where no backward pass can follow.
 
     A graph can be differentiated after it is traced, so there only `training` False, with no tape
     in sight, counts as inference. Forward mode keeps no activations and needs no region.
     `convert` rewrites the function before each pass, as AutoGraph does. The variables whose handles
-    have an id in `frozen` get no gradient. The inputs' gradients wait for those of the variables
-    in `awaited`.
+    have an id in `frozen` get no gradient. With `takes_turns`, the replay waits until the previous
+    one of that kind has ended.
     """
     context = new_context(seed)
     may_follow = internals.is_recording() or (training and not tf.executing_eagerly())
     # Inside a region, both of its passes must run the same ops.
     if (may_follow or is_watching()) and may_recompute():
-        return Region(function, name, context, convert).forward(args, kwargs, frozen, awaited)
+        return Region(function, name, context, convert).forward(args, kwargs, frozen, takes_turns)
     with context:
         return convert(function)(*args, **kwargs)

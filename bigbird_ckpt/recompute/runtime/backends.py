@@ -3,6 +3,10 @@
 import keras
 
 _KERAS_2 = ("tf_keras.", "tensorflow.python.keras.")
+ANY_FUNCTION = (
+    "For a tf.Module, a Keras 2 model or any function, wrap each block's call in "
+    "recompute_grad(block, granularity='tiled')."
+)
 
 
 def require_tensorflow(user: str, *layers: object) -> None:
@@ -20,5 +24,6 @@ def require_tensorflow(user: str, *layers: object) -> None:
         if any(base.__module__.startswith(_KERAS_2) for base in layer_class.__mro__):
             raise TypeError(
                 f"{user} needs Keras 3, but {layer_class.__name__} is built on Keras 2 (tf_keras). "
-                "Build the model with `import keras`, and leave TF_USE_LEGACY_KERAS unset."
+                "Build the model with `import keras`, and leave TF_USE_LEGACY_KERAS unset. "
+                f"{ANY_FUNCTION}"
             )

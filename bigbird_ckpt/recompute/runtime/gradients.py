@@ -140,6 +140,37 @@ def in_turn(
     return waiting, leading
 
 
+def awaiting_turn(grads: Sequence[Gradient]) -> list[Gradient]:
+    """Returns a block's incoming gradients, once the block before it has called `end_turn`.
+
+    A graph would otherwise start a replay while the previous one still holds its tensors, and would
+    run the backward passes of several calls of a model at once.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    if tf.executing_eagerly() or not (previous := getattr(graph, "_bigbird_ckpt_turn", None)):
+        return list(grads)
+    with tf.control_dependencies(previous):
+        return [tf.identity(g) if isinstance(g, tf.Tensor) else g for g in grads]
+
+
+def end_turn(grads: Sequence[Gradient]) -> None:
+    """Notes the gradients with which a block's backward pass ends. They will always be computed."""
+    graph = tf.compat.v1.get_default_graph()
+    values = (g.values if isinstance(g, tf.IndexedSlices) else g for g in grads)
+    if ends := [x for x in values if tf.is_symbolic_tensor(x) and x.graph is graph]:
+        graph._bigbird_ckpt_turn = ends
+
+
+def on_gradient(x: tf.Tensor, visit: Callable[[list[Gradient]], Any]) -> tf.Tensor:
+    """Returns `x`. A tape in a graph passes its gradient through `visit`, which may replace it."""
+    if tf.executing_eagerly() or not (x.dtype.is_floating and internals.is_watched([x])):
+        return x
+    with internals.stop_recording():
+        alias = tf.identity(x)
+    internals.record_operation("Visit", [alias], [x], lambda grad: visit([grad]) or [grad])
+    return alias
+
+
 def _select(ready: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     dtype = tensor.dtype
     if dtype.is_floating or dtype.is_complex or dtype.is_integer or dtype.is_bool:

@@ -15,13 +15,13 @@ import functools
 import inspect
 import io
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 from keras.src import ops as keras_ops
-from keras.src.backend.common import global_state, masking, symbolic_scope
+from keras.src.backend.common import AutocastScope, global_state, masking, symbolic_scope
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.name_scope import current_path
 from keras.src.layers.layer import CallSpec
@@ -35,7 +35,7 @@ from keras.src.utils.naming import auto_name
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager import context, core, imperative_grad, record, tape
+from tensorflow.python.eager import context, core, execute, imperative_grad, record, tape
 from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
 from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.ops import (
@@ -61,6 +61,8 @@ EAGER_FAST_PATH = (pywrap_tfe, "TFE_Py_FastPathExecute")
 EAGER_EXECUTE = (pywrap_tfe, "TFE_Py_Execute")
 RECORD_OPERATION = (pywrap_tfe, "TFE_Py_TapeSetRecordOperation")
 NEW_TAPE = (pywrap_tfe, "TFE_Py_TapeSetNew")
+WATCH_ON_TAPE = (pywrap_tfe, "TFE_Py_TapeWatch")
+REMOVE_TAPE = (pywrap_tfe, "TFE_Py_TapeSetRemove")
 NEW_ACCUMULATOR = (pywrap_tfe, "TFE_Py_ForwardAccumulatorSetAdd")
 EAGER_OP_SEED = (context, "internal_operation_seed")
 # What a function under `tf.custom_gradient` is called through, with (function, args, kwargs).
@@ -69,11 +71,10 @@ GRAPH_CUSTOM_GRADIENT = (custom_gradient, "_graph_mode_decorator")
 GRAPH_GRADIENTS = (gradients_util, "_GradientsHelper")  # behind `tf.gradients`, with (ys, xs)
 CREATE_OP = "_create_op_internal"  # an attribute of each graph
 MERGE_CALL = "_merge_call"  # an attribute of each replica context
-RUN_GRAPH = "_run_through_graph"  # a method of functional models
 CALL_FUNCTION = (concrete_function.ConcreteFunction, "_call_flat")
 READ_MASK = (masking, "get_tensor_attr")
 MAYBE_BUILD = (keras.layers.Layer, "_maybe_build")
-LAYER_LISTS = ("_layers", "_self_tracked_trackables")  # where a layer lists all its sublayers
+_LAYER_LISTS = ("_layers", "_self_tracked_trackables")  # where a layer lists all its sublayers
 CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
 # What Keras' own layers multiply with, and what its steps call for the compiled loss and metrics.
 KERAS_MATMUL = (keras_ops, "matmul")
@@ -246,6 +247,61 @@ class VariablesUnchanged(keras.StatelessScope):
         return self.state_mapping.get(id(variable), variable._value)
 
 
+class VariablesFollowed(keras.StatelessScope):
+    """Hands each Keras variable that is read, and each assignment, to a function. None is made."""
+
+    def __init__(
+        self,
+        on_read: Callable[[keras.Variable], object],
+        on_assign: Callable[[keras.Variable, tf.Tensor], object],
+    ) -> None:
+        super().__init__(initialize_variables=False)
+        self._on_read, self._on_assign = on_read, on_assign
+
+    def get_current_value(self, variable: keras.Variable) -> Any:
+        self._on_read(variable)
+        return variable._value
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        self._on_assign(*update)
+
+
+def op_maker(op: tf.Operation) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
+    """Returns a function that runs an op again on other inputs, eagerly or in the current graph.
+
+    Tapes record the new op. The function holds no reference to the old one's graph.
+    """
+    op_type, name, attrs = op.type, op.name.rpartition("/")[2], dict(op.node_def.attr)
+    dtypes, shapes = [y.dtype for y in op.outputs], [y.shape for y in op.outputs]
+    values = ((key, op.get_attr(key)) for key in attrs)
+    flat = tuple(
+        item
+        for key, x in values
+        for item in (key, tf.TensorShape(x) if attrs[key].HasField("shape") else x)
+    )
+
+    def make(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if tf.executing_eagerly():
+            outputs = execute.execute(
+                op_type.encode(), len(dtypes), inputs, flat, context.context()
+            )
+        else:
+            create = getattr(tf.compat.v1.get_default_graph(), CREATE_OP)
+            new = create(op_type, list(inputs), dtypes, name=name, attrs=attrs)
+            inputs, outputs = list(new.inputs), list(new.outputs)
+            for y, shape in zip(outputs, shapes, strict=True):
+                y.set_shape(shape)
+        tf.__internal__.record_gradient(op_type, inputs, flat, outputs)
+        return outputs
+
+    return make
+
+
+def op_seed_counts() -> MutableMapping[tf.Graph, int]:
+    """Gives, for each graph, the number of its random ops that have had a seed made up for them."""
+    return random_seed._graph_to_seed_dict
+
+
 def in_xla_context() -> bool:
     """Tells whether the graph being built will be compiled whole, by `jit_compile` or for a TPU."""
     graph = tf.compat.v1.get_default_graph()
@@ -307,7 +363,7 @@ def variable_shape(handle: tf.Tensor) -> tf.TensorShape:
 @contextlib.contextmanager
 def unchanged_op_seeds(graph: tf.Graph) -> Iterator[None]:
     """Keeps random ops that are traced inside from shifting the seeds of later ones."""
-    counters = random_seed._graph_to_seed_dict
+    counters = op_seed_counts()
     before = counters.get(graph, 0)
     try:
         yield
@@ -388,7 +444,22 @@ def inherited_arguments() -> dict[str, Any]:
     passed_on = {
         name: x for name, x in getattr(call, "__dict__", {}).items() if name != "entry_layer"
     }
-    return passed_on | {"autocast": getattr(autocast, "dtype", None)}
+    return passed_on | {"autocast": [] if autocast is None else [autocast.dtype]}
+
+
+@contextlib.contextmanager
+def inheriting(arguments: dict[str, Any]) -> Iterator[None]:
+    """Lets the layers called in the block inherit what `inherited_arguments` once returned."""
+    if (call := model_call()) is not None:
+        for name in (vars(call).keys() | arguments.keys()) - {"entry_layer", "autocast"}:
+            setattr(call, name, arguments.get(name))
+    before = global_state.get_global_attribute("autocast_scope")
+    scope = next(map(AutocastScope, arguments["autocast"]), None)
+    global_state.set_global_attribute("autocast_scope", scope)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("autocast_scope", before)
 
 
 @functools.cache
@@ -396,20 +467,20 @@ def _bookkeeping() -> frozenset[str]:
     bare = keras.layers.Layer(name="bare")
     bare._maybe_initialize_trackable()
     return frozenset(
-        [*vars(bare), *LAYER_LISTS, "_self_setattr_tracking", "_tracked", "_auto_config"]
+        [*vars(bare), *_LAYER_LISTS, "_self_setattr_tracking", "_tracked", "_auto_config"]
     )
 
 
 def is_bookkeeping(name: str) -> bool:
     """Tells whether Keras or TensorFlow keeps an attribute of this name on any layer."""
-    return name in _bookkeeping() or name.startswith("_self_")
+    return name in _bookkeeping() or name.startswith(("_self_", "_bigbird_ckpt_"))
 
 
 def layer_attributes(layer: keras.layers.Layer) -> dict[str, Any]:
     """Returns the attributes that a layer's call can depend on, without Keras' bookkeeping."""
     common = ("trainable", "autocast", "supports_masking", "dtype_policy", "activity_regularizer")
     return {name: getattr(layer, name) for name in common} | {
-        name: value for name, value in vars(layer).items() if name not in _bookkeeping()
+        name: value for name, value in vars(layer).items() if not is_bookkeeping(name)
     }
 
 
@@ -437,11 +508,10 @@ def compiled_loss_and_metrics(model: keras.Model) -> tuple[Any, Any]:
     return getattr(model, "_compile_loss", None), getattr(model, "_compile_metrics", None)
 
 
-def graph_steps(model: Functional) -> list[Any]:
-    """Lists the nodes of a functional model in the order in which Keras runs them."""
-    by_depth = model._nodes_by_depth
-    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
-    return [node for node in nodes if node.operation is not None and not node.is_input]
+def graph_operations(model: Functional) -> list[keras.Operation]:
+    """Lists the layers and other operations that a functional model calls, once for each call."""
+    nodes = (node for level in model._nodes_by_depth.values() for node in level)
+    return [node.operation for node in nodes if node.operation is not None and not node.is_input]
 
 
 def connected_operations(layer: keras.layers.Layer) -> list[Any]:
@@ -493,11 +563,6 @@ class SelfDecayingOptimizer(keras.optimizers.Optimizer):
 def graph_of(model: keras.Sequential) -> Functional | None:
     """Returns the functional model that runs a sequential one, once that is built."""
     return model._functional
-
-
-def pack_outputs(model: Functional, outputs: list[Any]) -> Any:
-    """Puts a flat list into the structure of a functional model's outputs."""
-    return keras.tree.pack_sequence_as(model._outputs_struct, outputs)
 
 
 def after_cloning(finish: Callable[[keras.Model, keras.Model, dict[str, str]], None]) -> None:

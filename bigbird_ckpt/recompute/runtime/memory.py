@@ -53,8 +53,7 @@ def step_memory(step: Callable[[], Any], warm_up: bool = True, most_runs: int = 
     """
     if warm_up:
         step()
-    device = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
-    if _is_counted(device):
+    if _is_counted(device := _device()):
         return max(_counted_peak(step, device), 0)
     most, samples = 0, 0
     for _ in range(most_runs):
@@ -63,6 +62,18 @@ def step_memory(step: Callable[[], Any], warm_up: bool = True, most_runs: int = 
         if samples >= _ENOUGH_SAMPLES:
             break
     return most
+
+
+def can_measure() -> bool:
+    """Tells whether `step_memory` has an allocator's count to read.
+
+    Without one it sees only resident memory, and misses all that an earlier step left for reuse.
+    """
+    return heap.can_trim() or _is_counted(_device())
+
+
+def _device() -> str:
+    return "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
 
 
 def _is_counted(device: str) -> bool:

@@ -16,6 +16,7 @@ TESTED = {"tensorflow": ((2, 21), (2, 22)), "keras": ((3, 13), (3, 16))}
 PRIVATE_NAMES = {
     "keras.src.ops": "matmul einsum",
     "keras.src.activations.activations": "_keras_logits",
+    "keras.src.backend.common": "AutocastScope",
     "keras.src.backend.common.global_state": "get_global_attribute set_global_attribute",
     "keras.src.backend.common.masking": "get_keras_mask set_keras_mask get_tensor_attr",
     "keras.src.backend.common.name_scope": "current_path",
@@ -33,7 +34,7 @@ PRIVATE_NAMES = {
     "keras.src.models.cloning": "_clone_functional_model _clone_sequential_model",
     "keras.src.models.functional": "Functional",
     "keras.src.models.sequential": "_functional",
-    "keras.src.ops.function": "_nodes_by_depth _outputs_struct _run_through_graph",
+    "keras.src.ops.function": "_nodes_by_depth",
     "keras.src.ops.node": "_inbound_nodes _keras_history _outbound_nodes",
     "keras.src.optimizers.adam": "_momentums _velocities",
     "keras.src.optimizers.base_optimizer": (
@@ -52,6 +53,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.distribute.distribute_lib": "get_update_replica_id _merge_call",
     "tensorflow.python.eager.context": "internal_operation_seed get_function_def _rng _seed",
     "tensorflow.python.eager.core": "_FallbackException",
+    "tensorflow.python.eager.execute": "execute",
     "tensorflow.python.eager.imperative_grad": "imperative_grad",
     "tensorflow.python.eager.polymorphic_function.atomic_function": "_cached_graph",
     "tensorflow.python.eager.polymorphic_function.concrete_function": "_call_flat",
@@ -79,7 +81,8 @@ PRIVATE_NAMES = {
     "tensorflow.python.pywrap_tfe": (
         "TFE_Py_Execute TFE_Py_FastPathExecute TFE_Py_ForwardAccumulatorSetAdd TFE_Py_PackJVPs "
         "TFE_Py_TapeSetIsStopped TFE_Py_TapeSetNew TFE_Py_TapeSetPossibleGradientTypes "
-        "TFE_Py_TapeSetRecordOperation TFE_Py_TapeSetRestartOnThread TFE_Py_TapeSetStopOnThread"
+        "TFE_Py_TapeSetRecordOperation TFE_Py_TapeSetRestartOnThread TFE_Py_TapeSetStopOnThread "
+        "TFE_Py_TapeSetRemove TFE_Py_TapeWatch"
     ),
     "tensorflow.python.saved_model.save_context": "in_save_context",
     "tensorflow.python.trackable.base": "_maybe_initialize_trackable",

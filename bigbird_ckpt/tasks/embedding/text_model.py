@@ -13,7 +13,8 @@ from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.presets import still_open
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.pretrained.huggingface.sentence_modules import SentenceModules
-from bigbird_ckpt.recompute.blocks.running import Block, run_block
+from bigbird_ckpt.recompute.blocks.block import Block
+from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.runtime.internals import unconverted
 from bigbird_ckpt.tasks.chosen_flags import chosen_flags

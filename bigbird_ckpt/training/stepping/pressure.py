@@ -67,13 +67,13 @@ class Pressure:
                     "Ranks in different workers could plan recompute_memory_budget differently; "
                     "give the flags that `bigbird-ckpt plan` chooses."
                 )
-            planner.warn_if_compiled(bool(settings.memory.jit_compile))
             budget = settings.policy.memory_budget
             size = budget if isinstance(budget, int) else self._room()
             _log.info(
                 "Planning for --%s, which measures the layers and may take minutes.", _SETTING
             )
             step = policy_step(task, model, self._ranks)
+            step.compiled = bool(settings.memory.jit_compile) or planner.is_compiled()
             self._adopt(step.choose(size, _SETTING, self._search))
             _log.info("Planned %s.", self._described())
 

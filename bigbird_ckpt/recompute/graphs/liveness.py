@@ -4,6 +4,7 @@ Nothing is run, so this also serves for a step that would not fit in memory.
 """
 
 import collections
+import hashlib
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -17,6 +18,8 @@ Live = dict[str, int]  # the bytes of each tensor that is alive, by its name
 _VIEWS = {"Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "StopGradient"}
 _VIEWS |= {"EnsureShape", "PreventGradient", "Bitcast", "While", "StatelessWhile"}
 _BY_PLACE = {"IdentityN", "While", "StatelessWhile"}  # result i shares the buffer of input i
+_LOOPS = ("While", "StatelessWhile")
+_APPENDS = {"TensorListPushBack": 1, "TensorListSetItem": 2}  # the input that goes into the list
 _HELD_BEFORE = {"Const", "Placeholder", "ReadVariableOp"}
 _READ_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
 _IN_PLACE = {"AddN", "AddV2", "BiasAdd", "Mul", "Neg", "RealDiv", "Relu", "ReluGrad", "SelectV2"}
@@ -26,6 +29,10 @@ _FLOPS_PER_BYTE = 32  # that a processor could do while it writes a byte
 
 def size_of(tensor: tf.Tensor) -> int:
     """Returns a tensor's bytes. One of unknown shape is taken to be like its op's largest input."""
+    if tensor.op.type == "TensorListFromTensor":
+        return size_of(tensor.op.inputs[0])
+    if tensor.dtype == tf.variant and tensor.op.type in _LOOPS:
+        return _filled_lists(tensor.op).get(tensor.value_index, 0)
     if tensor.dtype in (tf.resource, tf.variant, tf.string):
         return 0
     count = tensor.shape.num_elements()
@@ -34,9 +41,48 @@ def size_of(tensor: tf.Tensor) -> int:
     return int(count * tensor.dtype.size)
 
 
+def iterations(loop: tf.Operation) -> int:
+    """Returns how often a loop runs, if its graph says so. Otherwise it is taken to run once."""
+    condition = internals.function_graph(loop.graph, loop.get_attr("cond").name)
+    given = dict(zip(map(internals.tensor_id, condition.inputs), loop.inputs, strict=False))
+    limits = []
+    for op in (op for op in condition.get_operations() if op.type == "Less"):
+        limit = buffer_of(op.inputs[1])
+        value = tf.get_static_value(given.get(internals.tensor_id(limit), limit))
+        if limit.dtype.is_integer and value is not None and value.size == 1 and value > 0:
+            limits.append(value.item())
+    return min(limits, default=1)
+
+
+def _filled_lists(loop: tf.Operation) -> dict[int, int]:
+    """Returns the bytes of each list that a loop fills, by its place among the loop's results.
+
+    Such lists hold a recurrent layer's outputs, and all that each step saves for its gradient.
+    """
+    name = loop.get_attr("body").name
+    if getattr(loop, "_bigbird_ckpt_lists", (None,))[0] != name:  # A gradient rewrites the body.
+        body, count = internals.function_graph(loop.graph, name), iterations(loop)
+        carried = dict(zip(map(internals.tensor_id, body.inputs), body.outputs, strict=False))
+        sizes, counted = {}, set()
+        for place, y in enumerate(map(buffer_of, body.outputs)):
+            if y.op.type in _APPENDS:
+                entry = buffer_of(y.op.inputs[_APPENDS[y.op.type]])
+                entry = buffer_of(carried.get(internals.tensor_id(entry), entry))
+                is_new = entry.name not in counted and entry.op.type != "TensorListGetItem"
+                sizes[place] = count * allocated_bytes(entry) if is_new else 0
+                counted.add(entry.name)
+        loop._bigbird_ckpt_lists = name, sizes
+    return loop._bigbird_ckpt_lists[1]
+
+
+def _is_view(tensor: tf.Tensor) -> bool:
+    op = tensor.op
+    return op.type in _VIEWS and not (op.type in _LOOPS and tensor.value_index in _filled_lists(op))
+
+
 def buffer_of(tensor: tf.Tensor, opaque: Collection[str] = ()) -> tf.Tensor:
     """Returns the first tensor with the same buffer, looking behind no op named in `opaque`."""
-    while tensor.op.type in _VIEWS and tensor.op.name not in opaque:
+    while _is_view(tensor) and tensor.op.name not in opaque:
         tensor = tensor.op.inputs[tensor.value_index if tensor.op.type in _BY_PLACE else 0]
     return tensor
 
@@ -68,12 +114,7 @@ def _bodies(op: tf.Operation) -> list[tf.Graph]:
 
 def _working_bytes(op: tf.Operation) -> int:
     """Returns what a call, a loop or a branch holds besides its inputs and results."""
-    most = 0
-    for body in _bodies(op):
-        totals = [total for _, total, _ in timeline(needed_ops(body), body.outputs)]
-        results = {(x := buffer_of(y)).name: allocated_bytes(x) for y in body.outputs}
-        most = max(most, max(totals, default=0) - sum(results.values()))
-    return most
+    return max(map(peak_bytes, _bodies(op)), default=0)
 
 
 def timeline(
@@ -104,14 +145,44 @@ def timeline(
     for place, op in enumerate(ops):
         is_opaque, reused = op.name in opaque, 0
         made = [y for y in op.outputs if y.name in visible] if is_opaque else op.outputs
-        for y in made if is_opaque or op.type not in _VIEWS else ():
-            if size := allocated_bytes(y):
+        for y in made:
+            if (is_opaque or not _is_view(y)) and (size := allocated_bytes(y)):
                 if op.type in _IN_PLACE and any(live.get(x) == size for x in dying[place]):
                     reused = size
                 live[y.name] = size
         yield op, sum(live.values()) - reused + (0 if is_opaque else _working_bytes(op)), live
         for name in (*dying[place], *(y.name for y in made if y.name not in last_use)):
             live.pop(name, None)
+
+
+def peak_bytes(graph: tf.Graph) -> int:
+    """Returns the most that a traced function holds, less the results that it ends with."""
+    totals = [total for _, total, _ in timeline(needed_ops(graph), graph.outputs)]
+    results = {(x := buffer_of(y)).name: allocated_bytes(x) for y in graph.outputs}
+    return max(max(totals, default=0) - sum(results.values()), 0)
+
+
+def written_bytes(op: tf.Operation) -> int:
+    """Returns the bytes of all the tensors that an op makes, inside its loop or function too."""
+    inside = sum(written_bytes(inner) for body in _bodies(op) for inner in body.get_operations())
+    if op.type in _LOOPS:
+        return inside * iterations(op)
+    return inside or sum(allocated_bytes(y) for y in op.outputs if not _is_view(y))
+
+
+def signature(ops: Iterable[tf.Operation], with_constants: bool = False) -> str:
+    """Returns a digest of the ops' types and shapes, which is the same if they cost the same.
+
+    With the constants, it also tells apart ops that would give other values.
+    """
+    digest = hashlib.sha256()
+    for op in ops:
+        digest.update(repr([op.type, [(y.dtype.name, str(y.shape)) for y in op.outputs]]).encode())
+        if with_constants and op.type == "Const" and op.outputs[0].dtype != tf.string:
+            digest.update(op.node_def.attr["value"].SerializeToString())
+        for body in _bodies(op):
+            digest.update(signature(body.get_operations(), with_constants).encode())
+    return digest.hexdigest()
 
 
 def _flops(op: tf.Operation) -> float:
@@ -130,10 +201,11 @@ def _flops(op: tf.Operation) -> float:
 
 
 def work(ops: Iterable[tf.Operation]) -> float:
-    """Estimates the ops' work in floating-point operations. A loop's body counts once."""
+    """Estimates the ops' work in floating-point operations."""
     total = 0.0
     for op in (op for op in ops if op.type not in _VIEWS or op.type in _BY_PLACE):
         written = 0 if op.type in _VIEWS else sum(map(allocated_bytes, op.outputs))
         total += _flops(op) + _FLOPS_PER_BYTE * written
-        total += sum(work(needed_ops(body)) for body in _bodies(op))
+        inside = sum(work(needed_ops(body)) for body in _bodies(op))
+        total += inside * iterations(op) if op.type in _LOOPS else inside
     return total

@@ -1,0 +1,87 @@
+"""A schedule in words, with what it costs and what holds the memory."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Node, Step, indices
+from bigbird_ckpt.recompute.planning.cost_model import (
+    HeldTensor,
+    Prediction,
+    Workload,
+    held_at_peak,
+)
+from bigbird_ckpt.recompute.planning.schedules import plain_schedule
+from bigbird_ckpt.recompute.runtime.capacity import MIB
+
+_LISTED = 8  # tensors
+_LITTLE = 0.9  # of the plain step's memory
+
+
+@dataclasses.dataclass(frozen=True)
+class StepReport:
+    """The plan of a training step, and its predicted cost. Printing it gives a summary.
+
+    Attributes:
+        plan: A line for each run of blocks that are treated alike. Groups indent their blocks.
+        memory, seconds: The predicted step memory in bytes, and the time of both passes.
+        plain_memory, plain_seconds: The same if no block were recomputed.
+        measured: The step memory that a trial took, if there was one.
+        largest: What is alive at the peak, the largest first, each with its `layer` and `size`.
+    """
+
+    plan: tuple[str, ...]
+    memory: int
+    seconds: float
+    plain_memory: int
+    plain_seconds: float
+    measured: int | None
+    largest: tuple[HeldTensor, ...]
+
+    def __str__(self) -> str:
+        lines = [
+            *self.plan,
+            f"Predicted step: {self.memory / MIB:,.1f} MiB and {self.seconds:.2f} s, against "
+            f"{self.plain_memory / MIB:,.1f} MiB and {self.plain_seconds:.2f} s with plain blocks.",
+        ]
+        if self.measured is not None:
+            lines.append(f"Measured in a trial: {self.measured / MIB:,.1f} MiB.")
+        if self.largest and self.memory > _LITTLE * self.plain_memory:
+            lines.append(f"Next to nothing is saved. Most is held by {self.largest[0].layer}.")
+        return "\n".join([*lines, "Largest at the peak:", *(f"  {x}" for x in self.largest)])
+
+
+def _span(workload: Workload, nodes: Iterable[Node]) -> str:
+    names = [workload.blocks[index].name for node in nodes for index in indices(node)]
+    ends = re.findall("'.*?'", names[0])[:1] + re.findall("'.*?'", names[-1])[-1:]
+    return f"layers {' to '.join(ends)}, in {len(names)} blocks" if names[1:] else names[0]
+
+
+def plan_lines(workload: Workload, nodes: Sequence[Node], indent: str = "") -> Iterator[str]:
+    """Describes a schedule. Under a group stand only the members that are recomputed once more."""
+
+    def as_run(node: Node) -> LayerPlan | Group:
+        if not isinstance(node, Step):
+            return node
+        is_tiled = node.plan.granularity == "tiled"
+        falls_back = is_tiled and not workload.cost(node.index, node.plan).follows_plan
+        return LayerPlan("full") if falls_back else node.plan
+
+    for plan, run in itertools.groupby(nodes, as_run):
+        if isinstance(plan, Group):
+            yield f"{indent}{_span(workload, run)}: recomputed together"
+            yield from plan_lines(workload, plan.nodes, indent + "  ")
+        elif plan.granularity or not indent:
+            yield f"{indent}{_span(workload, run)}: {plan}"
+
+
+def step_report(workload: Workload, prediction: Prediction[Any]) -> StepReport:
+    """Describes a step under the schedule that a prediction is for."""
+    nodes, plain = prediction.choice, plain_schedule(workload)
+    return StepReport(
+        tuple(plan_lines(workload, nodes)),
+        *(prediction.memory, prediction.seconds, plain.memory, plain.seconds, prediction.measured),
+        tuple(held_at_peak(workload, nodes)[:_LISTED]),
+    )
