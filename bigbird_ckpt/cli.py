@@ -14,7 +14,7 @@ from bigbird_ckpt import __version__
 from bigbird_ckpt.commands.table import COMMANDS, Command
 from bigbird_ckpt.config import flag_parsing
 from bigbird_ckpt.files.compilation_cache import is_from_cache, keep_compilations, run_again_without
-from bigbird_ckpt.recompute.runtime import onednn_pool
+from bigbird_ckpt.training import allocator
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -55,7 +55,7 @@ def _run(command: Command, arguments: Sequence[str]) -> None:
     cache = None
     if "tensorflow" not in sys.modules:
         cache = keep_compilations()
-        onednn_pool.allow_bypass()
+        allocator.declare_command()
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it reserves the whole GPU
     tf, output = import_tensorflow(), _NotingOutput(sys.stdout)
     from bigbird_ckpt.recompute.runtime import device_errors  # which imports TensorFlow

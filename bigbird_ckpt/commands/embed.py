@@ -14,10 +14,10 @@ from bigbird_ckpt.config.run import DataSettings
 from bigbird_ckpt.data.formats.writers import Row, writer_for
 from bigbird_ckpt.data.records import Reading
 from bigbird_ckpt.files.writing import json_line, write_atomically
-from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.tasks.embedding.task import EmbeddingTask, PassageTask, open_embedder
 from bigbird_ckpt.tasks.loading import for_inference, pretrained_params
 from bigbird_ckpt.text.vocabulary import Vocabulary
+from bigbird_ckpt.training import allocator
 from bigbird_ckpt.training.inheritance import no_longer_than, trained_length
 from bigbird_ckpt.training.prediction import Predictor
 from bigbird_ckpt.training.setting_effects import check_effects
@@ -46,7 +46,7 @@ def run(params: Params) -> None:
     flags = pretrained_params(weights, task_class.name, given)
     check_effects(task_class.name, flags, given)
     embedder = task_class(for_inference(flags), modules)
-    with heap.unpooled():
+    with allocator.unpooled():
         embedder.load(model := embedder.build_model(), weights)
     names = [given["text_column"]] if "text_column" in given else embedder.usual_columns
     reading = Reading({"text": names}, given.get("encoding"), embedder.counts_characters)

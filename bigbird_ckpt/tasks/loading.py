@@ -18,9 +18,9 @@ from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
-from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.tasks.chosen_flags import chosen_flags
 from bigbird_ckpt.text.vocabulary import Vocabulary
+from bigbird_ckpt.training import allocator
 from bigbird_ckpt.training.inheritance import no_longer_than, trained_length
 from bigbird_ckpt.training.setting_effects import check_effects
 from bigbird_ckpt.training.task import Task, global_precision, task_class
@@ -130,7 +130,7 @@ def load_trained(
     if source.vocabulary is None:
         raise ValueError(f"{source.path} holds no vocabulary; copy its tokenizer's files too.")
     task = task_class(name)(for_inference(params))
-    with heap.unpooled():
+    with allocator.unpooled():
         model = task.build_model()
         if new := task.load(model, source).new:
             raise ValueError(f"{source.path} has no {new[0]}; train it first.")

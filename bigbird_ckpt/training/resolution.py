@@ -16,9 +16,8 @@ from bigbird_ckpt.data.holdout import Ledger
 from bigbird_ckpt.pretrained.archive import Archive, newest_archive
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.pretrained.weight_source import WeightSource
-from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training import flag_checks, inheritance, resuming
+from bigbird_ckpt.training import allocator, flag_checks, inheritance, resuming
 from bigbird_ckpt.training.partition import partition
 from bigbird_ckpt.training.setting_effects import check_effects, refuse_setting
 from bigbird_ckpt.training.task import Records, Task
@@ -107,7 +106,7 @@ def resolve(task_class: type[Task], params: Params, folder: Path, is_command: bo
     train, validation, evaluation = splits = data.train, data.validation, data.evaluation
     params = {**params, **split_records.as_params(data.splits)}
     if request.do_train and not checkpoint:
-        with heap.unpooled():
+        with allocator.unpooled():
             params = {**params, "start_fingerprint": source.fingerprint if source else "random"}
     if train:
         others = [records for records in (validation, evaluation) if records]

@@ -20,7 +20,15 @@ from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.pretrained import archive
 from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import heap
-from bigbird_ckpt.training import flag_checks, inference, inheritance, loop, resolution, resuming
+from bigbird_ckpt.training import (
+    allocator,
+    flag_checks,
+    inference,
+    inheritance,
+    loop,
+    resolution,
+    resuming,
+)
 from bigbird_ckpt.training.resolution import Job, TokenizedSplit
 from bigbird_ckpt.training.sizing import footprint, limit
 from bigbird_ckpt.training.stepping import devices, steps
@@ -83,7 +91,7 @@ class _Run:
             self._check_stored_run(job.checkpoint)
         if job.train:
             footprint.compile_ahead(task, job.train.examples, layout)
-        with layout.scope(), heap.unpooled():
+        with layout.scope(), allocator.unpooled():
             model = task.build_model()
         if exports:
             export.check(task, model, self.folder)
@@ -126,7 +134,7 @@ class _Run:
         settings, split = self.task.settings, self.job.train
         position = checkpoints.position_of(checkpoint)
         has_ended = bool(split and loop.why_complete(position, settings.optimizer))
-        with heap.unpooled():
+        with allocator.unpooled():
             resuming.check_same_start(checkpoint, settings.params, has_ended)
         if split and checkpoint.manifest["data_fingerprint"] != split.examples.fingerprint:
             if has_ended:
@@ -141,7 +149,7 @@ class _Run:
 
     def _restore(self, model: keras.layers.Layer, state: dict[str, keras.Variable]) -> None:
         checkpoint, source = self.job.checkpoint, self.job.source
-        with heap.unpooled():
+        with allocator.unpooled():
             if checkpoint:
                 self.position = checkpoints.restore(checkpoint, state)
                 _log.info("Restored step %d from %s.", self.position.step, checkpoint.path)
@@ -153,13 +161,13 @@ class _Run:
         if step != self.position.step:
             self.layout.of_workers(0)  # the chief has written it
             best = archive.Archive(archive.best_path(self.folder / "checkpoints", step))
-            with heap.unpooled():
+            with allocator.unpooled():
                 checkpoints.restore(best, checkpoints.named_state(model))
             _log.info("Going on with the best model, that of step %d.", step)
 
     def _train(self, model: keras.layers.Layer, split: TokenizedSplit) -> None:
         job, task, folder, layout = self.job, self.task, self.folder, self.layout
-        with heap.unpooled():
+        with allocator.unpooled():
             train_step = steps.TrainStep(task, model, layout)
         state = checkpoints.named_state(model, train_step.optimizer)
         self._restore(model, state)
@@ -207,7 +215,7 @@ class _Run:
             best = checkpoints.Best(best.step, validation.evaluate())
         self.position = dataclasses.replace(self.position, best=best)
         if best.step != self.position.step:
-            with heap.unpooled():
+            with allocator.unpooled():
                 checkpoints.restore(checkpoint, checkpoints.named_state(model))
 
     def _check_workers_agree(self, split: TokenizedSplit) -> None:

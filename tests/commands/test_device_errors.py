@@ -42,7 +42,7 @@ def failing(monkeypatch, program, command):
     monkeypatch.setattr(cli, "sys", mock.Mock(modules={}, stdout=sys.stdout, stderr=None))
     monkeypatch.setattr(cli, "import_tensorflow", lambda: tf)
     monkeypatch.setattr(cli, "keep_compilations", lambda: program.parent)
-    monkeypatch.setattr(cli.onednn_pool, "allow_bypass", lambda: None)
+    monkeypatch.setattr(cli.allocator, "declare_command", lambda: None)
     return run
 
 

@@ -21,7 +21,7 @@ from bigbird_ckpt.recompute.blocks.running import Block, run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.planning import liveness, trials
 from bigbird_ckpt.recompute.replay.undo import Irreversible
-from bigbird_ckpt.recompute.runtime import capacity, internals, onednn_pool
+from bigbird_ckpt.recompute.runtime import capacity, internals
 from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import step_memory, tensor_bytes
@@ -29,7 +29,7 @@ from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensor
 
 FORMAT_VERSION = 8  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
-_ALLOCATOR = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC", onednn_pool.SETTING)
+_ALLOCATOR = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC", "TF_ONEDNN_USE_SYSTEM_ALLOCATOR")
 _SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", *_ALLOCATOR)
 
 

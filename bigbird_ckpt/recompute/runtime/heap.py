@@ -8,16 +8,12 @@ import contextlib
 import ctypes
 import functools
 import gc
-import os
 import sys
 import threading
 from collections.abc import Iterator
 
 import psutil
 
-from bigbird_ckpt.recompute.runtime import onednn_pool
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MIB = 2**20
 _INTERVAL, _SLACK = 0.1, 32 * _MIB  # seconds, bytes
 
@@ -86,24 +82,3 @@ def release() -> None:
     """Collects Python's garbage, and then trims."""
     gc.collect()
     trim()
-
-
-@contextlib.contextmanager
-def unpooled(from_bytes: int = 65536) -> Iterator[None]:
-    """Makes freed tensors leave the process at once. That is slow, so it ends with the block.
-
-    glibc cannot be told to adapt its thresholds again once they have been set. So they are set
-    only in a process that runs one of our commands, and a user's program is trimmed instead.
-    """
-    libc = _glibc()
-    if libc is None or "MALLOC_MMAP_THRESHOLD_" in os.environ or not onednn_pool.is_command():
-        yield
-        trim()
-        return
-    libc.mallopt(_M_MMAP_THRESHOLD, from_bytes)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2 * from_bytes)
-    try:
-        yield
-    finally:  # the values at which glibc's own adaptation ends
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)

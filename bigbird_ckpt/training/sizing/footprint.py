@@ -9,7 +9,8 @@ from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.windows import EachWindow
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
-from bigbird_ckpt.recompute.runtime import heap, onednn_pool
+from bigbird_ckpt.recompute.runtime import heap
+from bigbird_ckpt.training import allocator
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.passes import cuts_padding, passes_of
 from bigbird_ckpt.training.stepping.steps import TrainStep
@@ -23,7 +24,7 @@ _UNPOOLED_FROM = 2**20  # bytes
 def choose_allocator(settings: Settings) -> None:
     """Keeps a tiled run's tensors out of oneDNN's pool, from which `allocation` could free none."""
     if settings.is_tiled_on_cpu:
-        onednn_pool.bypass()
+        allocator.bypass_onednn_pool()
 
 
 def compiles_ahead(settings: Settings) -> bool:
@@ -52,7 +53,7 @@ def compile_ahead(task: Task, examples: Examples, layout: Layout) -> None:
     windows = EachWindow(examples, 1) if examples.windowed_fields else examples
     rows = windows.rows([(0, ())] * settings.micro_batch_size)
     ((ids, *rest),) = passes_of(task, [tuple(map(tf.constant, rows))])[0].parts
-    with heap.unpooled():
+    with allocator.unpooled():
         padding = tf.fill(ids.shape, settings.model.pad_id).numpy()
         if cuts_padding(settings):
             padding[:, -1] = ids[0, 0]  # or the step would cut the pass short
@@ -68,4 +69,6 @@ def allocation(settings: Settings) -> contextlib.AbstractContextManager[None]:
     A tiled layer is one op that works for long on few tensors, so fresh pages cost it little. Under
     other policies they would take up to four times the step's time.
     """
-    return heap.unpooled(_UNPOOLED_FROM) if settings.is_tiled_on_cpu else contextlib.nullcontext()
+    if settings.is_tiled_on_cpu:
+        return allocator.unpooled(_UNPOOLED_FROM)
+    return contextlib.nullcontext()

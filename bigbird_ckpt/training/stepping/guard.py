@@ -6,9 +6,11 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from bigbird_ckpt.recompute.runtime import capacity, heap, library_pages
+from bigbird_ckpt.recompute.runtime import capacity, heap
 from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.recompute.runtime.memory import peak_memory, polling
+from bigbird_ckpt.training import allocator
+from bigbird_ckpt.training.stepping import library_pages
 
 _log = logging.getLogger(__name__)
 _INTERVAL = 0.005  # seconds
@@ -50,7 +52,7 @@ class Guard:
         if held > TIGHT * self.limit and held > self._trimmed_at + _GROWTH:
             if not self._is_tight:
                 self._is_tight = True
-                self._allocation.enter_context(heap.unpooled(_UNPOOLED_FROM))
+                self._allocation.enter_context(allocator.unpooled(_UNPOOLED_FROM))
             heap.trim()
             if capacity.held_memory() > _TIGHTER * self.limit:
                 library_pages.release()

@@ -1,13 +1,12 @@
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.runtime import capacity, heap, memory, onednn_pool
+from bigbird_ckpt.recompute.runtime import capacity, heap, memory
 
 pytestmark = pytest.mark.xdist_group("memory")
 MIB = 2**20
@@ -52,15 +51,6 @@ def test_other_counts_stand_in_for_an_allocator_that_has_none(monkeypatch, has_g
         monkeypatch.setattr(heap, "_glibc", lambda: None)
     size = memory.step_memory(lambda: np.ones(128 * MIB // 8).std(), most_runs=3)
     assert size == pytest.approx(256 * MIB, rel=0.1)  # the array and one copy
-
-
-@pytest.mark.parametrize("is_command", [True, False])
-def test_only_a_command_changes_the_allocators_settings(monkeypatch, is_command):
-    monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_", raising=False)
-    monkeypatch.setattr(onednn_pool, "_may_bypass", is_command)
-    monkeypatch.setattr(heap, "_glibc", lambda libc=mock.Mock(): libc)  # noqa: B008
-    with heap.unpooled():
-        assert heap._glibc().mallopt.called == is_command
 
 
 @pytest.mark.parametrize(
