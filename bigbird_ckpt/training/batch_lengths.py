@@ -1,18 +1,31 @@
-"""Chooses the lengths that batches are padded to in inference. Each costs a compilation."""
+"""Chooses the lengths that batches are padded to. Each costs a compilation."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from bigbird_ckpt.config.settings import Settings
+from bigbird_ckpt.recompute.tiling.buckets import bucket_length
 
-_SHORTEST, _MULTIPLE, _PER_DOUBLING = 32, 16, 8
+_SHORTEST, _LEAST_STEP, _PER_DOUBLING = 32, 16, 8
 # Tokens times the squared width that take about as long as a compilation. Both grow with depth.
 _WORTH_COMPILING = 2**31
 
 
+@functools.lru_cache(maxsize=2**14)
+def padded_length(tokens: int, longest: int, shortest: int, least_step: int, steps: int) -> int:
+    """Rounds `tokens` up to a bucket from `shortest` on, or to `longest` if that is less.
+
+    From one power of two to the next there are up to `steps` buckets, at least `least_step` apart.
+    """
+    power_below = 2 ** (tokens - 1).bit_length() // 2
+    per_doubling = max(min(steps, power_below // least_step), 1)
+    return min(bucket_length(tokens, shortest, per_doubling), longest)
+
+
 class BatchLengths:
-    """A set of lengths, which takes another only if that saves more time than it costs."""
+    """The lengths of inference, which take another only if that saves more time than it costs."""
 
     def __init__(self, settings: Settings) -> None:
         self._per_doubling = 1 if settings.policy.is_tiled else _PER_DOUBLING
@@ -25,8 +38,9 @@ class BatchLengths:
 
     def extend(self, tokens: Sequence[int], longest: int, total: int) -> None:
         """Adds lengths up to `longest` for `total` examples, of which `tokens` are a sample."""
-        self._lengths.add(_rounded_up(max(tokens), 1, longest))
-        options = np.unique([_rounded_up(count, self._per_doubling, longest) for count in tokens])
+        bounds = longest, _SHORTEST, _LEAST_STEP
+        self._lengths.add(padded_length(max(tokens), *bounds, 1))
+        options = np.unique([padded_length(count, *bounds, self._per_doubling) for count in tokens])
         fits = np.array(tokens) <= options[:, None]
         while True:
             padded = np.array([self.holding(count) for count in tokens])
@@ -34,10 +48,3 @@ class BatchLengths:
             if savings.max() < self._least_saving:
                 return
             self._lengths.add(int(options[savings.argmax()]))
-
-
-def _rounded_up(tokens: int, per_doubling: int, longest: int) -> int:
-    """Rounds to one of `per_doubling` even steps from one power of two to the next."""
-    tokens = max(tokens, _SHORTEST)
-    step = max(2 ** (tokens - 1).bit_length() // (2 * per_doubling), _MULTIPLE)
-    return min(-(-tokens // step) * step, longest)

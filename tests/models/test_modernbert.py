@@ -19,7 +19,7 @@ from bigbird_ckpt.training import trainer
 from bigbird_ckpt.training.sizing import footprint
 from bigbird_ckpt.training.sizing.peak import Forecast
 from bigbird_ckpt.training.stepping import steps
-from bigbird_ckpt.training.stepping.passes import needed_length
+from bigbird_ckpt.training.stepping.passes import lengths_under_limit, needed_length
 from bigbird_ckpt.training.task import task_class
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -182,6 +182,17 @@ def test_under_a_memory_limit_passes_have_few_lengths():
         for pad in [task.settings.model.pad_id]
     ]
     assert found == [[64, 256, 512, 768, 1536, 4096], [256, 256, 1024, 1024, 4096, 4096]]
+
+
+@pytest.mark.parametrize(
+    ("whole", "expected"), [(40, [40]), (600, [256, 600]), (3000, [256, 768, 3000])]
+)
+def test_a_memory_limit_foresees_its_lengths_and_they_are_usual_ones(whole, expected):
+    free = task_class("classifier")(PARAMS | {"max_encoder_length": whole}).settings
+    limited = task_class("classifier")({**free.params, "memory_limit": "9GiB"}).settings
+    rows = [(np.arange(whole) < n) + free.model.pad_id for n in range(0, whole + 1, 20)]
+    usual, few = ({needed_length(x, row) for row in rows} for x in (free, limited))
+    assert lengths_under_limit(limited) == sorted(few) == expected and few <= usual
 
 
 @pytest.mark.slow

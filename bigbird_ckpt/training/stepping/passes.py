@@ -8,12 +8,12 @@ import numpy as np
 from bigbird_ckpt.config.settings import TOKENS_IN_A_PASS, Settings
 from bigbird_ckpt.models.architecture import backbone_class
 from bigbird_ckpt.recompute.runtime.internals import unconverted
-from bigbird_ckpt.recompute.tiling.buckets import bucket_length
+from bigbird_ckpt.training.batch_lengths import padded_length
 from bigbird_ckpt.training.task import Batch, Task
 
-# Each length of a pass costs a compilation. Below `_FINER_FROM` tokens, that outweighs the padding
-# that a second length between two powers of two would save.
-_SHORTEST, _FINER_FROM = 64, 512
+# Each length of a pass costs a compilation. That outweighs the padding that a second length between
+# two powers of two would save, unless it saves `_LEAST_STEP` tokens.
+_SHORTEST, _LEAST_STEP, _PER_DOUBLING = 64, 256, 2
 _LIMITED_SHARES = (16, 4, 1)  # by which the whole length is divided under a memory limit
 
 
@@ -79,12 +79,16 @@ def needed_length(settings: Settings, ids: np.ndarray) -> int:
         return whole
     tokens = int(((ids != settings.model.pad_id) * np.arange(1, whole + 1)).max())
     if settings.memory.memory_limit:
-        return min(next((n for n in lengths_under_limit(settings) if n >= tokens), whole), whole)
-    return min(bucket_length(tokens, _SHORTEST, 2 if tokens > _FINER_FROM else 1), whole)
+        return min([whole, *(n for n in lengths_under_limit(settings) if n >= tokens)])
+    return _pass_length(tokens, whole)
 
 
 def lengths_under_limit(settings: Settings) -> list[int]:
-    """Lists the few lengths of a pass under a memory limit, which must foresee their programs."""
+    """Picks a few of the usual lengths for a memory limit, which must foresee their programs."""
     whole = settings.data.max_encoder_length
-    shorter = (whole // share for share in _LIMITED_SHARES if cuts_padding(settings))
-    return [length for length in shorter if length >= _SHORTEST] or [whole]
+    shares = (whole // share for share in _LIMITED_SHARES if cuts_padding(settings))
+    return [_pass_length(tokens, whole) for tokens in shares if tokens >= _SHORTEST] or [whole]
+
+
+def _pass_length(tokens: int, whole: int) -> int:
+    return padded_length(tokens, whole, _SHORTEST, _LEAST_STEP, _PER_DOUBLING)
