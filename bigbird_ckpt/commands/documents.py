@@ -88,7 +88,7 @@ def _check_replaceable(target: Path, options: DocumentSettings, data: DataSettin
     checkpoints = [origin] if origin.is_file() else list_archives(origin / "checkpoints")
     for path in checkpoints[-1:]:
         with contextlib.suppress(DamagedArchive):
-            names.append(Archive(path).params.get("text_column"))
+            names.append(DataSettings.from_params(Archive(path).params).text_column)
     # The second reading finds the questions that SQuAD's layout nests in articles.
     readings = Reading({"text": list(filter(None, names))}), Reading({"question": ["question"]})
     for reading in readings:

@@ -15,10 +15,9 @@ from bigbird_ckpt.data.formats.writers import Row, writer_for
 from bigbird_ckpt.data.records import Reading
 from bigbird_ckpt.files.writing import json_line, write_atomically
 from bigbird_ckpt.tasks.embedding.task import EmbeddingTask, PassageTask, open_embedder
-from bigbird_ckpt.tasks.loading import for_inference, pretrained_params
+from bigbird_ckpt.tasks.loading import for_inference, pretrained_params, within_trained_length
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import allocator
-from bigbird_ckpt.training.inheritance import no_longer_than, trained_length
 from bigbird_ckpt.training.prediction import Predictor
 from bigbird_ckpt.training.setting_effects import check_effects
 from bigbird_ckpt.training.stepping.devices import report_devices
@@ -30,8 +29,8 @@ _ENDINGS = (".npy", ".parquet", ".jsonl", ".ndjson", ".json")
 
 def run(params: Params) -> None:
     """Writes a vector for each document or passage, in order, with the document's id or number."""
-    options = EmbedSettings.from_params(params)
-    source, target = checked_files(options, DataSettings.from_params(params))
+    options, data = EmbedSettings.from_params(params), DataSettings.from_params(params)
+    source, target = checked_files(options, data)
     ending = target.suffix.lower() if target else ".jsonl"
     if ending not in _ENDINGS:
         raise ValueError(f"Cannot write vectors to {target}; use {', '.join(_ENDINGS)}.")
@@ -41,15 +40,15 @@ def run(params: Params) -> None:
         raise ValueError(f"The rows have a {options.id_column!r} too; rename that id column.")
     given = {name: params[name] for name in EMBEDDING_OVERRIDES if params.get(name) is not None}
     weights, modules = open_embedder(model_origin(options), options.prompt, options.prompt_name)
-    given = no_longer_than(trained_length(weights), given)
+    given = within_trained_length(weights, given)
     task_class = PassageTask if options.passages else EmbeddingTask
     flags = pretrained_params(weights, task_class.name, given)
     check_effects(task_class.name, flags, given)
     embedder = task_class(for_inference(flags), modules)
     with allocator.unpooled():
         embedder.load(model := embedder.build_model(), weights)
-    names = [given["text_column"]] if "text_column" in given else embedder.usual_columns
-    reading = Reading({"text": names}, given.get("encoding"), embedder.counts_characters)
+    names = embedder.usual_columns if data.text_column is None else [data.text_column]
+    reading = Reading({"text": names}, data.encoding, embedder.counts_characters)
     documents = Documents(source, reading, options.id_column)
     report_devices()
     answers = Predictor(embedder, model, Vocabulary(weights.vocabulary or b"")).answers(documents)

@@ -25,15 +25,15 @@ def run(params: Params) -> None:
     Every document is checked before the first is answered, and `output_file` appears only whole.
     """
     flag_table.check_values(params)
-    options = DocumentSettings.from_params(params)
-    source, target = checked_files(options, DataSettings.from_params(params))
+    options, data = DocumentSettings.from_params(params), DataSettings.from_params(params)
+    source, target = checked_files(options, data)
     writer = target and writer_for(target)
     given = {name: params[name] for name in PREDICTION_OVERRIDES if params.get(name) is not None}
     task, model, vocabulary = load_trained(model_origin(options), given)
     columns = dict(task.input_columns())
-    if "text_column" in given:  # which then has to be there
-        columns[next(iter(columns))] = [given["text_column"]]
-    reading = Reading(columns, given.get("encoding"), task.counts_characters)
+    if data.text_column is not None:  # which then has to be there
+        columns[next(iter(columns))] = [data.text_column]
+    reading = Reading(columns, data.encoding, task.counts_characters)
     documents = Documents(source, reading, options.id_column)
     report_devices()
     answers = Predictor(task, model, vocabulary).answers(documents)

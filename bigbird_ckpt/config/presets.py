@@ -1,7 +1,7 @@
 """Presets: flags that a launcher or `FLAGS` supplies, and that yield to what the user gives."""
 
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 from absl import flags as absl_flags
@@ -38,18 +38,6 @@ def with_presets(task: str, params: Params) -> dict[str, Any]:
     listed = {name: values[name].value for name in values if values[name].present}
     taken = still_open(listed, params[GIVEN])
     return {**params, **taken, GIVEN: sorted({*params[GIVEN], *taken}), PRESET: sorted(taken)}
-
-
-def without_presets(task: str, params: Params, names: Iterable[str]) -> dict[str, Any]:
-    """Gives those of `names` that are presets their defaults again."""
-    dropped, usual = set(names) & set(params.get(PRESET, ())), flag_table.defaults(task)
-    lists = {key: sorted(set(params.get(key, ())) - dropped) for key in (GIVEN, PRESET)}
-    return {**params, **{name: usual[name] for name in dropped}, **lists}
-
-
-def chosen_by_user(params: Params) -> set[str]:
-    """Returns the names of the settings that were given, and not by a launcher."""
-    return set(params[GIVEN]) - set(params.get(PRESET, ()))
 
 
 def flags_that_are_set(values: absl_flags.FlagValues = absl_flags.FLAGS) -> dict[str, Any]:

@@ -19,6 +19,8 @@ class RunSettings(SettingGroup):
         "init_checkpoint and a stored run overrule them.")
     start_fingerprint: str | None = setting(
         None, "A checksum of the weights that the run started from, or random.", is_flag=False)
+    splits: str | None = setting(
+        None, "How the weights' trainings held documents out, as JSON.", is_flag=False)
     do_train: bool = setting(True, "Train.")
     do_eval: bool = setting(False, "Score the evaluation examples and write eval_results.json.")
     do_export: bool = setting(False, "Write the model into the run's folder.")

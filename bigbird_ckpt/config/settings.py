@@ -1,12 +1,17 @@
 """All the settings of a run, as one frozen value."""
 
 import dataclasses
+import functools
 import types
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.architecture_table import model_config
 from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.model import ModelConfig
+from bigbird_ckpt.config.flag_table import DERIVED, GIVEN
+from bigbird_ckpt.config.model import BigBirdConfig, DecoderSettings
+from bigbird_ckpt.config.presets import PRESET, with_presets
 from bigbird_ckpt.config.run import (
     DataSettings,
     DeviceSettings,
@@ -16,48 +21,109 @@ from bigbird_ckpt.config.run import (
 )
 from bigbird_ckpt.config.task_table import task_entry
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 TOKENS_IN_A_PASS = 1024  # enough to keep a CPU's matrix products at full speed
 
+_Group = TypeVar("_Group")
+
+
+def _group(read: Callable[[Params], _Group]) -> functools.cached_property[_Group]:
+    return functools.cached_property(lambda settings: read(settings.params))
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Everything that decides a run, but for what only its task has.
+    """Everything that decides a run, in typed groups, and who decided it.
+
+    A group is made and checked when it is first read. So settings that do not go together yet, such
+    as a number of heads before the starting weights have given the width, can still be completed.
 
     Attributes:
-        model: The config of its architecture.
-        given: The names of the settings that the user chose.
-        params: All settings by name, read-only. Checkpoints store them, and the models take them,
-            since that is Google's interface.
+        task: The name of the task.
+        params: The read-only form in which checkpoints store the settings and models take them,
+            since that is Google's interface. It also keeps any keys of the user's own.
     """
 
-    model: ModelConfig
-    policy: RecomputePolicy
-    data: DataSettings
-    optimizer: OptimizerSettings
-    memory: MemorySettings
-    devices: DeviceSettings
-    run: RunSettings
-    given: frozenset[str]
+    task: str
     params: Params
 
+    model = _group(model_config)
+    policy = _group(RecomputePolicy.from_params)
+    data = _group(DataSettings.from_params)
+    optimizer = _group(OptimizerSettings.from_params)
+    memory = _group(MemorySettings.from_params)
+    devices = _group(DeviceSettings.from_params)
+    run = _group(RunSettings.from_params)
+
     @classmethod
-    def from_params(cls, params: Params, task: str) -> "Settings":
+    def from_params(cls, params: Params, task: str) -> Self:
         """Settings that `params` lacks get the defaults of `task`."""
         of_task = {"has_decoder": task_entry(task).has_decoder}
-        params = types.MappingProxyType(flag_table.defaults(task) | dict(params) | of_task)
-        return cls(
-            model_config(params),
-            RecomputePolicy.from_params(params),
-            DataSettings.from_params(params),
-            OptimizerSettings.from_params(params),
-            MemorySettings.from_params(params),
-            DeviceSettings.from_params(params),
-            RunSettings.from_params(params),
-            frozenset(params[flag_table.GIVEN]),
-            params,
+        return cls(task, types.MappingProxyType(flag_table.defaults(task) | dict(params) | of_task))
+
+    @classmethod
+    def from_flags(cls, flags: Params, task: str) -> Self:
+        """Takes a user's flags, notes which of them were chosen, and adds a launcher's presets."""
+        return cls.from_params(
+            with_presets(task, flag_table.completed(task, as_flags(flags))), task
         )
+
+    @property
+    def decoder(self) -> DecoderSettings | None:
+        """Only a summarizer has these, and a run that was given the flags of all tasks."""
+        return DecoderSettings.from_params(self.params) if "start_id" in self.params else None
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The names of the settings that the user or a launcher gave."""
+        return self._names(GIVEN)
+
+    @property
+    def chosen(self) -> frozenset[str]:
+        """The names of the settings that the user gave."""
+        return self.given - self._names(PRESET)
+
+    @property
+    def derived(self) -> frozenset[str]:
+        """The names of the settings that were filled in, which a resumed run takes over."""
+        return self._names(DERIVED)
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns other values for some settings. Raises `TypeError` for a name that is none."""
+        changed = self._updated(changes)
+        known = RunSettings.declared() | DataSettings.declared() | BigBirdConfig.declared()
+        for name in changes.keys() - self.params.keys() - known.keys():
+            if name not in flag_table.settings_of(None, changed.params):
+                raise TypeError(f"There is no setting {name!r}.")
+        return changed
+
+    def with_derived(self, **values: Any) -> Self:
+        """Fills settings in, and notes that a resumed run needs them too."""
+        return self.replace(**values)._updated({DERIVED: sorted({*self.derived, *values})})
+
+    def with_defaults(self, **values: Any) -> Self:
+        """Does `with_derived` for those of the settings that were not given."""
+        return self.with_derived(
+            **{name: values[name] for name in values if name not in self.given}
+        )
+
+    def with_given(self, names: Iterable[str]) -> Self:
+        """Has exactly these settings count as given."""
+        return self._updated({GIVEN: sorted(set(names))})
+
+    def without_presets(self, names: Iterable[str]) -> Self:
+        """Gives those of these settings that a launcher gave their defaults again."""
+        dropped, usual = self._names(PRESET) & set(names), flag_table.defaults(self.task)
+        lists = {key: sorted(self._names(key) - dropped) for key in (GIVEN, PRESET)}
+        return self._updated({name: usual[name] for name in dropped} | lists)
+
+    def _names(self, key: str) -> frozenset[str]:
+        return frozenset(self.params.get(key, ()))
+
+    def _updated(self, entries: Params) -> Self:
+        return self.from_params({**self.params, **entries}, self.task)
 
     @property
     def micro_batch_size(self) -> int:

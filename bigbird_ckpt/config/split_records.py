@@ -38,6 +38,6 @@ def read_splits(params: Params) -> dict[str, SplitRecord]:
     return {task: SplitRecord(**x) for task, x in json.loads(params.get(SPLITS, "{}")).items()}
 
 
-def as_params(records: Mapping[str, SplitRecord]) -> dict[str, str]:
-    """Returns the entry of `params` from which `read_splits` gets these records."""
-    return {SPLITS: json.dumps({task: dataclasses.asdict(x) for task, x in records.items()})}
+def as_json(records: Mapping[str, SplitRecord]) -> str:
+    """Returns the value of the setting `splits` from which `read_splits` gets these records."""
+    return json.dumps({task: dataclasses.asdict(x) for task, x in records.items()})

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from bigbird_ckpt.config.commands import PlanSettings
 from bigbird_ckpt.plan.estimates import plan_memory
 from bigbird_ckpt.plan.report import MemoryPlan, PlanRow, check_plot
 
@@ -11,14 +12,13 @@ __all__ = ["MemoryPlan", "PlanRow", "plan_memory", "run"]
 
 
 def run(params: Mapping[str, Any]) -> None:
-    """Prints the report, and draws it if `params["plot"]` names a file."""
-    if params["plot"]:
-        check_plot(params["plot"])
-    plan = plan_memory(
-        params, params["task"], lambda line: print(line, file=sys.stderr, flush=True)
-    )
+    """Prints the report, and draws it if the setting `plot` names a file."""
+    options = PlanSettings.from_params(params)
+    if options.plot:
+        check_plot(options.plot)
+    plan = plan_memory(params, options.task, lambda line: print(line, file=sys.stderr, flush=True))
     print(plan)
-    if params["plot"]:
-        plan.plot(params["plot"])
+    if options.plot:
+        plan.plot(options.plot)
     if plan.refusal:
         raise ValueError(plan.refusal)

@@ -6,14 +6,13 @@ from collections.abc import Callable
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.presets import with_presets
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.plan.report import MemoryPlan, PlanRow
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.cost_model import Prediction
 from bigbird_ckpt.recompute.planning.workloads import Progress
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
-from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import capacity
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import flag_checks, inheritance
@@ -30,17 +29,16 @@ def _most(fits: Callable[[int], bool], unit: int, most: int) -> int:
 
 def _resolved(params: Params, name: str) -> Task:
     """Resolves the flags as a new run does, as far as that needs no data."""
-    task_type, params = task_class(name), flag_table.completed(name, as_flags(params))
-    params = with_presets(name, params)
-    flag_table.check_values(params)
-    source = open_source(params["init_checkpoint"]) if params["init_checkpoint"] else None
+    task_type, settings = task_class(name), Settings.from_flags(params, name)
+    flag_table.check_values(settings.params)
+    source = open_source(start) if (start := settings.run.init_checkpoint) else None
     if source:
-        params = inheritance.from_source(task_type, params, source)
-    elif params["vocab_model_file"]:
-        params["vocab_size"] = len(Vocabulary.from_file(params["vocab_model_file"]))
-    params = inheritance.for_fine_tuning(name, params, source)
-    flag_checks.check_ranks(params)
-    flag_checks.check_training(task := task_type(params))
+        settings = inheritance.from_source(task_type, settings, source)
+    elif file := settings.data.vocab_model_file:
+        settings = settings.replace(vocab_size=len(Vocabulary.from_file(file)))
+    settings = inheritance.for_fine_tuning(settings, source)
+    flag_checks.check_ranks(settings)
+    flag_checks.check_training(task := task_type(settings))
     return task
 
 

@@ -131,7 +131,8 @@ class Export:
         declared = {getattr(layer, "exported_head", None) for layer in (model, *sublayers(model))}
         heads = (head for head in _HEADS if head in declared)
         head = GENERATOR if backbone.has_decoder else next(heads, NO_HEAD)
-        modules = backbone.params.get("head_modules") if head == CLASSIFIER else None
+        options = ClassificationSettings.from_params(backbone.params)
+        modules = options.head_modules if head == CLASSIFIER else None
         head = NO_HEAD if modules else head
         families = architecture_of(backbone.params).families
         family = next((x for x in families if x.takes(config, head)), None)
@@ -201,20 +202,21 @@ class Export:
         return self.family.model_path(path, self.readers)
 
     def config_json(self, vocabulary: Vocabulary | None) -> dict[str, Any]:
-        params = self.backbone.params
+        # A backbone that was given no problem_type exports none.
+        options = ClassificationSettings.from_params({"problem_type": None, **self.backbone.params})
         config = self.family.to_config(self.backbone.exported_config(), self.head)
         if self.task_head in (CLASSIFIER, TAGGER):
             count = self.readers[f"{OUTPUT_LAYERS[self.task_head]}/kernel"]().shape[1]
-            labels = params.get("label_names") or [f"LABEL_{index}" for index in range(count)]
+            labels = options.label_names or [f"LABEL_{index}" for index in range(count)]
             if len(labels) != count:
                 raise ValueError(f"label_names has {len(labels)} names for {count} labels.")
             config["id2label"] = dict(enumerate(labels))
             config["label2id"] = {label: index for index, label in enumerate(labels)}
-        if self.task_head == CLASSIFIER and params.get("problem_type"):
-            config["problem_type"] = params["problem_type"]
-            activation = ClassificationSettings.from_params(params).score_activation
+        if self.task_head == CLASSIFIER and options.problem_type:
+            config["problem_type"] = options.problem_type
+            activation = options.score_activation
             # Unless it is told otherwise, a CrossEncoder gives the sigmoid of a single score.
-            if params["problem_type"] == REGRESSION or activation != "linear":
+            if options.problem_type == REGRESSION or activation != "linear":
                 config |= cross_encoders.activation_config(activation)
         if vocabulary is not None and not self.family.has_decoder:
             for key, role in (("bos", "start"), ("eos", "end"), ("cls", "cls"), ("sep", "sep")):

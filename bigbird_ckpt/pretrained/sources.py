@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Inherit
-from bigbird_ckpt.config.split_records import SPLITS, SplitRecord, as_params
+from bigbird_ckpt.config.run import RunSettings
+from bigbird_ckpt.config.split_records import SPLITS, SplitRecord, as_json
 from bigbird_ckpt.config.tasks import SearchSettings
 from bigbird_ckpt.files.hub import ModelFiles, is_hub_name
 from bigbird_ckpt.files.paths import PathLike, local_path
@@ -71,11 +72,12 @@ def _with_handed_on(source: WeightSource) -> WeightSource:
     declared = flag_table.settings_of(source.task, saved).values()
     names = [x.name for x in declared if x.inherit in (Inherit.ALWAYS, Inherit.REQUIRED)]
     names.append(SPLITS)
-    if saved.get("search_rules") == "huggingface":  # it searches as its pretrained model did
+    if SearchSettings.from_params(saved).search_rules == "huggingface":
+        # It searches as its pretrained model did.
         names += ["max_decoder_length", *SearchSettings.declared()]
     params = {name: saved[name] for name in names if name in saved}
     if SPLITS not in saved and source.task:  # it does not say what it held out
-        params |= as_params({source.task: SplitRecord(saved.get("seed", 0))})
+        params[SPLITS] = as_json({source.task: SplitRecord(RunSettings.from_params(saved).seed)})
     return dataclasses.replace(source, params=params, length=saved.get("max_encoder_length"))
 
 

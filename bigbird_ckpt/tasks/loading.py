@@ -6,9 +6,11 @@ from typing import Any
 import keras
 
 from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.architecture_table import model_config
 from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.model import FULL_ATTENTION_UP_TO, InputSizes
 from bigbird_ckpt.config.run import LoraSettings
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.config.task_table import TRAINED_TASKS
 from bigbird_ckpt.files.paths import PathLike
 from bigbird_ckpt.models.architecture import backbone_class, make_backbone
@@ -96,7 +98,7 @@ def pretrained_params(source: WeightSource, task: str | None, given: Params) -> 
             f"{source.path} does not record its sizes; build the model and call load_weights."
         )
     length = given.get("max_encoder_length") or source.length
-    length = length or source.params["max_position_embeddings"]
+    length = length or model_config(source.params).max_position_embeddings
     merged = reading_flags(source, task, same_columns=True) | {"max_encoder_length": length}
     merged |= inherited(source, given, length)
     is_classifiers = not backbone_class(merged, source.has_decoder).pooler_starts_every_head
@@ -108,7 +110,7 @@ def pretrained_params(source: WeightSource, task: str | None, given: Params) -> 
     if task is None:
         return merged
     merged = defaults | merged | {flag_table.GIVEN: list(given)}
-    return merged | task_class(task).adapt(source, merged)
+    return merged | task_class(task).adapt(source, Settings.from_params(merged, task))
 
 
 def load_trained(
@@ -124,7 +126,7 @@ def load_trained(
         )
     if foreign := sorted(given.keys() - flag_table.defaults(name).keys()):
         raise ValueError(f"--{foreign[0]} has no effect on the task {name}; leave it out.")
-    given = no_longer_than(trained_length(source), given)
+    given = within_trained_length(source, given)
     params = {**params, **given} if params else pretrained_params(source, name, given)
     check_effects(name, params, given)
     if source.vocabulary is None:
@@ -136,6 +138,13 @@ def load_trained(
             raise ValueError(f"{source.path} has no {new[0]}; train it first.")
     _log.info("Answering with %s.", source.path)
     return task, model, Vocabulary(source.vocabulary)
+
+
+def within_trained_length(source: WeightSource, given: Params) -> dict[str, Any]:
+    """Returns the `given` flags of a model that only predicts, with a length that it learned."""
+    if not (wanted := given.get("max_encoder_length")):
+        return dict(given)
+    return {**given, "max_encoder_length": no_longer_than(trained_length(source), wanted)}
 
 
 def as_trained(source: WeightSource, task: str, given: Params) -> dict[str, Any]:

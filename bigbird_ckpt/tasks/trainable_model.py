@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.model import InputSizes
-from bigbird_ckpt.config.split_records import SPLITS, as_params, read_splits
+from bigbird_ckpt.config.settings import Settings
+from bigbird_ckpt.config.split_records import SPLITS, as_json, read_splits
 from bigbird_ckpt.data.batches import evaluation_batches, training_batches
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.holdout import Ledger
@@ -64,10 +64,10 @@ class TrainableTextModel(TextModel):
     def __init__(self, params: Params, vocabulary: Vocabulary, **kwargs: Any) -> None:
         """Makes a model with random weights. `params` are flags, over the task's defaults."""
         params = flag_table.completed(self.task_name, params)
-        params = resolution.with_vocabulary(
-            params, vocabulary, max(InputSizes.from_params(params).vocab_size, len(vocabulary))
-        )
-        super().__init__(task_class(self.task_name)(params), vocabulary, **kwargs)
+        settings = Settings.from_params(params, self.task_name)
+        rows = max(settings.data.vocab_size, len(vocabulary))
+        task = task_class(self.task_name)(resolution.with_vocabulary(settings, vocabulary, rows))
+        super().__init__(task, vocabulary, **kwargs)
         self._step_task: Task | None = None  # with the settings of `train_function`
         self._ledger: Ledger | None = None  # of the documents that it is known to have been given
         self._tests_windows = False  # whether `test_function` was made for them
@@ -97,8 +97,9 @@ class TrainableTextModel(TextModel):
         if source.vocabulary is None:
             raise ValueError(f"{source.path} holds no vocabulary; copy its tokenizer's files too.")
         flags = chosen_flags(source, cls.task_name, flags, takes_strings=True)
-        params = pretrained_params(source, cls.task_name, flags) | {"num_train_epochs": 1}
-        params = inheritance.for_fine_tuning(cls.task_name, params, source)
+        params = pretrained_params(source, cls.task_name, flags)
+        settings = Settings.from_params(params, cls.task_name).replace(num_train_epochs=1)
+        params = dict(inheritance.for_fine_tuning(settings, source).params)
         check_effects(cls.task_name, params, flags)
         model = cls(params, Vocabulary(source.vocabulary))
         flag_checks.check_updates(model.task.settings)
@@ -113,7 +114,7 @@ class TrainableTextModel(TextModel):
     def save_own_variables(self, store: Any) -> None:
         """Notes beside the weights how their trainings held documents out. Keras calls this."""
         super().save_own_variables(store)
-        if splits := self.task.settings.params.get(SPLITS):
+        if splits := self.task.settings.run.splits:
             store[SPLITS] = np.frombuffer(splits.encode(), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
@@ -123,8 +124,8 @@ class TrainableTextModel(TextModel):
         if SPLITS not in names:
             return
         splits = np.asarray(store[SPLITS]).tobytes().decode()
-        if splits != self.task.settings.params.get(SPLITS):
-            self._update_settings(**{SPLITS: splits})
+        if splits != self.task.settings.run.splits:
+            self._update_settings(splits=splits)
             self._ledger = None
 
     def _note_loading(self, report: LoadReport, flags: Params) -> None:
@@ -359,7 +360,7 @@ class TrainableTextModel(TextModel):
         seed, classes = settings.run.seed, task.stratified_classes(examples)
         data = self._batches(training_batches(examples, per_step, seed, start, classes=classes))
         self._note_training()
-        self._update_settings(**as_params(history.splits))
+        self._update_settings(splits=as_json(history.splits))
         self._ledger = history.ledger
         if held:
             kwargs["validation_data"] = self._for_evaluation(
@@ -381,15 +382,15 @@ class TrainableTextModel(TextModel):
         if examples.windowed_fields and sees_batches and not task.settings.memory.micro_batch_size:
             task = task.updated(micro_batch_size=batch_size)
         if has_optimizer:  # which has its own schedule and clipping
-            chosen = task.settings.given - {*task.settings.params.get(flag_table.DERIVED, ())}
+            chosen = task.settings.given - task.settings.derived
             if unused := sorted(chosen & OF_THE_OPTIMIZER):
                 _log.warning("The compiled optimizer is used, and not %s.", ", ".join(unused))
             task = task.updated(max_grad_norm=0.0)
         else:
-            task = resolution.with_length(task, max(steps, 1), {})
+            task = resolution.with_length(task, max(steps, 1))
         if bool(self.jit_compile) != task.settings.compiles_whole_step:
             task = task.updated(jit_compile=bool(self.jit_compile))
-        if self._step_task is None or self._step_task.settings.params != task.settings.params:
+        if self._step_task is None or self._step_task.settings != task.settings:
             self._step_task, self.train_function = task, None
         try:
             self.make_train_function()

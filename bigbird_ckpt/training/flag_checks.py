@@ -4,8 +4,6 @@ import logging
 from pathlib import Path
 
 from bigbird_ckpt.config import flag_table
-from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.run import DataSettings, DeviceSettings, MemorySettings, RunSettings
 from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.functional.primitives import get_activation
 from bigbird_ckpt.layers.lora import LoraConfig
@@ -26,10 +24,10 @@ def check_folder(folder: Path) -> None:
         )
 
 
-def check_request(params: Params) -> None:
+def check_request(settings: Settings) -> None:
     """Refuses a run that lacks a folder or has nothing to do."""
-    flag_table.check_values(params)
-    run, data_dir = RunSettings.from_params(params), DataSettings.from_params(params).data_dir
+    flag_table.check_values(settings.params)
+    run, data_dir = settings.run, settings.data.data_dir
     reads_data = run.do_train or run.do_eval
     if not reads_data and not run.do_export:
         raise ValueError("There is nothing to do; give --do_train, --do_eval or --do_export.")
@@ -39,16 +37,13 @@ def check_request(params: Params) -> None:
         raise ValueError("--output_dir is missing; give a folder.")
     if run.export_format != "saved_model" and not run.do_export:
         raise ValueError("--export_format has no effect without --do_export; give both.")
-    check_ranks(params)
+    check_ranks(settings)
 
 
-def check_ranks(params: Params) -> None:
+def check_ranks(settings: Settings) -> None:
     """Refuses what tensor-parallel ranks cannot do, or what needs them."""
-    devices, policy = DeviceSettings.from_params(params), RecomputePolicy.from_params(params)
-    is_split, jit_compile = (
-        devices.tensor_parallel_size > 1,
-        MemorySettings.from_params(params).jit_compile,
-    )
+    devices, policy = settings.devices, settings.policy
+    is_split, jit_compile = devices.tensor_parallel_size > 1, settings.memory.jit_compile
     for flag, is_on in (("use_tpu", devices.use_tpu), ("jit_compile", jit_compile)):
         if is_split and is_on:
             raise ValueError(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.config.split_records import SPLITS, SplitRecord, read_splits
 from bigbird_ckpt.data import holdout
 from bigbird_ckpt.data.holdout import Ledger
@@ -136,11 +136,11 @@ def _split_records(
     """Returns what the weights record. For a checkpoint without that, its ledger tells."""
     if not run or SPLITS in run.params:
         return read_splits(start.params if start else {})
-    ledger, saved = read_ledger(run), flag_table.defaults(task.name) | run.params
+    ledger, saved = read_ledger(run), Settings.from_params(run.params, task.name)
     if not (ledger and len(ledger.held_out)):
-        return {task.name: SplitRecord(saved["seed"])}
-    unseen = splitting.unseen_share(ledger, saved["seed"])
-    return {task.name: SplitRecord(saved["seed"], saved["validation_share"], unseen)}
+        return {task.name: SplitRecord(saved.run.seed)}
+    unseen = splitting.unseen_share(ledger, saved.run.seed)
+    return {task.name: SplitRecord(saved.run.seed, saved.data.validation_share, unseen)}
 
 
 def _split(task: Task, name: str) -> Records:
@@ -164,14 +164,14 @@ def _recovered(
     Returns:
         The ledger, and which records were held out if the data is that of `task`.
     """
-    saved = flag_table.defaults(task.name) | run.params
+    saved = Settings.from_params(run.params, task.name)
     # Such runs named numbered tags as their model did, and trained on a question's first answer.
-    saved |= {flag_table.GIVEN: [*saved[flag_table.GIVEN], "tag_names"], "first_answer_only": True}
-    given, former = str(task.settings.data.data_dir), str(saved["data_dir"])
+    saved = saved.with_given([*saved.given, "tag_names"]).replace(first_answer_only=True)
+    given, former = str(task.settings.data.data_dir), str(saved.data.data_dir)
     is_same_place = Path(given).expanduser().resolve() == Path(former).expanduser().resolve()
     is_elsewhere = not is_same_place and Path(former).expanduser().exists()
-    stored, vocabulary = type(task)(saved), Vocabulary(run.vocabulary)
-    share, seed = stored.settings.data.validation_share, stored.settings.run.seed
+    stored, vocabulary = task.with_settings(saved), Vocabulary(run.vocabulary)
+    share, seed = saved.data.validation_share, saved.run.seed
     for place in [given, *[former] * is_elsewhere]:
         with contextlib.suppress(ValueError):  # other data need not even be readable as that was
             whole = _split(stored.updated(data_dir=place), "train")

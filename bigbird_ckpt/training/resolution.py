@@ -4,13 +4,11 @@ import dataclasses
 import logging
 import math
 from pathlib import Path
-from typing import Any
 
-from bigbird_ckpt.config import flag_table, split_records
+from bigbird_ckpt.config import split_records
 from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.flag_table import DERIVED, GIVEN
-from bigbird_ckpt.config.presets import chosen_by_user
-from bigbird_ckpt.config.run import DataSettings, RunSettings
+from bigbird_ckpt.config.run import DataSettings, OptimizerSettings
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data.examples import Examples
 from bigbird_ckpt.data.holdout import Ledger
 from bigbird_ckpt.pretrained.archive import Archive, newest_archive
@@ -68,63 +66,64 @@ class Job:
     ledger: Ledger | None
 
 
-def resolve(task_class: type[Task], params: Params, folder: Path, is_command: bool = False) -> Job:
+def resolve(
+    task_class: type[Task], settings: Settings, folder: Path, is_command: bool = False
+) -> Job:
     """Checks the flags, the stored run and every record. Writes nothing into `folder`."""
-    checkpoint, source = newest_archive(folder / "checkpoints"), None
-    request = RunSettings.from_params(params)
+    checkpoint, source, request = newest_archive(folder / "checkpoints"), None, settings.run
     only_predicts = request.do_eval and not request.do_train and task_class.answers_documents
     if checkpoint:
         resuming.check_same_task(checkpoint, task_class.name)
-        params = inheritance.from_checkpoint(task_class.name, params, checkpoint)
+        settings = inheritance.from_checkpoint(settings, checkpoint)
         if only_predicts:
             length = DataSettings.from_params(checkpoint.params).max_encoder_length
-            params = inheritance.no_longer_than(length, params)
+            settings = _for_prediction(settings, length)
     elif request.init_checkpoint:
         source = open_source(request.init_checkpoint)
         if only_predicts:
-            params = inheritance.no_longer_than(inheritance.trained_length(source), params)
-        params = inheritance.from_source(task_class, params, source)
+            settings = _for_prediction(settings, inheritance.trained_length(source))
+        settings = inheritance.from_source(task_class, settings, source)
     elif not request.do_train:
         raise ValueError(
             f"{folder} holds no checkpoint to evaluate or export; "
             "give --do_train or --init_checkpoint."
         )
-    elif params["max_position_embeddings"] < params["max_encoder_length"]:
-        shorter = {"max_encoder_length": params["max_position_embeddings"]}
-        params = inheritance.with_defaults(params, shorter)
+    elif (positions := settings.model.max_position_embeddings) < settings.data.max_encoder_length:
+        settings = settings.with_defaults(max_encoder_length=positions)
     if not checkpoint:  # or else the run's own values stay
-        params = inheritance.for_fine_tuning(task_class.name, params, source)
-    task = task_class(params)
+        settings = inheritance.for_fine_tuning(settings, source)
+    task = task_class(settings)
     flag_checks.check_training(task)
-    chosen = chosen_by_user(params)
-    check_effects(task.name, task.settings.params, chosen, is_shared=not is_command)
+    check_effects(task.name, task.settings.params, settings.chosen, is_shared=not is_command)
     data = partition(task, checkpoint or source)
-    asks_for_share = "validation_share" in chosen and task.settings.data.validation_share
+    asks_for_share = "validation_share" in settings.chosen and settings.data.validation_share
     if asks_for_share and data.train and not (checkpoint or data.needs_share):
         cause = "the data has a validation split of its own, or the run scores no held-out share"
         refuse_setting("validation_share", cause, is_shared=not is_command)
     train, validation, evaluation = splits = data.train, data.validation, data.evaluation
-    params = {**params, **split_records.as_params(data.splits)}
+    settings = settings.replace(splits=split_records.as_json(data.splits))
     if request.do_train and not checkpoint:
         with allocator.unpooled():
-            params = {**params, "start_fingerprint": source.fingerprint if source else "random"}
+            fingerprint = source.fingerprint if source else "random"
+        settings = settings.replace(start_fingerprint=fingerprint)
     if train:
         others = [records for records in (validation, evaluation) if records]
         # A stored run's classes are as settled as those that the user names.
-        settled = [*params[GIVEN], *(inheritance.head_settings(task.name) if checkpoint else ())]
-        decided = task.updated(**{GIVEN: settled}).settings_from_data(train, others)
-        params = inheritance.with_derived(params, decided)
+        settled = [*settings.given, *(inheritance.head_settings(task.name) if checkpoint else ())]
+        decided = task.with_settings(settings.with_given(settled)).settings_from_data(train, others)
+        settings = settings.with_derived(**decided)
     vocabulary = _existing_vocabulary(checkpoint or source, task.settings.data.vocab_model_file)
     if vocabulary is None:
         assert train is not None
         _log.info("Training a vocabulary on %s.", train)
         vocabulary = Vocabulary.train(task.texts(train), task.settings.data.vocab_size)
     start = checkpoint or source
-    params = with_vocabulary(params, vocabulary, start.params.get("vocab_size") if start else None)
-    task = task_class({**params, "vocab_model_file": str(folder / vocabulary.file_name)})
+    rows = start.params.get("vocab_size") if start else None
+    settings = with_vocabulary(settings, vocabulary, rows)
+    task = task_class(settings.replace(vocab_model_file=str(folder / vocabulary.file_name)))
     epochs = task.settings.optimizer.num_train_epochs
     if checkpoint and not epochs:  # or else the steps are not yet known
-        resuming.check_same_run(checkpoint, task.name, task.settings.params)
+        resuming.check_same_run(checkpoint, task.settings)
     tokenized = {
         records: TokenizedSplit(
             records, task.tokenize(records, vocabulary), records in data.trained_on
@@ -139,13 +138,19 @@ def resolve(task_class: type[Task], params: Params, folder: Path, is_command: bo
             task = for_epochs(task, tokenized[train].examples, epochs)
         task, steps_per_epoch = _with_steps(task, len(tokenized[train].examples), checkpoint)
     if checkpoint and epochs:
-        resuming.check_same_run(checkpoint, task_class.name, task.settings.params)
+        resuming.check_same_run(checkpoint, task.settings)
     if train and not start:
         _log.info("There is no --init_checkpoint, so the model starts from random weights.")
     first, second, third = (tokenized[records] if records else None for records in splits)
     return Job(
         task, vocabulary, checkpoint, source, first, second, third, steps_per_epoch, data.ledger
     )
+
+
+def _for_prediction(settings: Settings, trained_length: int | None) -> Settings:
+    wanted, is_given = settings.data.max_encoder_length, "max_encoder_length" in settings.given
+    length = inheritance.no_longer_than(trained_length, wanted, is_given)
+    return settings.replace(max_encoder_length=length)
 
 
 def for_examples(task: Task, examples: Examples) -> Task:
@@ -157,14 +162,13 @@ def for_examples(task: Task, examples: Examples) -> Task:
 
 def for_epochs(task: Task, examples: Examples, epochs: float) -> Task:
     """Fits the default batch to a new run of this length. A batch size that was given stays."""
-    params = task.settings.params
-    if "train_batch_size" not in params.get(DERIVED, ()):
+    if "train_batch_size" not in task.settings.derived:
         return task
     chosen = task.settings_for_epochs(examples, epochs)
-    return task.updated(**inheritance.with_defaults(params, chosen))
+    return task.with_settings(task.settings.with_defaults(**chosen))
 
 
-def with_length(task: Task, steps: int, stored: Params) -> Task:
+def with_length(task: Task, steps: int, stored: OptimizerSettings | None = None) -> Task:
     """Returns the task for a run of this many steps, with the warm-up that its share comes to.
 
     `stored` has the settings of the run that is resumed, if one is.
@@ -175,36 +179,37 @@ def with_length(task: Task, steps: int, stored: Params) -> Task:
     return _with_fitting_rate(task.updated(num_train_steps=steps, num_warmup_steps=warmup), stored)
 
 
-def _with_fitting_rate(task: Task, stored: Params) -> Task:
+def _with_fitting_rate(task: Task, stored: OptimizerSettings | None) -> Task:
     """Keeps the peak of a rate that the user did not choose, under a schedule that they did.
 
     `rsqrt` divides the rate by hundreds, so a rate for it would ruin a run under another schedule.
     """
-    params, updates = task.settings.params, task.settings.optimizer
-    chosen = chosen_by_user(params)
-    meant_for = flag_table.defaults(task.name)["lr_schedule"]
-    if stored.get("learning_rate") == updates.learning_rate:
-        meant_for = stored.get("lr_schedule", meant_for)
-    elif "learning_rate" in params.get(DERIVED, ()):
+    settings, updates, chosen = task.settings, task.settings.optimizer, task.settings.chosen
+    meant_for = Settings.from_params({}, task.name).optimizer.lr_schedule
+    if stored and stored.learning_rate == updates.learning_rate:
+        meant_for = stored.lr_schedule
+    elif "learning_rate" in settings.derived:
         meant_for = "linear"
     power = (updates.lr_schedule == "rsqrt") - (meant_for == "rsqrt")
     if not power or "learning_rate" in chosen or "lr_schedule" not in chosen:
         return task
-    divisor = math.sqrt(task.settings.model.hidden_size * max(updates.num_warmup_steps, 1))
+    divisor = math.sqrt(settings.model.hidden_size * max(updates.num_warmup_steps, 1))
     rate = float(f"{updates.learning_rate * divisor**power:.2g}")
-    return task.updated(**inheritance.with_derived(params, {"learning_rate": rate}))
+    return task.with_settings(settings.with_derived(learning_rate=rate))
 
 
 def _with_steps(task: Task, examples: int, checkpoint: Archive | None) -> tuple[Task, int]:
     """Turns epochs and shares into steps. Also returns the number of steps in an epoch."""
-    updates, params = task.settings.optimizer, task.settings.params
+    updates, is_tuned = task.settings.optimizer, "learning_rate" in task.settings.derived
     per_step = updates.train_batch_size * updates.gradient_accumulation_steps * updates.replicas
     per_epoch, steps = -(-examples // per_step), updates.num_train_steps
     if updates.num_train_epochs and "num_train_steps" not in task.settings.given:
         steps = math.ceil(updates.num_train_epochs * per_epoch)
-    task = with_length(task, steps, checkpoint.params if checkpoint else {})
-    if updates.num_train_epochs or "learning_rate" in params.get(DERIVED, ()):
-        flags = " ".join(f"--{n}={task.settings.params[n]}" for n in _SHOWN if n in params)
+    stored = Settings.from_params(checkpoint.params, task.name).optimizer if checkpoint else None
+    task = with_length(task, steps, stored)
+    if updates.num_train_epochs or is_tuned:
+        params = task.settings.params
+        flags = " ".join(f"--{name}={params[name]}" for name in _SHOWN if name in params)
         _log.info("Fine-tuning with %s (%d steps in an epoch).", flags, per_epoch)
     flag_checks.warn_of_slow_training(task.settings)
     return task, per_epoch
@@ -233,16 +238,17 @@ def _existing_vocabulary(
     return given or stored
 
 
-def with_vocabulary(params: Params, vocabulary: Vocabulary, rows: int | None) -> dict[str, Any]:
+def with_vocabulary(settings: Settings, vocabulary: Vocabulary, rows: int | None) -> Settings:
     """Sets the size and the special ids. `rows` is the size of the word table to be loaded."""
     if rows is not None and len(vocabulary) > rows:
         raise ValueError(
             f"The vocabulary has {len(vocabulary)} pieces, but the weights only {rows}; give the "
             "--vocab_model_file that they were trained with."
         )
-    sizes_and_ids = {"vocab_size": rows or len(vocabulary), "pad_id": vocabulary.special("pad")}
-    if "start_id" not in params:
-        return {**params, **sizes_and_ids}
-    sizes_and_ids["end_id"] = vocabulary.special("end")
-    start = {"start_id": vocabulary.special("start")} if params["start_id"] is None else {}
-    return inheritance.with_derived({**params, **sizes_and_ids}, start)
+    settings = settings.replace(
+        vocab_size=rows or len(vocabulary), pad_id=vocabulary.special("pad")
+    )
+    if not (decoder := settings.decoder):
+        return settings
+    start: Params = {"start_id": vocabulary.special("start")} if decoder.start_id is None else {}
+    return settings.replace(end_id=vocabulary.special("end")).with_derived(**start)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from bigbird_ckpt.config.fields import Params, Resume
-from bigbird_ckpt.config.presets import chosen_by_user
+from bigbird_ckpt.config.run import RunSettings
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.files.hub import is_hub_name
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.pretrained.sources import open_source
@@ -43,29 +44,29 @@ def check_same_task(checkpoint: Archive, task: str) -> None:
         _refuse(checkpoint, f"task={stored} (now {task})")
 
 
-def check_same_run(checkpoint: Archive, task: str, params: Params) -> None:
+def check_same_run(checkpoint: Archive, settings: Settings) -> None:
     """Refuses a checkpoint of another model, and warns of other changes that alter the results."""
-    saved = checkpoint.params
+    task, saved = settings.task, checkpoint.params
     refused, warned = (names_marked(task, saved, rule) for rule in (Resume.FIXED, Resume.KEPT))
-    if params["do_train"]:
+    if settings.run.do_train:
         refused += names_marked(task, saved, Resume.OPTIMIZER)
         warned += _shaping_the_training(task, saved)
-    if conflicts := _changes(saved, params, refused):
+    if conflicts := _changes(saved, settings.params, refused):
         _refuse(checkpoint, conflicts)
-    if changes := _changes(saved, params, warned):
+    if changes := _changes(saved, settings.params, warned):
         _log.warning("%s was trained with %s.", checkpoint.path, changes)
 
 
-def check_ended_alike(checkpoint: Archive, task: str, params: Params) -> None:
+def check_ended_alike(checkpoint: Archive, settings: Settings) -> None:
     """Refuses flags that ask for other training than a run had, when it has no step left."""
-    saved = checkpoint.params
+    task, saved = settings.task, checkpoint.params
     names = {*_shaping_the_training(task, saved), *names_marked(task, saved, Resume.KEPT)}
     names |= {"validation_share", "scale_new_head"}
-    if checkpoint.manifest["step"] <= params["num_train_steps"]:  # so it may end where it is
+    if checkpoint.manifest["step"] <= settings.optimizer.num_train_steps:  # so it may end there
         names -= {"num_train_steps", "num_train_epochs", "early_stopping_patience"}
-    if changes := _changes(saved, params, sorted(names & chosen_by_user(params))):
+    if changes := _changes(saved, settings.params, sorted(names & settings.chosen)):
         raise ValueError(
-            f"The run in {params['output_dir']} has ended, and was trained with {changes}. To "
+            f"The run in {settings.run.output_dir} has ended, and was trained with {changes}. To "
             f"train with these flags, {_ELSEWHERE} or make the run longer; to only score or export "
             "it, give --nodo_train."
         )
@@ -75,16 +76,16 @@ def _place(path: str) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def check_same_start(checkpoint: Archive, params: Params, has_ended: bool) -> None:
+def check_same_start(checkpoint: Archive, run: RunSettings, has_ended: bool) -> None:
     """Refuses an `init_checkpoint` with other weights than the run started from.
 
     The same place is trusted while the run goes on, so that resuming needs neither it nor a
     network. So is a place in the run's own folder, which is how Google's users resume.
     """
-    given, former = params["init_checkpoint"], checkpoint.params.get("init_checkpoint")
-    if not given or _place(given).is_relative_to(_place(params["output_dir"])):
+    saved = RunSettings.from_params(checkpoint.params)
+    given, former, stored = run.init_checkpoint, saved.init_checkpoint, saved.start_fingerprint
+    if not given or _place(given).is_relative_to(_place(str(run.output_dir))):
         return
-    stored = checkpoint.params.get("start_fingerprint")
     if former and _place(former) == _place(given):
         can_compare = stored and not is_hub_name(given) and _place(given).exists()
         if not (has_ended and can_compare):

@@ -9,7 +9,12 @@ from bigbird_ckpt.config.fields import Params
 from bigbird_ckpt.config.model import DecoderSettings
 from bigbird_ckpt.config.run import LoraSettings, OptimizerSettings
 from bigbird_ckpt.config.task_table import task_entry
-from bigbird_ckpt.config.tasks import SINGLE_LABEL
+from bigbird_ckpt.config.tasks import (
+    SINGLE_LABEL,
+    ClassificationSettings,
+    PretrainingSettings,
+    SearchSettings,
+)
 from bigbird_ckpt.optimizers.registry import OPTIMIZERS
 from bigbird_ckpt.recompute.policies.policy_options import POLICY_FLAGS
 
@@ -64,23 +69,25 @@ def settings_in_python(params: Params, task: str | None, takes_strings: bool) ->
 
 def _switched_off(params: Params) -> Iterator[tuple[Collection[str], str]]:
     """Yields settings that another one leaves without effect, with the reason."""
-    if entry := OPTIMIZERS.get(params.get("optimizer", "")):
+    optimizer = OptimizerSettings.from_params(params).optimizer
+    head, search = ClassificationSettings.from_params(params), SearchSettings.from_params(params)
+    if entry := OPTIMIZERS.get(optimizer):
         every = {flag for other in OPTIMIZERS.values() for flag in other.arguments.values()}
-        yield every - {*entry.arguments.values()}, f"{params['optimizer']} does not use it"
-    if params.get("cut_documents"):
+        yield every - {*entry.arguments.values()}, f"{optimizer} does not use it"
+    if head.cut_documents:
         cause = "documents are cut; give --nocut_documents to read them in windows"
         yield ("window_overlap", "window_pooling"), cause
-    if params.get("head_modules"):
+    if head.head_modules:
         yield _OF_THE_POOLER, "the model's head pools by itself"
-    if params.get("problem_type") != SINGLE_LABEL:
+    if head.problem_type != SINGLE_LABEL:
         yield ("stratify_batches",), "a document does not have exactly one class"
-    if params.get("num_labels", 1) > 1:
+    if "num_labels" in params and head.num_labels > 1:  # a backbone may leave it open
         yield ("score_activation",), "the model does not give one score"
-    if params.get("search_rules") == "upstream":
+    if "search_rules" in params and search.search_rules == "upstream":
         yield ("early_stopping",), "only --search_rules=huggingface reads it"
-    if params.get("beam_size") == 1:
+    if search.beam_size == 1:
         yield ("alpha", "early_stopping"), "the search is greedy; give a --beam_size above 1"
-    if params.get("preprocessed_data"):
+    if PretrainingSettings.from_params(params).preprocessed_data:
         yield ("masked_lm_prob",), "preprocessed data is masked already"
 
 

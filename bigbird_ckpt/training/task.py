@@ -95,7 +95,7 @@ class Task(abc.ABC):
     takes a batch whose first field is `Pooled`.
 
     Args:
-        params: The settings by name. Those that it lacks get the task's defaults.
+        settings: The settings, or `params` over the task's defaults.
 
     Attributes:
         settings: The settings that all tasks have.
@@ -133,18 +133,25 @@ class Task(abc.ABC):
     serving_inputs: tuple[str, ...] = ("input_ids",)
     token_fields: tuple[int, ...] = (0,)
 
-    def __init__(self, params: Params) -> None:
-        self.settings = Settings.from_params(params, self.name)
-        self.options: Any = task_entry(self.name).settings.from_params(self.settings.params)
+    def __init__(self, settings: Settings | Params) -> None:
+        if not isinstance(settings, Settings):
+            settings = Settings.from_params(settings, self.name)
+        _ = settings.model, settings.policy  # which refuse what cannot be built
+        self.settings = settings
+        self.options: Any = task_entry(self.name).settings.from_params(settings.params)
+
+    def with_settings(self, settings: Settings) -> Self:
+        """Returns the same task with other settings."""
+        return type(self)(settings)
 
     def updated(self, **changes: Any) -> Self:
         """Returns the task with other values for some settings."""
-        return type(self)({**self.settings.params, **changes})
+        return self.with_settings(self.settings.replace(**changes))
 
     # Settings
 
     @classmethod
-    def adapt(cls, source: WeightSource, params: Params) -> dict[str, Any]:
+    def adapt(cls, source: WeightSource, settings: Settings) -> dict[str, Any]:
         """Refuses starting weights that cannot serve, and returns further settings for others."""
         if source.has_decoder and model_config(source.params).family:
             raise ValueError(f"{source.path} is an encoder and a decoder; give it to summarize.")

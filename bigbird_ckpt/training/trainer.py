@@ -10,15 +10,12 @@ from typing import Any
 
 import keras
 
-from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params, Resume
 from bigbird_ckpt.config.flag_table import warn_of_near_misses
-from bigbird_ckpt.config.presets import with_presets
-from bigbird_ckpt.config.run import DeviceSettings, RunSettings
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.files.paths import local_path
 from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.pretrained import archive
-from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import heap
 from bigbird_ckpt.training import (
     allocator,
@@ -54,17 +51,16 @@ def run(task_class: type[Task], params: Params, is_command: bool = False) -> Res
         `validation_results.json` if the run validates. Otherwise None.
     """
     params = {n: os.fspath(x) if isinstance(x, os.PathLike) else x for n, x in params.items()}
-    params = with_presets(task_class.name, flag_table.completed(task_class.name, as_flags(params)))
-    warn_of_near_misses(params)
-    flag_checks.check_request(params)
-    folder = local_path(str(RunSettings.from_params(params).output_dir), "output_dir").absolute()
+    settings = Settings.from_flags(params, task_class.name)
+    warn_of_near_misses(settings.params)
+    flag_checks.check_request(settings)
+    folder = local_path(str(settings.run.output_dir), "output_dir").absolute()
     flag_checks.check_folder(folder)
-    layout = Layout.from_settings(DeviceSettings.from_params(params))
+    layout = Layout.from_settings(settings.devices)
     lock = run_folder.locked(folder) if layout.is_chief else contextlib.nullcontext()
     with lock, layout.watching_workers():
-        job = resolution.resolve(
-            task_class, params | {"replicas": layout.copies}, folder, is_command
-        )
+        settings = settings.replace(replicas=layout.copies)
+        job = resolution.resolve(task_class, settings, folder, is_command)
         devices.report_devices(layout.strategy)
         return _Run(job, folder, layout).run()
 
@@ -135,7 +131,7 @@ class _Run:
         position = checkpoints.position_of(checkpoint)
         has_ended = bool(split and loop.why_complete(position, settings.optimizer))
         with allocator.unpooled():
-            resuming.check_same_start(checkpoint, settings.params, has_ended)
+            resuming.check_same_start(checkpoint, settings.run, has_ended)
         if split and checkpoint.manifest["data_fingerprint"] != split.examples.fingerprint:
             if has_ended:
                 raise ValueError(
@@ -145,7 +141,7 @@ class _Run:
                 )
             _log.warning("The training examples differ from those of %s.", checkpoint.path)
         if has_ended:
-            resuming.check_ended_alike(checkpoint, self.task.name, settings.params)
+            resuming.check_ended_alike(checkpoint, settings)
 
     def _restore(self, model: keras.layers.Layer, state: dict[str, keras.Variable]) -> None:
         checkpoint, source = self.job.checkpoint, self.job.source

@@ -189,7 +189,7 @@ def test_under_a_memory_limit_passes_have_few_lengths():
 )
 def test_a_memory_limit_foresees_its_lengths_and_they_are_usual_ones(whole, expected):
     free = task_class("classifier")(PARAMS | {"max_encoder_length": whole}).settings
-    limited = task_class("classifier")({**free.params, "memory_limit": "9GiB"}).settings
+    limited = free.replace(memory_limit="9GiB")
     rows = [(np.arange(whole) < n) + free.model.pad_id for n in range(0, whole + 1, 20)]
     usual, few = ({needed_length(x, row) for row in rows} for x in (free, limited))
     assert lengths_under_limit(limited) == sorted(few) == expected and few <= usual

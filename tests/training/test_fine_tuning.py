@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from bigbird_ckpt import cli
 from bigbird_ckpt.commands.table import COMMANDS
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.pretrained.archive import Archive
 from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training import loop
@@ -80,7 +81,8 @@ def test_epochs_replace_the_defaults_that_a_task_has_of_its_own(tmp_path, comman
     flags = SMALL.replace("--learning_rate=0.02 --cut_documents", "--num_train_epochs=10")
     name, *words = f"{command} --data_dir={data} {flags}".split()
     params = COMMANDS[name].params(words)
-    job = resolve(task_class(params.pop("task")), params | {"replicas": 1}, tmp_path)
+    task = params.pop("task")
+    job = resolve(task_class(task), Settings.from_params(params | {"replicas": 1}, task), tmp_path)
     names = ("optimizer", "learning_rate", "lr_schedule", "num_train_steps", "num_warmup_steps")
     assert [job.task.settings.params[name] for name in names] == ["AdamW", 1e-3, "linear", 10, 1]
 

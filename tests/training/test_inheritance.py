@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from bigbird_ckpt import from_pretrained, save_pretrained
-from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.pretrained.sources import open_source
 from bigbird_ckpt.text.vocabulary import Vocabulary
 from bigbird_ckpt.training import inheritance
@@ -19,8 +19,8 @@ RUN, BERT = FIXTURES / "formats/1/run", FIXTURES / "huggingface/bert"
 
 
 def resolved(source, task="classifier", **given):
-    params = inheritance.from_source(task_class(task), flag_table.completed(task, given), source)
-    return inheritance.for_fine_tuning(task, params, source)
+    settings = inheritance.from_source(task_class(task), Settings.from_flags(given, task), source)
+    return inheritance.for_fine_tuning(settings, source).params
 
 
 def test_a_run_hands_on_its_length_and_to_the_same_task_its_newline():

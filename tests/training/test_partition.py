@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from bigbird_ckpt.commands.table import COMMANDS
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data import holdout
 from bigbird_ckpt.pretrained import archive
 from bigbird_ckpt.text.vocabulary import Vocabulary
@@ -26,7 +27,8 @@ def write(path, numbers):
 def planned(line, folder):
     name, *words = line.split()
     params = COMMANDS[name].params(words)
-    return resolve(task_class(params.pop("task")), params | {"replicas": 1}, folder)
+    task = params.pop("task")
+    return resolve(task_class(task), Settings.from_params(params | {"replicas": 1}, task), folder)
 
 
 def numbers(part):

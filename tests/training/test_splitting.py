@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bigbird_ckpt.config.split_records import as_params, read_splits
+from bigbird_ckpt.config.split_records import SPLITS, as_json, read_splits
 from bigbird_ckpt.data.holdout import hashes_of
 from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.tasks.pretraining.task import PretrainingTask
@@ -37,7 +37,7 @@ def trained(whole, history=NEW, share=0.1, seed=0, task_class=ClassifierTask):
 
 
 def exported(history):
-    return splitting.History(read_splits(as_params(history.splits)))
+    return splitting.History(read_splits({SPLITS: as_json(history.splits)}))
 
 
 ALIKE = [alike_documents(30), alike_documents(60)]

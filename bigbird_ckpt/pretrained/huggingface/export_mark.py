@@ -4,6 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
+from bigbird_ckpt.config.architecture_table import model_config
 from bigbird_ckpt.config.fields import Inherit, Params
 from bigbird_ckpt.config.split_records import SPLITS
 from bigbird_ckpt.config.task_table import TASKS
@@ -53,7 +54,7 @@ def with_mark(source: WeightSource, files: ModelFiles, head: str) -> WeightSourc
     if length is None and (options := files.find(OPTIONS_FILE)):  # only there in older exports
         length = read_json(options).get("model_max_length")
     if isinstance(length, int):
-        positions = source.params["max_position_embeddings"]
+        positions = model_config(source.params).max_position_embeddings
         source = dataclasses.replace(source, length=min(length, positions))
     task, settings = mark.get("task"), mark.get("settings", {})
     if task is None and head == family.CLASSIFIER:

@@ -69,15 +69,16 @@ def read_generation(
     search = {ours: theirs.get(key, default) for ours, (key, default) in _KEYS.items()}
     search["early_stopping"] = str(search["early_stopping"]).lower()
     search["search_rules"] = "huggingface"
-    search["start_id"] = theirs.get("decoder_start_token_id", params["start_id"])
-    search["end_id"] = theirs.get("eos_token_id", params["end_id"])
+    model = BigBirdConfig.from_params(params)
+    search["start_id"] = theirs.get("decoder_start_token_id", model.start_id)
+    search["end_id"] = theirs.get("eos_token_id", model.end_id)
     try:
         # Their lengths count the start id. Our least counts the end id, so it comes to the same.
         if "min_new_tokens" in theirs:
             search["min_decoder_length"] = theirs["min_new_tokens"] + 1
         if "max_new_tokens" in theirs or "max_length" in theirs:
             most = theirs.get("max_new_tokens") or theirs["max_length"] - 1
-            search["max_decoder_length"] = min(most, params["max_position_embeddings"])
+            search["max_decoder_length"] = min(most, model.max_position_embeddings)
         BigBirdConfig.from_params({**params, **search})
         SearchRules.from_params({**params, **search})
     except (ValueError, TypeError, KeyError) as error:

@@ -115,7 +115,7 @@ class _HubModel:
             else:
                 params["pooler_act"] = family.pooler_activation(self._config, CLASSIFIER)
             params |= {**self._classifier_params(), **scorer.params}
-            length = scorer.length and min(scorer.length, params["max_position_embeddings"])
+            length = scorer.length and min(scorer.length, self._config.max_position_embeddings)
         elif self._head == TAGGER:
             labels = self._labels()
             numbered = [f"LABEL_{index}" for index in range(labels["num_labels"])]

@@ -53,8 +53,8 @@ class ClassifierTask(Task):
     name = "classifier"
     config_file = "classifier.config"
 
-    def __init__(self, params: Params) -> None:
-        super().__init__(params)
+    def __init__(self, settings: Settings | Params) -> None:
+        super().__init__(settings)
         self.problem, self._pair_column = _problem(self.options), self.options.text_pair_column
         self.pools_windows = not self.options.cut_documents
         self.reads_pooler = not self.options.head_modules
@@ -63,14 +63,13 @@ class ClassifierTask(Task):
             self.serving_inputs, self.token_fields = ("input_ids", "segment_ids"), (0, 2)
 
     @classmethod
-    def adapt(cls, source: WeightSource, params: Params) -> dict[str, Any]:
+    def adapt(cls, source: WeightSource, settings: Settings) -> dict[str, Any]:
         """A new head gets the activation with which the model can go back to `transformers`."""
-        changes, settings = super().adapt(source, params), Settings.from_params(params, cls.name)
-        given = settings.given
+        changes, given = super().adapt(source, settings), settings.given
         is_new = not cls.has_head(source) and "pooler_act" not in given
         if is_new and (activation := settings.model.new_classifier_activation):
             changes["pooler_act"] = activation
-        ours, theirs = map(ClassificationSettings.from_params, (params, source.params))
+        ours, theirs = map(ClassificationSettings.from_params, (settings.params, source.params))
         if ours.problem_type != theirs.problem_type:  # the source's classes are another problem's
             usual, names = ClassificationSettings(), (*_CLASSES, "window_pooling")
             changes |= {name: getattr(usual, name) for name in names if name not in given}

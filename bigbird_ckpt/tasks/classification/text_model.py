@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.flag_table import GIVEN
 from bigbird_ckpt.config.tasks import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bigbird_ckpt.pretrained.loading import LoadReport
 from bigbird_ckpt.tasks.classification.labels import class_number
@@ -160,8 +159,8 @@ class TextClassifier(TrainableTextModel):
         are_numbers = (class_number(record.value("label")) is not None for record in train)
         keeps_names = labels.names and not (self._has_others_names and all(are_numbers))
         given = ["num_labels", "label_names"] if keeps_names else ["num_labels"]
-        fixed = {"num_labels": labels.count, GIVEN: given}
-        decided = self.task.updated(**fixed).settings_from_data(train, others)
+        fixed = self.task.settings.replace(num_labels=labels.count).with_given(given)
+        decided = self.task.with_settings(fixed).settings_from_data(train, others)
         self._update_settings(**decided)
         self._has_others_names = False
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.config.architecture_table import model_config
 from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.config.tasks import CuttingSettings
 from bigbird_ckpt.data import graph_windows
 from bigbird_ckpt.data.examples import Ids
@@ -49,13 +50,13 @@ class EmbeddingTask(Task):
     name, reads_pooler = "embedding", False
     serving_inputs = ("input_ids", "pooled_mask")
 
-    def __init__(self, params: Params, modules: SentenceModules | None = None) -> None:
+    def __init__(self, settings: Settings | Params, modules: SentenceModules | None = None) -> None:
         """`modules` has the prompt and the pooling. By default a vector is the tokens' mean."""
-        super().__init__(params)
+        super().__init__(settings)
         self.modules = modules or SentenceModules()
 
-    def updated(self, **changes: Any) -> Self:
-        return type(self)({**self.settings.params, **changes}, self.modules)
+    def with_settings(self, settings: Settings) -> Self:
+        return type(self)(settings, self.modules)
 
     @property
     def width(self) -> int:

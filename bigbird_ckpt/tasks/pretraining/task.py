@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.config.fields import Params
-from bigbird_ckpt.config.flag_table import DERIVED
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.config.tasks import PretrainingSettings
 from bigbird_ckpt.data.examples import Examples, Shape
 from bigbird_ckpt.data.records import Record
@@ -15,7 +15,6 @@ from bigbird_ckpt.tasks.pretraining.features import Features, feature_shapes
 from bigbird_ckpt.tasks.pretraining.heads import weighted_mean
 from bigbird_ckpt.tasks.pretraining.model import PretrainingModel
 from bigbird_ckpt.text.vocabulary import Vocabulary
-from bigbird_ckpt.training.inheritance import with_derived
 from bigbird_ckpt.training.task import Batch, Evaluation, Records, Results, Task
 
 
@@ -29,14 +28,15 @@ class PretrainingTask(Task):
     token_fields = (0, 1)
     serving_inputs = ("input_ids", "segment_ids", "masked_lm_positions")
 
-    def __init__(self, params: Params) -> None:
+    def __init__(self, settings: Settings | Params) -> None:
         """Unless it is settled, the limit on predictions leaves room for `masked_lm_prob`."""
-        super().__init__(params)
-        name, params = "max_predictions_per_seq", self.settings.params
-        is_settled = name in (*self.settings.given, *params.get(DERIVED, ()))
-        needed = round(self.options.masked_lm_prob * (self.settings.data.max_encoder_length - 2))
-        if not is_settled and needed > params[name] == PretrainingSettings.max_predictions_per_seq:
-            super().__init__(with_derived(params, {name: needed}))
+        super().__init__(settings)
+        settings, options = self.settings, self.options
+        is_settled = "max_predictions_per_seq" in settings.given | settings.derived
+        needed = round(options.masked_lm_prob * (settings.data.max_encoder_length - 2))
+        usual = PretrainingSettings.max_predictions_per_seq
+        if not is_settled and needed > options.max_predictions_per_seq == usual:
+            super().__init__(settings.with_derived(max_predictions_per_seq=needed))
 
     def check(self) -> None:
         inputs.masking_of(self.settings.data, self.options)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.config.tasks import SummarizationSettings
 from bigbird_ckpt.data.examples import Ids, Shape
 from bigbird_ckpt.data.records import Columns, Record
@@ -36,7 +36,7 @@ class SummarizationTask(Task):
         SearchRules.from_params({**self.settings.params, "vocab_size": sys.maxsize})  # unknown yet
 
     @classmethod
-    def adapt(cls, source: WeightSource, params: Params) -> dict[str, Any]:
+    def adapt(cls, source: WeightSource, settings: Settings) -> dict[str, Any]:
         """Any source serves: weights that it lacks start new."""
         return {}
 

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.config.fields import Params
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.config.tasks import TaggingSettings
 from bigbird_ckpt.data.examples import Ids, Shape
 from bigbird_ckpt.data.records import Columns, Record
@@ -45,8 +46,8 @@ class TaggingTask(Task):
     plain_text, counts_characters, reads_pooler = True, True, False
     token_fields = (0, 1)
 
-    def __init__(self, params: Params) -> None:
-        super().__init__(params)
+    def __init__(self, settings: Settings | Params) -> None:
+        super().__init__(settings)
         self.tags = TagSet(self.options.tag_names)
 
     def check(self) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 from bigbird_ckpt import TextClassifier, load_vocabulary
 from bigbird_ckpt.classifier import run_classifier
-from bigbird_ckpt.config import flag_table
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.data.store import TokenStore
 from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training import inheritance, resolution
@@ -38,10 +38,10 @@ TEXTS, LABELS = [f"{i} " + "the ox " * 400 for i in range(20)], [0] * 10 + [1] *
     ],
 )
 def test_the_default_batch(documents, tokens, given, expected):
-    params = flag_table.completed("classifier", {"num_train_epochs": 1} | given)
-    task = ClassifierTask(inheritance.for_fine_tuning("classifier", params, None))
+    settings = Settings.from_flags({"num_train_epochs": 1} | given, "classifier")
+    task = ClassifierTask(inheritance.for_fine_tuning(settings, None))
     examples = TokenStore(([np.ones(tokens), [i % 2]] for i in range(documents)), [(tokens,), ()])
-    task = resolution.for_epochs(task, examples, params["num_train_epochs"])
+    task = resolution.for_epochs(task, examples, settings.optimizer.num_train_epochs)
     assert (task.settings.optimizer.train_batch_size, task.options.stratify_batches) == expected
 
 
