@@ -10,17 +10,22 @@ from typing import Any
 
 import keras
 
-from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.fields import Params, Resume
 from bigbird_ckpt.config.flag_table import warn_of_near_misses
-from bigbird_ckpt.config.presets import with_presets
-from bigbird_ckpt.config.run import DeviceSettings, RunSettings
+from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.files.paths import local_path
 from bigbird_ckpt.files.writing import write_json
 from bigbird_ckpt.pretrained import archive
-from bigbird_ckpt.recompute.policies.policy_options import as_flags
 from bigbird_ckpt.recompute.runtime import heap
-from bigbird_ckpt.training import flag_checks, inference, inheritance, loop, resolution, resuming
+from bigbird_ckpt.training import (
+    allocator,
+    flag_checks,
+    inference,
+    inheritance,
+    loop,
+    resolution,
+    resuming,
+)
 from bigbird_ckpt.training.resolution import Job, TokenizedSplit
 from bigbird_ckpt.training.sizing import footprint, limit
 from bigbird_ckpt.training.stepping import devices, steps
@@ -46,17 +51,16 @@ def run(task_class: type[Task], params: Params, is_command: bool = False) -> Res
         `validation_results.json` if the run validates. Otherwise None.
     """
     params = {n: os.fspath(x) if isinstance(x, os.PathLike) else x for n, x in params.items()}
-    params = with_presets(task_class.name, flag_table.completed(task_class.name, as_flags(params)))
-    warn_of_near_misses(params)
-    flag_checks.check_request(params)
-    folder = local_path(str(RunSettings.from_params(params).output_dir), "output_dir").absolute()
+    settings = Settings.from_flags(params, task_class.name)
+    warn_of_near_misses(settings.params)
+    flag_checks.check_request(settings)
+    folder = local_path(str(settings.run.output_dir), "output_dir").absolute()
     flag_checks.check_folder(folder)
-    layout = Layout.from_settings(DeviceSettings.from_params(params))
+    layout = Layout.from_settings(settings.devices)
     lock = run_folder.locked(folder) if layout.is_chief else contextlib.nullcontext()
     with lock, layout.watching_workers():
-        job = resolution.resolve(
-            task_class, params | {"replicas": layout.copies}, folder, is_command
-        )
+        settings = settings.replace(replicas=layout.copies)
+        job = resolution.resolve(task_class, settings, folder, is_command)
         devices.report_devices(layout.strategy)
         return _Run(job, folder, layout).run()
 
@@ -83,7 +87,7 @@ class _Run:
             self._check_stored_run(job.checkpoint)
         if job.train:
             footprint.compile_ahead(task, job.train.examples, layout)
-        with layout.scope(), heap.unpooled():
+        with layout.scope(), allocator.unpooled():
             model = task.build_model()
         if exports:
             export.check(task, model, self.folder)
@@ -126,8 +130,8 @@ class _Run:
         settings, split = self.task.settings, self.job.train
         position = checkpoints.position_of(checkpoint)
         has_ended = bool(split and loop.why_complete(position, settings.optimizer))
-        with heap.unpooled():
-            resuming.check_same_start(checkpoint, settings.params, has_ended)
+        with allocator.unpooled():
+            resuming.check_same_start(checkpoint, settings.run, has_ended)
         if split and checkpoint.manifest["data_fingerprint"] != split.examples.fingerprint:
             if has_ended:
                 raise ValueError(
@@ -137,11 +141,11 @@ class _Run:
                 )
             _log.warning("The training examples differ from those of %s.", checkpoint.path)
         if has_ended:
-            resuming.check_ended_alike(checkpoint, self.task.name, settings.params)
+            resuming.check_ended_alike(checkpoint, settings)
 
     def _restore(self, model: keras.layers.Layer, state: dict[str, keras.Variable]) -> None:
         checkpoint, source = self.job.checkpoint, self.job.source
-        with heap.unpooled():
+        with allocator.unpooled():
             if checkpoint:
                 self.position = checkpoints.restore(checkpoint, state)
                 _log.info("Restored step %d from %s.", self.position.step, checkpoint.path)
@@ -153,13 +157,13 @@ class _Run:
         if step != self.position.step:
             self.layout.of_workers(0)  # the chief has written it
             best = archive.Archive(archive.best_path(self.folder / "checkpoints", step))
-            with heap.unpooled():
+            with allocator.unpooled():
                 checkpoints.restore(best, checkpoints.named_state(model))
             _log.info("Going on with the best model, that of step %d.", step)
 
     def _train(self, model: keras.layers.Layer, split: TokenizedSplit) -> None:
         job, task, folder, layout = self.job, self.task, self.folder, self.layout
-        with heap.unpooled():
+        with allocator.unpooled():
             train_step = steps.TrainStep(task, model, layout)
         state = checkpoints.named_state(model, train_step.optimizer)
         self._restore(model, state)
@@ -207,7 +211,7 @@ class _Run:
             best = checkpoints.Best(best.step, validation.evaluate())
         self.position = dataclasses.replace(self.position, best=best)
         if best.step != self.position.step:
-            with heap.unpooled():
+            with allocator.unpooled():
                 checkpoints.restore(checkpoint, checkpoints.named_state(model))
 
     def _check_workers_agree(self, split: TokenizedSplit) -> None:
