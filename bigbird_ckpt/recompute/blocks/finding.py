@@ -17,6 +17,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -61,11 +62,11 @@ class Partition:
     """How a call is divided.
 
     Attributes:
-        layers: The ids of the layers that it calls, in order. The spans suit any call of these.
+        layers: The classes of the layers that it calls, in order. The spans suit any such call.
     """
 
     spans: tuple[Span, ...]
-    layers: tuple[int, ...] = ()
+    layers: tuple[str, ...] = ()
 
     @property
     def is_entered(self) -> bool:
@@ -153,7 +154,8 @@ class _Finder:
 
     def _may_cut(self, call: Call) -> bool:
         is_allowed = call.is_keras_own or self._rules.may_copy_code
-        return is_allowed and bool(call.children) and not call.obstacle
+        has_layers = any(isinstance(child.layer, keras.Layer) for child in call.children)
+        return is_allowed and has_layers and not call.obstacle
 
     def _add_places(self, call: Call, depth: int) -> None:
         for child in call.children:
@@ -185,7 +187,8 @@ class _Finder:
 
     def _is_entered(self, call: Call) -> bool:
         """Tells whether a call that cannot be cut had better have its layers treated one by one."""
-        if takes_plan(call.layer) or not call.children:
+        in_layers = sum(self._made(child.ops) for child in call.children)
+        if takes_plan(call.layer) or 4 * in_layers <= self._made(call.ops):
             return False
         is_most = self._rules.is_whole and self._made(call.ops) > _STACK * self._written[-1]
         return is_most or self._is_stack(call)
@@ -258,22 +261,21 @@ class _Finder:
 
     def _divided(self, first: int, last: int) -> dict[int, Role]:
         """Returns the role of each block between two places, by the place where it starts."""
-        roles: dict[int, Role] = {}
+        roles = {first: Role.PLAIN}
         for start, end in self._tileable(first, last):
             roles |= dict.fromkeys(self._cuts(first, start), Role.BLOCK) | {start: Role.TILEABLE}
             first = end
         return roles | dict.fromkeys(self._cuts(first, last), Role.BLOCK)
 
     def _cuts(self, first: int, last: int) -> list[int]:
-        """Cuts a stretch at its narrowest place, again and again, while that is of any use."""
+        """Cuts a stretch at its narrowest place, again and again, while that is of any use.
+
+        One that makes no tensor gets no block, and so goes with the stretch before it.
+        """
         made = self._made(self._ops_of(first, last))
-        inner = [
-            n
-            for n in range(first + 1, last)
-            if self._made(self._ops_of(first, n)) and self._made(self._ops_of(n, last))
-        ]
+        inner = [n for n in range(first + 1, last) if 0 < self._made(self._ops_of(first, n)) < made]
         if not inner or made <= self._written[-1] / _SHARES:
-            return [first] if first < last else []
+            return [first] if made else []
         cut = self._narrowest(inner)
         if self._crossing[cut] - max(self._crossing[[first, last]]) > made / 5:
             return [first]
@@ -299,14 +301,21 @@ class _Finder:
         return False
 
     def _widest(self, first: int, last: int) -> tf.Tensor | None:
-        """Returns the largest tensor that an op makes of much smaller ones, or by a softmax."""
-        wide = [
-            y
-            for op in map(self._ops.__getitem__, self._ops_of(first, last))
-            if (given := max(map(self._size, op.inputs), default=0))
-            for y in op.outputs
-            if self._size(y) >= 2 * given or (op.type == "Softmax" and (y.shape.rank or 0) > 2)
-        ]
+        """Returns the largest tensor that is much larger than all that its piece is given.
+
+        A product needs to widen less than other ops, and attention's softmax counts at any size.
+        """
+        wide = []
+        for piece in range(first, last):
+            ops = [self._ops[place] for place in self._ops_of(piece, piece + 1)]
+            inside = set(ops)
+            given = max(
+                (self._size(x) for op in ops for x in op.inputs if x.op not in inside), default=0
+            )
+            for op, y in ((op, y) for op in ops for y in op.outputs if self._size(y)):
+                is_wide = 0 < given <= self._size(y) / (2 if _multiplies(op) else 4)
+                if is_wide or (op.type == "Softmax" and y.shape.rank > 2):
+                    wide.append(y)
         return max(wide, key=self._size, default=None)
 
     def _tileable(self, first: int, last: int) -> Iterator[tuple[int, int]]:
@@ -387,6 +396,6 @@ def find_blocks(recording: Recording, rules: Rules) -> Partition:
     return Partition(tuple(_Finder(recording, rules).spans()), called_layers(recording))
 
 
-def called_layers(recording: Recording) -> tuple[int, ...]:
+def called_layers(recording: Recording) -> tuple[str, ...]:
     """Returns `Partition.layers` for a recording."""
-    return tuple(id(call.layer) for call in recording.root.descendants())
+    return tuple(type(call.layer).__name__ for call in recording.root.descendants())

@@ -40,11 +40,15 @@ class NotTraceable(Exception):
     """A call fails in a graph, as one does that reads its tensors' values in Python."""
 
 
-def refusing_unbuilt() -> contextlib.AbstractContextManager[None]:
-    """Raises `Unbuilt` in place of building a layer during the block."""
+def refusing_unbuilt(layers: Sequence[keras.Layer]) -> contextlib.AbstractContextManager[None]:
+    """Raises `Unbuilt` in place of building one of these layers during the block.
+
+    Others may be built, such as an `Add` that a call makes for a single use.
+    """
+    lasting = set(map(id, layers))
 
     def check(proceed: hooks.Hook, layer: keras.Layer, *args: Any) -> None:
-        if not layer.built:
+        if not layer.built and id(layer) in lasting:
             raise Unbuilt
         proceed(layer, *args)
 
@@ -174,7 +178,7 @@ class Recording:
             stack.enter_context(internals.stop_recording())
             stack.enter_context(internals.keras_scopes(internals.copy_keras_scopes()))
             stack.enter_context(internals.VariablesFollowed(self._on_read, self._on_assign))
-            stack.enter_context(refusing_unbuilt())
+            stack.enter_context(refusing_unbuilt(self.block.all_layers))
             stack.enter_context(graph.as_default())
             self._switch = stack.enter_context(recomputation_switch(False))
             tape_uses = (internals.NEW_TAPE, internals.WATCH_ON_TAPE, internals.REMOVE_TAPE)
@@ -260,7 +264,7 @@ class Recording:
         return self._noted(layer, functools.partial(proceed, layer), args, kwargs)
 
     def _on_operation(self, proceed: hooks.Hook, op: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(op, keras.Layer):
+        if isinstance(op, keras.Layer) or not self._open[-1].is_keras_own:
             return proceed(op, *args, **kwargs)
         return self._noted(op, functools.partial(proceed, op), args, kwargs)
 

@@ -94,7 +94,9 @@ def is_tracing_block() -> bool:
 
 def first_line(error: BaseException) -> str:
     """Returns an error's type and cause, without the lines that Keras puts around them."""
-    lines = [line.strip() for line in re.sub("\x1b.*?m", "", str(error)).splitlines() if line.strip()]
+    lines = [
+        line.strip() for line in re.sub("\x1b.*?m", "", str(error)).splitlines() if line.strip()
+    ]
     cause = next((x for x in lines if not x.startswith("Exception encountered")), "")
     return f"{type(error).__name__}: {cause}"
 

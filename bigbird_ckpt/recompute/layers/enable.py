@@ -14,6 +14,7 @@ from bigbird_ckpt.recompute.layers import planned_methods
 from bigbird_ckpt.recompute.layers.layer_classes import (
     PLANNED,
     Members,
+    is_planned,
     recomputed_class,
     set_class,
     treats_layers_alike,
@@ -152,7 +153,7 @@ def enable_recomputation(
         return [model]
     chosen = _stacks(model, policy) if select is None else _selected(model, select)
     changes = _changes(model, chosen, policy)
-    if getattr(model, "_recomputation", [None])[0] == PLANNED:
+    if is_planned(model):
         disable_recomputation(model)
     has_steps = isinstance(model, keras.Model) and (
         policy.is_tiled or hasattr(model, "save_to_preset")

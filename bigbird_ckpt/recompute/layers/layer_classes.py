@@ -44,6 +44,11 @@ _VARIANTS: dict[tuple[type, Members, RecomputePolicy], type] = {}
 _register = keras.saving.register_keras_serializable("bigbird_ckpt", "Recomputed")
 
 
+def is_planned(layer: keras.layers.Layer) -> bool:
+    """Tells whether a layer leaves it to the planner to find its blocks."""
+    return getattr(layer, "_recomputation", [None])[0] == PLANNED
+
+
 def set_class(layer: keras.layers.Layer, layer_class: type) -> None:
     """Changes a layer's class in place, between a plain class and its variants."""
     object.__setattr__(layer, "__class__", layer_class)

@@ -34,7 +34,7 @@ from bigbird_ckpt.recompute.planning.plan_store import PlanStore, Shapes, guesse
 from bigbird_ckpt.recompute.replay.context import is_training, may_recompute
 from bigbird_ckpt.recompute.replay.watching import expects_gradient, is_watching
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
+from bigbird_ckpt.recompute.runtime.structures import tensors_in
 
 _log = logging.getLogger(__name__)
 _SHORT = 64  # stands in for an unknown length, if a model does not take a long one
@@ -108,10 +108,20 @@ def _taking(
     arguments: Any, step: Callable[[Any], steps.Gradients]
 ) -> Callable[[list[tf.Tensor]], list[Any]]:
     """Returns the function that gives a step's gradients for other tensors in these arguments."""
+    # A plan keeps that function, which must not keep a batch or a graph.
+    arguments = tf.nest.map_structure(
+        lambda x: tf.type_spec_from_value(x) if tensors_in(x) else x, arguments
+    )
 
     def gradients(tensors: list[tf.Tensor]) -> list[Any]:
         each = iter(tensors)
-        given = map_tensors(lambda _: next(each), arguments)
+
+        def filled(x: Any) -> Any:
+            if not isinstance(x, tf.TypeSpec):
+                return x
+            return tf.nest.map_structure(lambda _: next(each), x, expand_composites=True)
+
+        given = tf.nest.map_structure(filled, arguments)
         return [gradient for _, gradient in step(given) if gradient is not None]
 
     return gradients

@@ -11,11 +11,12 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
 from bigbird_ckpt.recompute.layers import planned_methods, steps, structure
 from bigbird_ckpt.recompute.layers.enable import owners
-from bigbird_ckpt.recompute.layers.layer_classes import PLANNED
-from bigbird_ckpt.recompute.layers.step_plans import StepPlan
+from bigbird_ckpt.recompute.layers.layer_classes import is_planned
+from bigbird_ckpt.recompute.layers.step_plans import StepPlan, examined
+from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.cost_model import predict
 from bigbird_ckpt.recompute.planning.step_reports import StepReport, step_report
-from bigbird_ckpt.recompute.planning.workloads import trace_workload
+from bigbird_ckpt.recompute.planning.workloads import UNDECIDED, SecondOrder, trace_workload
 from bigbird_ckpt.recompute.runtime import internals
 
 
@@ -78,24 +79,23 @@ def recomputation_report(model: keras.layers.Layer, x: Any = None, y: Any = None
             pairs = steps.gradients_of_call(model, lambda: model(data, training=True))
         return [gradient for _, gradient in pairs if gradient is not None]
 
-    methods = (
-        planned_methods.METHODS if data is None else [planned_methods.METHODS[not uses_train_step]]
-    )
-
     def step() -> StepReport | None:
-        for method in methods:
+        methods = planned_methods.METHODS
+        for method in methods if data is None else [methods[not uses_train_step]]:
             store = planned_methods.plans_of(model, method)
-            if (
-                isinstance(store.latest, StepPlan)
-                and getattr(model, "_recomputation", [0])[0] == PLANNED
-            ):
-                report = store.latest.report
-                return dataclasses.replace(report, memory=report.memory + store.held)
+            if isinstance(store.latest, StepPlan) and is_planned(model):
+                return dataclasses.replace(examined(store.latest), held=store.held)
         if data is None:
             return None
         with steps.outside_the_step(model):
-            workload = trace_workload(gradients, data, most_to_run=0)
-            return step_report(workload, predict(workload, workload.schedule, workload.schedule))
+            try:
+                workload = trace_workload(gradients, data, 0)
+            except SecondOrder:  # Its blocks then count as the rest of the step.
+                workload = trace_workload(gradients, data, 0, only=UNDECIDED)
+            report = step_report(workload, predict(workload, workload.schedule, workload.schedule))
+            trial = functools.partial(planner.trial_memory, gradients, data)
+            measured = planner.measured_if_safe(trial, report.estimate)
+        return dataclasses.replace(report, measured=measured)
 
     if uses_train_step and data is not None:
         steps.make_variables(gradients, data)

@@ -117,6 +117,8 @@ class StepPlan:
         advice: If it saves next to nothing, the cause and the remedy.
     """
 
+    step: TrainingStep
+    sample: Sequence[tf.TensorSpec]
     calls: dict[CallKey, CallPlan]
     loss_tiling: LossTiling | None
     report: StepReport
@@ -164,11 +166,12 @@ def _trace(
     most_to_run: int,
     second_order: frozenset[CallKey] = frozenset(),
 ) -> _Traced:
+    layers = [step.model, *internals.sublayers(step.model)]
     seen: list[tuple[Marker, TiledStep | None]] = []
 
     def marked(tensors: list[tf.Tensor]) -> list[Any]:
         marker = Marker(step.model, rules, second_order)
-        with refusing_unbuilt(), _splitting(step.model, marker, loss_tiling) as loss:
+        with refusing_unbuilt(layers), _splitting(step.model, marker, loss_tiling) as loss:
             seen.append((marker, loss))
             return step.gradients(tensors)
 
@@ -195,12 +198,10 @@ def _traced(
     return whole if total_size(whole.workload.head) + NEGLIGIBLE < head else traced
 
 
-def _leanest(workload: Workload, step: TrainingStep, request: Request) -> Prediction[Schedule]:
-    """In the user's own loop more may follow the call, so there all of it is recomputed."""
+def _leanest(workload: Workload, request: Request) -> Prediction[Schedule]:
+    """Even the last blocks are recomputed, so that their backward passes too take turns."""
     policy, is_chosen = request.policy, request.members is not None
-    constraints = Constraints(
-        policy.granularity, policy.tile_size, True, is_chosen or not step.is_whole
-    )
+    constraints = Constraints(policy.granularity, policy.tile_size, True, True)
     best, plain = leanest_schedule(workload, constraints), plain_schedule(workload)
     is_tiled = any(x.plan.granularity == "tiled" for node in best.choice for x in steps_of(node))
     is_asked_for = is_chosen or (is_tiled and policy.is_tiled)
@@ -221,16 +222,26 @@ def _leaving_room(workload: Workload, held: int, size: float) -> Prediction[Sche
     return lean if (lean := predict(workload, nodes, nodes)).memory <= size else best
 
 
+def _trial(
+    step: TrainingStep,
+    sample: Sequence[Any],
+    calls: dict[CallKey, CallPlan],
+    loss_tiling: LossTiling | None,
+) -> int:
+    """Runs the step's two passes without changing the model, and returns their step memory."""
+
+    def gradients(tensors: list[tf.Tensor]) -> list[Any]:
+        with _splitting(step.model, Follower(calls, True), loss_tiling):
+            return step.gradients(tensors)
+
+    return planner.trial_memory(gradients, sample, step.is_compiled)
+
+
 def _within(
     budget: int, traced: _Traced, step: TrainingStep, sample: Sequence[Any]
 ) -> Prediction[Schedule]:
     def trial(schedule: Schedule) -> int:
-        def gradients(tensors: list[tf.Tensor]) -> list[Any]:
-            follower = Follower(traced.marker.plans(schedule), True)
-            with _splitting(step.model, follower, traced.loss_tiling):
-                return step.gradients(tensors)
-
-        return planner.trial_memory(gradients, sample, step.is_compiled)
+        return _trial(step, sample, traced.marker.plans(schedule), traced.loss_tiling)
 
     search = functools.partial(fastest_schedule, traced.workload)
     if not step.is_whole:
@@ -254,7 +265,7 @@ def _advice(
 ) -> str | None:
     """Names the cause and a remedy, if the step saves next to nothing."""
     loss = traced.loss
-    if report.memory <= _LITTLE * report.plain_memory or (loss and loss.is_tiled):
+    if report.estimate <= _LITTLE * report.plain_memory or (loss and loss.is_tiled):
         return None
     if traced.second_order:
         return SECOND_ORDER
@@ -306,23 +317,29 @@ def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPl
     if budget is not None:
         best = _within(budget, traced, step, sample)
     else:
-        best = _leanest(traced.workload, step, request)
+        best = _leanest(traced.workload, request)
         if not request.policy.is_on and _has_idle_tiles(traced.workload, best):
             uncut = dataclasses.replace(rules, least_tiled=None)
             finer = _trace(step, sample, uncut, traced.loss_tiling, 0, traced.second_order)
-            if (other := _leanest(finer.workload, step, request)).memory < best.memory:
+            if (other := _leanest(finer.workload, request)).memory < best.memory:
                 traced, best = finer, other
     report = step_report(traced.workload, best)
     _log.debug("The plan for %r:\n%s", model.name, report)
     schedule = list(map(_offloaded, best.choice)) if request.policy.offload else best.choice
     loss_tiling = request.loss_tiling(budget) if step.is_eager else traced.loss_tiling
     return StepPlan(
+        step,
+        [tf.TensorSpec(x.shape, x.dtype) for x in sample],
         traced.marker.plans(schedule),
         loss_tiling if step.is_whole else None,
         report,
         kept_bytes(traced.workload, best.choice) + traced.workload.gradients,
         None if budget else _advice(traced, report, step, request),
     )
+
+
+def _attributes_kept(model: keras.Layer) -> contextlib.AbstractContextManager[Any]:
+    return attributes_kept([model, *internals.sublayers(model)])
 
 
 def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPlan:
@@ -333,7 +350,7 @@ def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> St
     """
 
     def attempt() -> StepPlan:
-        with attributes_kept([step.model, *internals.sublayers(step.model)]):
+        with _attributes_kept(step.model):
             return _plan(step, sample, request)
 
     def building(tensors: list[tf.Tensor]) -> None:
@@ -344,7 +361,7 @@ def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> St
         with steps.outside_the_step(step.model):
             with contextlib.suppress(Unbuilt):
                 return attempt()
-            with attributes_kept([step.model, *internals.sublayers(step.model)]):
+            with _attributes_kept(step.model):
                 steps.make_variables(building, sample)
             try:
                 return attempt()
@@ -352,3 +369,18 @@ def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> St
                 raise ValueError("The step makes a new layer each time that it runs.") from None
     finally:
         heap.release()  # the graphs that were traced
+
+
+def examined(plan: StepPlan) -> StepReport:
+    """Returns a plan's report, with a measurement if its step can be run for trial.
+
+    The plain step that it is compared with holds its outputs whole.
+    """
+    step, report = plan.step, plan.report
+    with steps.outside_the_step(step.model), _attributes_kept(step.model):
+        if plan.loss_tiling and not plan.loss_tiling.obstacle:
+            whole = _trace(step, plan.sample, Rules(None, True), None, 0).workload
+            report = dataclasses.replace(report, plain_memory=plain_schedule(whole).memory)
+        trial = functools.partial(_trial, step, plan.sample, plan.calls, plan.loss_tiling)
+        measured = report.measured or planner.measured_if_safe(trial, report.estimate)
+    return dataclasses.replace(report, measured=measured)

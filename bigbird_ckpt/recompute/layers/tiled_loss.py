@@ -76,7 +76,9 @@ class TiledStep:
         self._bypassed: set[int] = set()  # the ids of the tensors that no tiled loss reads
         self._metric_arguments: list[Any] = []
         self._metric_updates: list[tuple[keras.Variable, tf.Tensor]] = []
-        self.reason: str | None = "its step does not call the compiled loss"
+        self.reason: str | None = (
+            None if tiling.least else "its step does not call the compiled loss"
+        )
         self.width = self.size = 0
 
     @property

@@ -1,5 +1,6 @@
 """Choosing the fastest way to run a step within a memory budget."""
 
+import contextlib
 import dataclasses
 import gc
 import logging
@@ -155,17 +156,31 @@ def _tried(
     compiled: bool,
 ) -> Prediction[Choice]:
     size = prediction.memory * _CLEARLY
-    is_needed = compiled or (size + _LEAST_MARGIN >= budget and prediction.seconds < _LONGEST_TRIAL)
-    if trial is None or not (is_needed and size < capacity.free_memory() and can_measure()):
+    is_needed = size + _LEAST_MARGIN >= budget and prediction.seconds < _LONGEST_TRIAL
+    if trial is None or not (compiled or is_needed):
         return prediction
     try:
-        return dataclasses.replace(prediction, measured=trial(prediction.choice))
-    except (tf.errors.InvalidArgumentError, Irreversible):  # A made-up sample may be invalid.
-        return prediction
+        measured = _measured(lambda: trial(prediction.choice), prediction.memory)
     except (tf.errors.OpError, RecomputeError) as error:
         if not (isinstance(error, RecomputeError) or device_errors.is_out_of_memory(error)):
             raise
-        return dataclasses.replace(prediction, measured=round(max(size, budget * _MARGIN)))
+        measured = round(max(size, budget * _MARGIN))
+    return dataclasses.replace(prediction, measured=measured)
+
+
+def _measured(trial: Callable[[], int], predicted: int) -> int | None:
+    if predicted * _CLEARLY < capacity.free_memory() and can_measure():
+        # A made-up sample may be invalid, and an effect may be one that cannot be undone.
+        with contextlib.suppress(tf.errors.InvalidArgumentError, Irreversible):
+            return trial()
+    return None
+
+
+def measured_if_safe(trial: Callable[[], int], predicted: int) -> int | None:
+    """Returns what a trial measures, or None if it might not fit or cannot be run."""
+    with contextlib.suppress(tf.errors.OpError):
+        return _measured(trial, predicted)
+    return None
 
 
 def is_compiled() -> bool:

@@ -37,7 +37,7 @@ class Constraints:
         granularity: "full" allows no tiles, "tiled" takes them wherever they do no harm, and None
             leaves that to the search.
         repeats_once: Whether no block may run more than twice, nor on parts of its batch.
-        recomputes_all: Whether no block may keep its tensors outside a group.
+        recomputes_all: Whether only a negligible block may keep its tensors outside a group.
     """
 
     granularity: str | None = None
@@ -117,7 +117,8 @@ class _Table:
         options: list[_Option] = []
         is_innermost = self._constraints.repeats_once and last is not None
         plans = [plan for plan in self._plans[first] if plan == _PLAIN or not is_innermost]
-        if self._constraints.recomputes_all and last is None:
+        matters = block.incoming and block.under(_PLAIN).peak > self._unit * _LEVELS / 100
+        if self._constraints.recomputes_all and matters and last is None:
             plans = [plan for plan in plans if plan != _PLAIN] or plans
         for plan in plans:
             cost, inputs = block.under(plan), block.bytes_of("inputs")

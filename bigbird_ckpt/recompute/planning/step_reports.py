@@ -26,29 +26,36 @@ class StepReport:
 
     Attributes:
         plan: A line for each run of blocks that are treated alike. Groups indent their blocks.
-        memory, seconds: The predicted step memory in bytes, and the time of both passes.
-        plain_memory, plain_seconds: The same if no block were recomputed.
+        estimate, seconds: The step memory in bytes and the time of both passes, as the graphs show.
+        plain_memory, plain_seconds: The same without recomputation.
         measured: The step memory that a trial took, if there was one.
+        held: What earlier calls of the model kept, where the user's loop makes several in a step.
         largest: What is alive at the peak, the largest first, each with its `layer` and `size`.
     """
 
     plan: tuple[str, ...]
-    memory: int
+    estimate: int
     seconds: float
     plain_memory: int
     plain_seconds: float
     measured: int | None
     largest: tuple[HeldTensor, ...]
+    held: int = 0
+
+    @property
+    def memory(self) -> int:
+        """The step memory in bytes: as it was measured, or else as it is estimated."""
+        return (self.estimate if self.measured is None else self.measured) + self.held
 
     def __str__(self) -> str:
+        source = "estimated" if self.measured is None else "measured in a trial"
         lines = [
             *self.plan,
-            f"Predicted step: {self.memory / MIB:,.1f} MiB and {self.seconds:.2f} s, against "
-            f"{self.plain_memory / MIB:,.1f} MiB and {self.plain_seconds:.2f} s with plain blocks.",
+            f"Step memory: {self.memory / MIB:,.1f} MiB, {source}.",
+            f"The graphs show {self.estimate / MIB:,.1f} MiB and {self.seconds:.2f} s, against "
+            f"{self.plain_memory / MIB:,.1f} MiB and {self.plain_seconds:.2f} s without recomputation.",
         ]
-        if self.measured is not None:
-            lines.append(f"Measured in a trial: {self.measured / MIB:,.1f} MiB.")
-        if self.largest and self.memory > _LITTLE * self.plain_memory:
+        if self.largest and self.estimate > _LITTLE * self.plain_memory:
             lines.append(f"Next to nothing is saved. Most is held by {self.largest[0].layer}.")
         return "\n".join([*lines, "Largest at the peak:", *(f"  {x}" for x in self.largest)])
 

@@ -53,8 +53,13 @@ def traced(function: Callable[..., Any], *arguments: Any, compiled: bool = False
     """Returns the concrete function of a call in which Keras' variables keep their values."""
 
     def stateless(*arguments: Any) -> Any:
-        with internals.VariablesUnchanged(collect_losses=True, initialize_variables=False):
-            return function(*arguments)
+        scope = internals.VariablesUnchanged(collect_losses=True, initialize_variables=False)
+        with scope:
+            result = function(*arguments)
+        graph = tf.compat.v1.get_default_graph()  # It still computes what it would have assigned.
+        values = filter(tf.is_symbolic_tensor, scope.state_mapping.values())
+        graph.control_outputs += [x.op for x in values if x.graph is graph]
+        return result
 
     trial = tf.function(stateless, autograph=False, jit_compile=compiled)
     try:
