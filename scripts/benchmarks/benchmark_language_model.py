@@ -21,7 +21,12 @@ from benchmark_processes import in_turns
 SCRIPT = "benchmark_language_model.py"
 RANK, RATE = 8, 1e-4
 LOSS_CHUNK = 256  # positions
-WAYS = ("PEFT", "tiled", "plain")
+OPTIONS: dict[str, dict[str, str]] = {
+    "one-line": {},
+    "tiled": {"granularity": "tiled"},
+    "budget": {"memory_budget": "200MiB"},
+}
+WAYS = ("PEFT", *OPTIONS, "plain")
 Step = Callable[[], float]
 
 
@@ -39,8 +44,8 @@ def keras_step(case: dict[str, Any], ids: np.ndarray) -> Step:
     model = keras_hub.models.Llama3CausalLM(backbone, preprocessor=None)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.AdamW(RATE), loss, jit_compile=False)
-    if case["way"] == "tiled":
-        bigbird_ckpt.enable_recomputation(model, granularity="tiled")
+    if case["way"] in OPTIONS:
+        bigbird_ckpt.enable_recomputation(model, **OPTIONS[case["way"]])
     x = {"token_ids": ids[:, :-1], "padding_mask": np.ones_like(ids[:, 1:])}
     return lambda: model.fit(x, ids[:, 1:], batch_size=1, verbose=0).history["loss"][0]
 

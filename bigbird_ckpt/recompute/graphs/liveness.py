@@ -87,6 +87,11 @@ def buffer_of(tensor: tf.Tensor, opaque: Collection[str] = ()) -> tf.Tensor:
     return tensor
 
 
+def buffers_read_by(op: tf.Operation) -> list[tf.Tensor]:
+    """Lists the buffers whose entries an op reads."""
+    return [] if op.type in _READ_SHAPES else list(map(buffer_of, op.inputs))
+
+
 def allocated_bytes(tensor: tf.Tensor) -> int:
     """Returns what a step allocates for a tensor: nothing for a weight, an input or a constant."""
     return 0 if tensor.op.type in _HELD_BEFORE else size_of(tensor)

@@ -22,6 +22,7 @@ from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.planning import trials
+from bigbird_ckpt.recompute.replay.batch_norms import lean_batch_norms
 from bigbird_ckpt.recompute.replay.undo import Irreversible
 from bigbird_ckpt.recompute.runtime import capacity, internals
 from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
@@ -32,6 +33,8 @@ from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensor
 FORMAT_VERSION = 9  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
 _TILED_PASSES = 5  # plain forward passes, in the time of which a tiled block takes both of its own
+# A plain block inside a group, whose replay gives batch normalizations leaner gradients.
+IN_GROUP = LayerPlan("in a group")
 _ALLOCATOR = ("TF_ENABLE_ONEDNN_OPTS", "TF_CPU_ALLOCATOR_USE_BFC", "TF_ONEDNN_USE_SYSTEM_ALLOCATOR")
 _SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", *_ALLOCATOR)
 
@@ -45,12 +48,15 @@ class Cost:
         peak: The most it holds at once: that, its working memory and its gradients.
         seconds: Both passes together.
         follows_plan: False if it was to be tiled, and is recomputed whole.
+        reads_inputs, reads_outputs: Whether its backward pass needs any of those tensors.
     """
 
     kept: float = 0
     peak: float = 0
     seconds: float = 0
     follows_plan: bool = True
+    reads_inputs: bool = True
+    reads_outputs: bool = True
 
 
 @dataclasses.dataclass
@@ -67,6 +73,7 @@ class BlockCall:
         batch: The size that stands in for one that the trace left unknown.
         work: The floating-point operations of its plain forward pass.
         signature: The same for calls that cost the same.
+        normalizes: Whether it takes statistics of the batch.
         plain_estimate: What its plain graph shows, once that has been traced.
     """
 
@@ -80,6 +87,7 @@ class BlockCall:
     batch: int
     work: float
     signature: str
+    normalizes: bool
     plain_estimate: Cost | None = None
 
     def spec_of(self, x: tf.Tensor) -> tf.TensorSpec:
@@ -123,7 +131,8 @@ def _trace(call: BlockCall, plan: LayerPlan) -> tuple[Any, list[tf.Tensor], list
         scopes = [*call.scopes[:2], internals.copy_keras_scopes()[2]]
         with tf.GradientTape() as tape, internals.keras_scopes(scopes):
             tape.watch(sources)
-            result = run_block(call.block, plan, args, kwargs, True)
+            with lean_batch_norms() if plan == IN_GROUP else contextlib.nullcontext():
+                result = run_block(call.block, LayerPlan() if plan == IN_GROUP else plan, args, kwargs, True)
         given = by_id(stand_ins.values())
         made = by_id(y for y in tensors_in(result) if tensor_id(y) not in given)
         outputs[:] = [y for y in made.values() if y.dtype.is_floating]
@@ -138,7 +147,8 @@ def _trace(call: BlockCall, plan: LayerPlan) -> tuple[Any, list[tf.Tensor], list
 def _estimate(function: Any, outputs: list[tf.Tensor], seeds: list[tf.Tensor]) -> Cost:
     """TensorFlow runs an op as soon as it can, so only those that follow a gradient run late."""
     graph = function.graph
-    ops, late = liveness.needed_ops(graph), {seed.op.name for seed in seeds}
+    seed_ops = {seed.op.name for seed in seeds}
+    ops, late = liveness.needed_ops(graph), set(seed_ops)
     for op in ops:
         if any(
             earlier.name in late for earlier in (*(x.op for x in op.inputs), *op.control_inputs)
@@ -151,7 +161,13 @@ def _estimate(function: Any, outputs: list[tf.Tensor], seeds: list[tf.Tensor]) -
         if kept is None and op.name in late:
             kept = sum(size for name, size in live.items() if name not in left_out)
         peak = max(peak, total)
-    return Cost(kept or 0, peak, liveness.work(ops) / flops_per_second())
+    backward = (op for op in ops if op.name in late and op.name not in seed_ops)
+    read = {x.name for op in backward for x in liveness.buffers_read_by(op)}
+    return Cost(
+        *(kept or 0, peak, liveness.work(ops) / flops_per_second(), True),
+        any(x.name in read for x in graph.inputs if x.dtype != tf.resource),
+        any(liveness.buffer_of(y).name in read for y in outputs),
+    )
 
 
 def _run(call: BlockCall, function: Any, estimate: Cost) -> Cost:
@@ -173,7 +189,7 @@ def _run(call: BlockCall, function: Any, estimate: Cost) -> Cost:
             run()
     # Sampling can miss a short peak that the graph shows, but XLA needs less than its graph.
     least = estimate.kept if _has_calls(function.graph) else estimate.peak
-    return Cost(estimate.kept, max(peak, least), min(times))
+    return dataclasses.replace(estimate, peak=max(peak, least), seconds=min(times))
 
 
 def _has_calls(graph: tf.Graph) -> bool:
@@ -193,6 +209,8 @@ def cost_of(
     Its graph says how much it adds to that, more exactly than a clock would. A replay that
     holds less than the plain passes has other ops, as for a batch normalization, and is run.
     """
+    if plan == IN_GROUP and not call.normalizes:
+        return plain
     key = repr([call.signature, plan])
     if most_to_run and (stored := stored_cost(key)):
         return stored
@@ -212,7 +230,8 @@ def cost_of(
         base = call.plain_estimate = call.plain_estimate or _estimate(*_trace(call, LayerPlan()))
         if plan.granularity != "full" or cost.peak >= base.peak:
             seconds = plain.seconds * cost.seconds / base.seconds if base.seconds else plain.seconds
-            return Cost(cost.kept, cost.peak + max(plain.peak - base.peak, 0), seconds)
+            peak = cost.peak + max(plain.peak - base.peak, 0)
+            return dataclasses.replace(cost, peak=peak, seconds=seconds)
     if plan.granularity == "tiled" or plan.micro_batch_size:  # whose graphs hide their work
         cost = dataclasses.replace(cost, seconds=_TILED_PASSES * call.work / flops_per_second())
     needed = 1.5 * cost.peak + tensor_bytes(call.inputs)
@@ -247,9 +266,9 @@ def stored_cost(key: str) -> Cost | None:
     """Returns this machine's stored cost for `key`, or None if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         stored = json.loads(_cache_file(key).read_bytes())
-        values = [float(stored[name]) for name in ("kept", "peak", "seconds")]
+        values: list[Any] = [stored[field.name] for field in dataclasses.fields(Cost)]
         if stored["version"] == FORMAT_VERSION and all(0 <= x < math.inf for x in values):
-            return Cost(values[0], values[1], values[2])
+            return Cost(*values)
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Node, Step, indices
-from bigbird_ckpt.recompute.planning.calibration import Cost
+from bigbird_ckpt.recompute.planning.calibration import IN_GROUP, Cost
 
 Choice = TypeVar("Choice")
 IMPOSSIBLE = Cost(0, 2**62, math.inf, follows_plan=False)
@@ -112,6 +112,18 @@ class Workload:
         plan = dataclasses.replace(plan, offload=False) if plan.offload else plan
         return self.blocks[index].under(plan)
 
+    def kept_by_block(self, index: int, plan: LayerPlan) -> float:
+        """Returns what a block holds between its two passes, with the inputs that it saves.
+
+        A plain block lets go of an input that neither its own gradient nor the maker's needs.
+        """
+        block, cost = self.blocks[index], self.cost(index, plan)
+        saved = block.bytes_of("inputs")
+        if plan.granularity in (None, IN_GROUP.granularity) and not cost.reads_inputs:
+            for x in (x for x in block.inputs if x.last_reader == index and x.producer >= 0):
+                saved -= 0 if self.cost(x.producer, plan).reads_outputs else x.tensor.size
+        return saved / (self.ranks if plan.offload else 1) + cost.kept
+
     def working_bytes(self, index: int, plan: LayerPlan) -> float:
         """Returns the most that a block holds besides its inputs.
 
@@ -180,11 +192,12 @@ def _kept(workload: Workload, node: Node) -> float:
         members = indices(node)
         saved = total_size(workload.kept_by_group(members[0], members[-1]))
         return saved / (workload.ranks if node.offload else 1)
-    saved = workload.blocks[node.index].bytes_of("inputs")
-    return (
-        saved / (workload.ranks if node.plan.offload else 1)
-        + workload.cost(node.index, node.plan).kept
-    )
+    return workload.kept_by_block(node.index, node.plan)
+
+
+def as_run(plan: LayerPlan, is_in_group: bool) -> LayerPlan:
+    """Returns the plan by which to look a block's cost up."""
+    return IN_GROUP if is_in_group and plan.granularity is None else plan
 
 
 def _moments(
@@ -197,6 +210,8 @@ def _moments(
 ) -> Iterator[_Moment]:
     """`replayed` is what the replays of the groups around these nodes hold."""
     for node in nodes:
+        if isinstance(node, Step):
+            node = Step(node.index, as_run(node.plan, group_end is not None))
         first, last = indices(node)[0], indices(node)[-1]
         block = workload.blocks[first]
         waiting = workload.waiting_bytes(last, group_end)
@@ -253,7 +268,8 @@ def held_at_peak(workload: Workload, nodes: Sequence[Node]) -> list[HeldTensor]:
             held += workload.kept_by_group(indices(node)[0], indices(node)[-1])
             continue
         block, cost = workload.blocks[node.index], workload.cost(node.index, node.plan)
-        held += [saved.tensor for saved in block.inputs]
+        if node is moment.running or workload.kept_by_block(node.index, node.plan) > cost.kept:
+            held += [saved.tensor for saved in block.inputs]
         if node is moment.running:
             working = round(workload.working_bytes(node.index, node.plan))
             held.append(HeldTensor(block.name, "the tensors of its two passes", working))

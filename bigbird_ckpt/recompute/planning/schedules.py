@@ -14,6 +14,7 @@ from bigbird_ckpt.recompute.planning.cost_model import (
     BlockCosts,
     Prediction,
     Workload,
+    as_run,
     predict,
     total_size,
 )
@@ -121,13 +122,14 @@ class _Table:
         if self._constraints.recomputes_all and matters and last is None:
             plans = [plan for plan in plans if plan != _PLAIN] or plans
         for plan in plans:
-            cost, inputs = block.under(plan), block.bytes_of("inputs")
-            running = inputs + self._workload.working_bytes(first, plan)
+            run = as_run(plan, last is not None)
+            running = block.bytes_of("inputs") + self._workload.working_bytes(first, run)
             running += self._workload.waiting_bytes(first, last)
             size = max(block.bytes_of("before"), block.bytes_of("around") + running)
             # Whatever the clock says, recomputing is never taken for a gain.
-            seconds = max(cost.seconds, block.under(_PLAIN).seconds * (1 + 0.01 * (plan != _PLAIN)))
-            options.append((plan, self._from(size, seconds), inputs + cost.kept, first))
+            seconds = max(block.under(plan).seconds, block.under(_PLAIN).seconds * (1 + 0.01 * (plan != _PLAIN)))
+            kept = self._workload.kept_by_block(first, run)
+            options.append((plan, self._from(size, seconds), kept, first))
         stop = first if is_innermost else self._count if last is None else last
         for end in self._group_ends(first, stop)[1:]:
             again, kept, _ = self._group_costs(first, end)

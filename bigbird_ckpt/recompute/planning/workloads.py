@@ -30,6 +30,7 @@ from bigbird_ckpt.recompute.planning.cost_model import (
     Workload,
     total_size,
 )
+from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, tensor_id
@@ -139,6 +140,7 @@ class _Recorder:
             *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes, self._batch),
             liveness.work(ops),
             repr([liveness.signature(ops), roles, [x.shape for x in inputs], block.code]),
+            any(is_batch_statistic(op.type, op.inputs) for op in ops),
         )
         backward: list[tuple[int, list[tf.Tensor]]] = []
         result = self._with_stand_in(result, given, watched, weights, backward)
