@@ -284,9 +284,9 @@ def note_backward_passes(monkeypatch, replays):
     """Gives a function that adds a label to `replays` for each tiled backward pass of a module."""
 
     def note(module, label):
-        guarded = module.first_order_only
+        guarded = module.differentiable_again
         noted = lambda *arguments: replays.append(label) or guarded(*arguments)  # noqa: E731
-        monkeypatch.setattr(module, "first_order_only", noted)
+        monkeypatch.setattr(module, "differentiable_again", noted)
         return replays
 
     return note

@@ -170,8 +170,8 @@ def global_rows(spec: AttentionSpec, x: tf.Tensor, pattern: Mapping[str, tf.Tens
         ]
         return tf.reshape(tf.gather(blocks, tf.reshape(chosen, [-1])), [batch, 2 * size, *rest])
     last = keras.ops.minimum((table.shape[1] - 1) * size, keras.ops.shape(x)[1] - size)
-    inner = x.shape.rank - 2
-    final = tf.slice(x, [0, last, *[0] * inner], [-1, size, *[-1] * inner])
+    # Under XLA, `tf.slice` has no second derivative.
+    final = tf.ensure_shape(x[:, last : last + size], [x.shape[0], size, *x.shape[2:]])
     return tf.concat([x[:, :size], final], axis=1)
 
 

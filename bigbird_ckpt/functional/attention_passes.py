@@ -16,6 +16,7 @@ from bigbird_ckpt.recompute.tiling.tiles import (
     Tile,
     TileShape,
     fitted_tile,
+    is_untiled,
     map_tiles,
     pad_to_multiple,
 )
@@ -151,7 +152,7 @@ def core_attention(
     settings: tuple[AttentionSpec, int | None], inputs: Tensors, _: Tensors, constants: Tensors
 ) -> tf.Tensor:
     """Runs both passes on projected `queries`, `keys` and `values`, in tiles if a size is set."""
-    spec, tile_size = settings
+    spec, tile_size = settings[0], None if is_untiled() else settings[1]
     query_tile, key_tile = (
         fitted_tile(tile_size, inputs[name], spec.block_size) if tile_size else None
         for name in ("queries", "keys")

@@ -30,6 +30,7 @@ from bigbird_ckpt.recompute.tiling.tiles import (
     Tile,
     TileShape,
     fitted_tile,
+    is_untiled,
     map_tiles,
     pad_to_multiple,
 )
@@ -210,7 +211,7 @@ def transformer_layer(
     what `attention_passes.CONSTANTS` names. Each part may have a dropout `seed` there too.
     """
     x = inputs["x"]
-    if spec.plan.granularity != "tiled":
+    if spec.plan.granularity != "tiled" or is_untiled():
         source = {CROSS + "source": inputs["source"]} if "source" in inputs else {}
         return apply_to_tile(
             spec, Tile(), {"x": x, "mask": constants["mask"]}, weights | constants | source

@@ -9,17 +9,12 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.offload import HostCopy, offload_marked
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.gradients import (
-    RecomputeError,
-    attach_gradient,
-    delayed_until,
-    is_differentiable,
-)
-from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
+from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, attach_gradient, delayed_until
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, unclustered
+from bigbird_ckpt.recompute.tiling.higher_orders import UntiledPass, differentiable_again
+from bigbird_ckpt.recompute.tiling.tiles import Tensors, is_untiled
 
-Tensors = dict[str, tf.Tensor]
 # function(settings, inputs, weights, constants)
 PureFunction = Callable[[Any, Tensors, Tensors, Tensors], tf.Tensor]
 
@@ -33,20 +28,26 @@ class CompiledRegion:
 
     def __init__(self, function: Callable[[Tensors, Tensors, Tensors], tf.Tensor]) -> None:
         def gradients(
-            inputs: Tensors, weights: Tensors, constants: Tensors, grad: tf.Tensor
+            variable: tuple[Tensors, Tensors, tf.Tensor], constants: Tensors
         ) -> list[Gradient]:
+            inputs, weights, grad = variable
             with internals.recording():
                 with tf.GradientTape(watch_accessed_variables=False) as tape:
                     tape.watch(
                         [x for x in (*inputs.values(), *weights.values()) if x.dtype.is_floating]
                     )
                     output = function(inputs, weights, constants)
-                return tape.gradient(output, tf.nest.flatten([inputs, weights]), grad)
+                results = tape.gradient(output, tf.nest.flatten([inputs, weights]), grad)
+            # Tiles add a sparse gradient up, and their replay must give the same kind.
+            return [None if x is None else tf.convert_to_tensor(x) for x in results]
 
+        self._function, self._replay = function, UntiledPass(gradients)
         self._forward = tf.function(function, jit_compile=True, autograph=False)
         self._backward = compiled_once(gradients)
 
     def __call__(self, inputs: Tensors, weights: Tensors, constants: Tensors) -> tf.Tensor:
+        if is_untiled():
+            return self._function(inputs, weights, constants)
         with internals.stop_recording():
             forward = self._forward.get_concrete_function(inputs, weights, constants)
             with unclustered():
@@ -55,8 +56,7 @@ class CompiledRegion:
         sources = tf.nest.flatten([inputs, weights])
         offloaded = offload_marked(list(inputs.values()))
         saved = {name: offloaded.get(internals.tensor_id(x), x) for name, x in inputs.items()}
-
-        anchors = [x.anchor for x in offloaded.values()]
+        copies = list(offloaded.values())
 
         def backward(grads: list[Gradient]) -> list[Gradient]:
             grad = tf.convert_to_tensor(grads[0])
@@ -65,10 +65,15 @@ class CompiledRegion:
             if internals.in_xla_context():  # both passes end up in one program
                 late = tf.nest.pack_sequence_as(late, delayed_until([grad], tf.nest.flatten(late)))
             with internals.stop_recording():
-                results = self._backward(late[0], weights, late[1], grad)
-            return first_order_only(results, [grad, *tf.nest.flatten([back, weights]), *anchors])
+                results = self._backward((late[0], weights, grad), late[1])
+            variable = back, weights, grad
+            return differentiable_again(
+                results, self._replay, variable, constants, returned, copies
+            )
 
-        return attach_gradient([output], sources, backward)[0]
+        (attached,) = attach_gradient([output], sources, backward)
+        returned = [internals.tensor_id(attached)]
+        return attached
 
 
 def _check_pure(function: Any) -> None:
@@ -83,20 +88,6 @@ def _check_pure(function: Any) -> None:
             f"Cannot tile a function that uses {names[0]}, which is neither an input nor a Keras "
             "weight of the tiled layer. Use recompute_granularity='full', or Recompute(layer)."
         )
-
-
-def first_order_only(results: list[Gradient], sources: list[tf.Tensor]) -> list[Gradient]:
-    """Returns the gradients of a compiled backward pass, such that differentiating them raises."""
-
-    def refuse(_: list[Any]) -> list[Any]:
-        raise RecomputeError(
-            "Tiled recomputation gives first-order gradients only. For higher orders use "
-            "recompute_granularity='full', Recompute or recompute_grad."
-        )
-
-    present = [x for x in tensors_in(results) if is_differentiable(x)]
-    guarded = iter(attach_gradient(present, sources, refuse, track_unused=False))
-    return map_tensors(lambda x: next(guarded) if is_differentiable(x) else x, results)
 
 
 @functools.lru_cache(maxsize=128)

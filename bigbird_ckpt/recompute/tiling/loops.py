@@ -4,6 +4,7 @@ The backward pass recomputes each tile and adds up its gradients, so TensorFlow 
 differentiates the loop. The places that a tile shares with the one before get no second gradient.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -32,6 +33,7 @@ from bigbird_ckpt.recompute.tiling.tiles import (
     Zeros,
     add_gradient,
     at_least_float32,
+    is_untiled,
     unless_empty,
     zeros_after,
 )
@@ -95,7 +97,8 @@ class GradientSums:
     ) -> list[tuple[Piece, Gradient]]:
         """Differentiates one tile's results with respect to what it read."""
         pieces = [piece for piece in reads if piece.value in self.sources]
-        with untransposed_products():
+        # The faster products have no gradient of their own.
+        with contextlib.nullcontext() if is_untiled() else untransposed_products():
             by_piece = tf.gradients(results, [reads[piece] for piece in pieces], grads)
         return [(x, grad) for x, grad in zip(pieces, by_piece, strict=True) if grad is not None]
 
@@ -155,6 +158,8 @@ class LoopPasses:
         self.signature: tuple[object, ...] | None = (described, *settings) if described else None
 
     def _grid(self, size_of: SizeReader) -> Grid:
+        if is_untiled():
+            return {}
         widest = functools.reduce(larger, map(size_of, self._row_bytes), 1)
         rows = self._tile_size or tile_rows(widest)
         grid = filled(self.loop.dimensions, size_of, rows)

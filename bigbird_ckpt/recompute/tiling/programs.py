@@ -20,8 +20,8 @@ from bigbird_ckpt.recompute.runtime.gradients import (
 )
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.recompute.tiling.compiled import first_order_only
 from bigbird_ckpt.recompute.tiling.faults import checked
+from bigbird_ckpt.recompute.tiling.higher_orders import UntiledPass, differentiable_again
 from bigbird_ckpt.recompute.tiling.loops import (
     Forward,
     Gradients,
@@ -82,9 +82,10 @@ class TiledProgram:
             ).get_concrete_function
             for function in (self._forward_pass, self._backward_pass)
         )
+        self._like_xla, self._replay = like_xla, UntiledPass(self._untiled_backward_pass)
 
     def __call__(self, inputs: Sequence[tf.Tensor], frozen: Collection[int]) -> list[tf.Tensor]:
-        """Returns the outputs, differentiable once by the inputs whose numbers are not `frozen`."""
+        """Returns the outputs, differentiable by the inputs whose numbers are not `frozen`."""
         inputs = list(inputs)
         with internals.stop_recording():
             outputs, kept = self._forward(inputs)(inputs)
@@ -95,7 +96,7 @@ class TiledProgram:
         groups = self._gradient_groups(inputs, sources)
         offloaded = offload_marked(inputs)
         saved = [offloaded.get(internals.tensor_id(x), x) for x in inputs]
-        anchors, count = [x.anchor for x in offloaded.values()], len(outputs)
+        copies, count = list(offloaded.values()), len(outputs)
 
         def backward(given: Gradients) -> Gradients:
             by_output = {
@@ -109,19 +110,18 @@ class TiledProgram:
             asked = internals.gradient_sources()
             self._check_complete([n for key, n in returned.items() if key in asked], by_output)
             back = [x.fetch(present) if isinstance(x, HostCopy) else x for x in saved]
+            incoming = [by_output.get(n) for n in range(count)]
             by_source: dict[int, Gradient] = {}
             with internals.stop_recording():
                 for group in groups if present else ():
-                    arguments = back, kept, [by_output.get(n) for n in range(count)], group
+                    arguments = back, kept, incoming, group
                     by_source.update(
                         zip(group, self._backward(*arguments)(*arguments), strict=True)
                     )
-            if all(grad is None for grad in by_source.values()):
-                return [None] * len(sources)
-            floating = [x for x in back if is_differentiable(x)]
-            return first_order_only(
-                [by_source.get(n) for n in sources], present + floating + anchors
-            )
+            variable = {n: back[n] for n in sources}, incoming
+            fixed = {n: x for n, x in enumerate(back) if n not in sources}
+            results = [by_source.get(n) for n in sources]
+            return differentiable_again(results, self._replay, variable, fixed, returned, copies)
 
         attached = attach_gradient(
             [outputs[n] for n in floats], [inputs[n] for n in sources], backward
@@ -207,22 +207,44 @@ class TiledProgram:
         numbers: Collection[int],
     ) -> Gradients:
         """Returns the gradients of the inputs of these numbers."""
-        computation = self._computation
-        whole = dict(zip([*computation.inputs, *self._kept], inputs + kept[0], strict=True))
-        sources = [computation.inputs[number] for number in numbers]
-        leads_back = self._leading_back(sources)
-        grads: dict[Value, Gradient] = {}
-        statistics = dict(zip(self._loops, kept[1], strict=True))
+        whole = dict(zip([*self._computation.inputs, *self._kept], inputs + kept[0], strict=True))
         # A loss's gradient does not depend on the loss, so both passes could hold a tile at once.
         losses = [whole[x] for x in self._kept if x not in self.stages.attended]
         output_grads = [
             delayed_until(losses, [g])[0] if losses and isinstance(g, tf.Tensor) else g
             for g in output_grads
         ]
+        statistics = dict(zip(self._loops, kept[1], strict=True))
+        return self._through_loops(statistics, whole, output_grads, numbers)
+
+    def _untiled_backward_pass(
+        self, variable: tuple[dict[int, tf.Tensor], Gradients], fixed: dict[int, tf.Tensor]
+    ) -> Gradients:
+        """Takes the inputs by their numbers, and returns the gradients of those in `variable`.
+
+        It goes through the same loops as the tiled pass, so a sparse gradient has the same rows.
+        """
+        sources, output_grads = variable
+        whole = {self._computation.inputs[n]: x for n, x in (sources | fixed).items()}
+        loops = [LoopPasses(self.stages, x, None, self._like_xla, False) for x in self.stages.loops]
+        return self._through_loops({x: [] for x in loops}, whole, output_grads, sorted(sources))
+
+    def _through_loops(
+        self,
+        statistics: dict[LoopPasses, list[tf.Tensor]],
+        whole: Whole,
+        output_grads: Gradients,
+        numbers: Collection[int],
+    ) -> Gradients:
+        """Takes gradients back to the inputs of these numbers. `statistics` has all the loops."""
+        computation, loops = self._computation, list(statistics)
+        sources = [computation.inputs[number] for number in numbers]
+        leads_back = self._leading_back(sources)
+        grads: dict[Value, Gradient] = {}
         for y, grad in zip(computation.outputs, output_grads, strict=True):
             if grad is not None and y in leads_back:
                 grads[y] = gradient_sum(grads.get(y), grad)
-        for place, loop in reversed(list(enumerate(self._loops))):
+        for place, loop in reversed(list(enumerate(loops))):
             incoming = [grads.pop(part.value, None) for part in loop.loop.results]
             wanted = tuple(x in leads_back for x in loop.needs)
             if any(g is not None for g in incoming) and any(wanted):
@@ -230,9 +252,7 @@ class TiledProgram:
                     incoming = [g if g is None else dense(g) for g in incoming]
                 present = [g for g in incoming if g is not None]
                 made = [y.value for y in loop.loop.results if loop.needs_results]
-                statistics |= self._recompute(
-                    loop.needs + made, self._loops[: place + 1], whole, present
-                )
+                statistics |= self._recompute(loop.needs + made, loops[: place + 1], whole, present)
                 tensors, results = [whole[x] for x in loop.needs], [whole[y] for y in made]
                 sparse = {
                     x: grads.pop(x)

@@ -5,9 +5,11 @@ tape and adds up the gradients, so TensorFlow never differentiates the loop. Mea
 `compiled_region`, where XLA updates the loop's buffers in place.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -22,6 +24,23 @@ from bigbird_ckpt.recompute.tiling.tile_sizes import CPU, larger
 
 Tensors = dict[str, tf.Tensor]
 Zeros = Callable[[Any, tf.DType], tf.Tensor]  # takes a shape and a dtype
+
+_IS_UNTILED = contextvars.ContextVar("is_untiled", default=False)
+
+
+@contextlib.contextmanager
+def untiled() -> Iterator[None]:
+    """Has tiled code that is traced in the block run whole, in ops that have every derivative."""
+    token = _IS_UNTILED.set(True)
+    try:
+        yield
+    finally:
+        _IS_UNTILED.reset(token)
+
+
+def is_untiled() -> bool:
+    """Tells whether the caller is inside `untiled`."""
+    return _IS_UNTILED.get()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +127,8 @@ def map_tiles(
         rows: Tensors of shape (batch, length, ...). A tile gets (examples, positions, ...).
         shared: Tensors that each tile sees whole. The gradient of one that is only read by
             `tf.gather` along axis 0 costs no more than the gathered rows.
-        shape: Its positions divide the length. None makes one ordinary call on everything.
+        shape: Its positions divide the length. None makes one ordinary call on everything, and so
+            does any shape inside `untiled`.
         wanted: Booleans (batch, length). A tile with none set is skipped and gives zeros.
         final_like: For results that a compiled region only returns, the entry of `rows` whose
             shape and dtype each has. Its backward pass then does not trace them at all.
@@ -118,7 +138,7 @@ def map_tiles(
     The backward pass also skips each tile whose incoming gradient is all zero. An accelerator gives
     the same results, but does the work of skipped tiles too.
     """
-    if shape is None:
+    if shape is None or is_untiled():
         return function(Tile(), rows, shared) | {name: rows[name] for name in handed_on}
     batch, length = keras.ops.shape(next(iter(rows.values())))[:2]
     positions, examples = shape
@@ -279,7 +299,7 @@ def _backward(
             tape.watch(sources)
             results = run(index, rows, whole)
         incoming = _zero_if_inactive(_take(grads, index), active, index)
-        with untransposed_products():
+        with internals.stop_recording(), untransposed_products():  # An outer tape cannot record it.
             d_rows, d_whole = tape.gradient(
                 [results[n] for n in incoming], sources, [*incoming.values()]
             )

@@ -1,22 +1,25 @@
 """Cross-entropy over a large vocabulary that never holds more than a tile of the logits."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
 from bigbird_ckpt.recompute.runtime.placement import for_device
-from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, TensorLike
-from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once
+from bigbird_ckpt.recompute.runtime.tensor_types import TensorLike
 from bigbird_ckpt.recompute.tiling.buckets import bucket_length, cropped_like, may_vary, padded_to
-from bigbird_ckpt.recompute.tiling.compiled import first_order_only
+from bigbird_ckpt.recompute.tiling.compiled import compiled_region
 from bigbird_ckpt.recompute.tiling.tile_sizes import device
-from bigbird_ckpt.recompute.tiling.tiles import at_least_float32, check_tile_size
+from bigbird_ckpt.recompute.tiling.tiles import (
+    Tensors,
+    Tile,
+    TileShape,
+    at_least_float32,
+    check_tile_size,
+    map_tiles,
+)
 
 _FEWEST_ROWS, _BUCKETS_PER_DOUBLING = 32, 4
 
@@ -71,13 +74,13 @@ def vocabulary_loss(
             f"label_smoothing must be at least 0 and below 1, not {label_smoothing!r}."
         )
     check_tile_size("tile_size", tile_size)
-    inputs = [tf.reshape(hidden, [-1, table.shape[1]]), table, bias]
+    hidden = tf.reshape(hidden, [-1, table.shape[1]])
     ids = tf.reshape(tf.cast(labels, tf.int32), [-1])
-    settings = (float(label_smoothing), tile_size or math.isqrt(device().most_bytes // 16))
+    settings = (float(label_smoothing), int(tile_size or math.isqrt(device().most_bytes // 16)))
     if may_recompute() and ids.shape[0] != 0:
-        losses = (_in_bucket if may_vary(ids, 0) else _tiled)(inputs, ids, settings)
+        losses = _tiled_losses(settings, hidden, {"table": table, "bias": bias}, ids)
     else:
-        logits = _logits(*inputs)
+        logits = _logits(hidden, table, bias)
         wanted = _targets(
             ids, tf.range(table.shape[0]), table.shape[0], label_smoothing, logits.dtype
         )
@@ -86,24 +89,19 @@ def vocabulary_loss(
     return tf.reshape(losses, keras.ops.shape(labels))
 
 
-def _in_bucket(inputs: list[tf.Tensor], ids: tf.Tensor, settings: tuple[float, int]) -> tf.Tensor:
-    rows = bucket_length(keras.ops.shape(ids)[0], _FEWEST_ROWS, _BUCKETS_PER_DOUBLING)
-    padded = [padded_to(inputs[0], rows, 0), *inputs[1:]]
-    return cropped_like(_tiled(padded, padded_to(ids, rows, 0), settings), ids, 0)
-
-
-def _tiled(inputs: list[tf.Tensor], ids: tf.Tensor, settings: tuple[float, int]) -> tf.Tensor:
-    with internals.stop_recording():
-        losses, log_total = _forward(*inputs, ids, *settings)
-
-    def backward(grads: list[Gradient]) -> list[Gradient]:
-        grad = tf.convert_to_tensor(grads[0])
-        hidden = delayed_until([grad], inputs[:1])[0] if internals.in_xla_context() else inputs[0]
-        with internals.stop_recording():
-            results = _backward(hidden, *inputs[1:], ids, log_total, grad, *settings)
-        return first_order_only(results, [grad, *inputs])
-
-    return attach_gradient([losses], inputs, backward)[0]
+def _tiled_losses(
+    settings: tuple[float, int], hidden: tf.Tensor, weights: Tensors, labels: tf.Tensor
+) -> tf.Tensor:
+    """The tiles' terms are joined outside the region, or its backward pass would need them again."""
+    rows = keras.ops.shape(labels)[0]
+    if may_vary(labels, 0):
+        rows = bucket_length(rows, _FEWEST_ROWS, _BUCKETS_PER_DOUBLING)
+    terms = compiled_region(_terms_by_tile, settings)(
+        {"hidden": padded_to(hidden, rows, 0)}, weights, {"labels": padded_to(labels, rows, 0)}
+    )
+    log_totals, expected = tf.unstack(terms, 2, axis=2)
+    losses = tf.reduce_logsumexp(log_totals, 1) - tf.reduce_sum(expected, 1)
+    return cropped_like(tf.reshape(losses, [-1]), labels, 0)
 
 
 def _logits(hidden: tf.Tensor, table: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
@@ -120,88 +118,38 @@ def _targets(
     return tf.where(for_device(labels)[:, None] == for_device(ids), right, other)
 
 
-def _each_tile(
-    hidden: tf.Tensor, table: tf.Tensor, tile_size: int, step: Callable[..., Any], state: Any
-) -> Any:
-    """Runs `step(rows, ids, exists, state)`. Indices past an end are clipped, and do not exist."""
-    totals = keras.ops.shape(hidden)[0], table.shape[0]
-    sizes = [min(total, tile_size) if isinstance(total, int) else tile_size for total in totals]
-    down, across = ((total + size - 1) // size for total, size in zip(totals, sizes, strict=True))
+def _terms_by_tile(
+    settings: tuple[float, int], inputs: Tensors, weights: Tensors, constants: Tensors
+) -> tf.Tensor:
+    """Returns the logsumexp of each tile's logits, and their sum as the targets weigh them.
 
-    def body(index: tf.Tensor, carried: Any) -> Any:
-        rows = index // across * sizes[0] + tf.range(sizes[0])
-        ids = index % across * sizes[1] + tf.range(sizes[1])
-        exists = (rows < totals[0])[:, None] & (ids < totals[1])
-        return index + 1, step(
-            tf.minimum(rows, totals[0] - 1), tf.minimum(ids, totals[1] - 1), exists, carried
-        )
+    The shape is (tiles of positions, tiles of ids, 2, positions in a tile). To `map_tiles`, a tile
+    of positions is an example, and a tile of ids is one place in it. Each tile gathers its rows, so
+    the table is never padded or copied.
+    """
+    smoothing, tile_size = settings
+    count, size = keras.ops.shape(inputs["hidden"])[0], weights["table"].shape[0]
+    height = min(count, tile_size) if isinstance(count, int) else tile_size
+    width = min(size, tile_size)
 
-    count = down * across
-    return tf.while_loop(lambda i, _: i < count, body, (0, state), parallel_iterations=1)[1]
-
-
-@compiled_once
-def _forward(
-    hidden: tf.Tensor,
-    table: tf.Tensor,
-    bias: tf.Tensor,
-    labels: tf.Tensor,
-    smoothing: float,
-    tile_size: int,
-) -> tuple[tf.Tensor, tf.Tensor]:
-    dtype = at_least_float32(hidden.dtype)
-
-    def step(rows: tf.Tensor, ids: tf.Tensor, exists: tf.Tensor, state: Any) -> Any:
-        logits = _logits(tf.gather(hidden, rows), tf.gather(table, ids), tf.gather(bias, ids))
-        wanted = _targets(tf.gather(labels, rows), ids, table.shape[0], smoothing, dtype)
-        expected = tf.reduce_sum(tf.where(exists & (wanted > 0), wanted * logits, 0), 1)
-        so_far = tf.concat(
-            [tf.gather(state[0], rows)[:, None], tf.where(exists, logits, dtype.min)], 1
-        )
-        return (
-            tf.tensor_scatter_nd_max(state[0], rows[:, None], tf.reduce_logsumexp(so_far, 1)),
-            tf.tensor_scatter_nd_add(state[1], rows[:, None], expected),
-        )
-
-    zeros = tf.zeros_like(labels, dtype)
-    log_total, expected = _each_tile(hidden, table, tile_size, step, (zeros + dtype.min, zeros))
-    return log_total - expected, log_total
-
-
-@compiled_once
-def _backward(
-    hidden: tf.Tensor,
-    table: tf.Tensor,
-    bias: tf.Tensor,
-    labels: tf.Tensor,
-    log_total: tf.Tensor,
-    grad: tf.Tensor,
-    smoothing: float,
-    tile_size: int,
-) -> list[tf.Tensor]:
-    def step(rows: tf.Tensor, ids: tf.Tensor, exists: tf.Tensor, totals: Any) -> Any:
-        states, words = tf.gather(hidden, rows), tf.cast(tf.gather(table, ids), hidden.dtype)
-        logits = _logits(states, words, tf.gather(bias, ids))
-        wanted = _targets(tf.gather(labels, rows), ids, table.shape[0], smoothing, logits.dtype)
-        errors = tf.exp(logits - tf.gather(log_total, rows)[:, None]) - wanted
-        errors = tf.where(exists, errors * tf.gather(grad, rows)[:, None], 0)
-        narrow = tf.cast(errors, hidden.dtype)
-        parts = (
-            tf.matmul(narrow, words),
-            tf.matmul(narrow, states, transpose_a=True),
-            tf.reduce_sum(errors, 0),
-        )
-        return [
-            tf.tensor_scatter_nd_add(total, places[:, None], tf.cast(part, total.dtype))
-            for total, places, part in zip(totals, (rows, ids, ids), parts, strict=True)
+    def terms(tile: Tile, rows: Tensors, shared: Tensors) -> Tensors:
+        down, across = keras.ops.shape(rows["tiles"])
+        last = keras.ops.shape(shared["labels"])[0] - 1  # It fills the last tile of positions up.
+        positions = tf.minimum(tile.example * height + tf.range(down * height), last)
+        ids = tile.start * width + tf.range(across * width)
+        table, bias = (tf.gather(shared[n], tf.minimum(ids, size - 1)) for n in ("table", "bias"))
+        logits = _logits(tf.gather(shared["hidden"], positions), table, bias)
+        labels = tf.gather(shared["labels"], positions)
+        wanted = _targets(labels, ids, size, smoothing, logits.dtype)
+        exists, shape = for_device(ids) < size, [down, height, across, width]
+        # A bias may rule ids out. A tile of nothing but minus infinity would have no gradient.
+        scores = tf.where(exists & (logits != -math.inf), logits, logits.dtype.min)
+        weighted = tf.where(exists & (wanted > 0), wanted * logits, 0)
+        both = [
+            tf.reduce_logsumexp(tf.reshape(scores, shape), 3),
+            tf.reduce_sum(tf.reshape(weighted, shape), 3),
         ]
+        return {"terms": tf.transpose(tf.stack(both), [1, 3, 0, 2])}
 
-    inputs = (hidden, table, bias)
-    totals = _each_tile(
-        hidden,
-        table,
-        tile_size,
-        step,
-        [tf.zeros_like(x, at_least_float32(x.dtype)) for x in inputs],
-    )
-    return [tf.cast(total, x.dtype) for total, x in zip(totals, inputs, strict=True)]
+    tiles = tf.zeros([-(-count // height), -(-size // width)], tf.int32)
+    return map_tiles(terms, {"tiles": tiles}, inputs | weights | constants, TileShape(1))["terms"]

@@ -112,10 +112,10 @@ def test_a_layer_whose_fault_is_as_small_as_that_rounding_is_reported():
 
 
 def test_tiles_with_such_a_fault_are_reported(monkeypatch):
-    def slightly_wrong(gradients, _):
+    def slightly_wrong(gradients, *_):
         return tf.nest.map_structure(lambda x: x if x is None else 1.0005 * x, gradients)
 
-    monkeypatch.setattr(programs, "first_order_only", slightly_wrong)
+    monkeypatch.setattr(programs, "differentiable_again", slightly_wrong)
     report = bb.check_recomputation(tiled_model(), X)
     assert not report.ok and report.gradient_difference == pytest.approx(5e-4, rel=0.05)
 

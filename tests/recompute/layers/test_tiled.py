@@ -157,15 +157,6 @@ def test_a_custom_gradient_is_kept_by_recomputing_whole(replays):
     assert replays and np.all(slope == -1)
 
 
-def test_second_order_is_refused():
-    x = tf.ones([1, 8, 4])
-    with tf.GradientTape() as outer:
-        outer.watch(x)
-        slope = stepper(bb.Tiled(layers.Dense(4, "tanh"), 4))(x)[1][0]
-    with pytest.raises(bb.RecomputeError, match="first-order"):
-        outer.gradient(slope, x)
-
-
 def loss_stepper(loss, labels):
     def step(*inputs):
         with tf.GradientTape() as tape:
