@@ -200,7 +200,7 @@ def has_bounds(node: Node) -> bool:
             return not is_float
         case "GatherV2":  # A table of constants or integers may be the mask, and not just a bias.
             return is_float and not node.inputs[0].node.is_constant
-    return node.type in (*_RULES, "Cast", "Counting", "MatrixBandPart")
+    return node.type in _RULES or node.type in _RULES_IN_CELLS
 
 
 def largest_norm(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
@@ -326,7 +326,8 @@ class Cells:
             return bounds
         return _reduced(_rising(lambda y: tf.gather(y, self._key_places))(bounds), [1])
 
-    def _positions(self, piece: Piece, axis: int) -> Bounds:
+    def positions(self, piece: Piece, axis: int) -> Bounds:
+        """Bounds where each cell's entries lie along one axis of a piece."""
         axis %= len(piece.value.shape)
         line = Value(piece.value.node, tf.int32, piece.value.shape[axis : axis + 1])
         cuts = frozenset(cut._replace(axis=0) for cut in piece.cuts if cut.axis == axis)
@@ -336,31 +337,48 @@ class Cells:
         node, dtype = step.node, piece.value.dtype
         if not has_bounds(node):
             return _unknown(dtype)
-        match node.type:
-            case "Broadcast" if not inputs:
-                bounds = (tf.cast(node.attrs["number"], _carrier(dtype)),) * 2
-            case "Cast":
-                bounds = _cast(inputs[0], dtype)
-            case "Contraction":
-                bounds = _RULES["Mul"](*(_cast(x, dtype) for x in inputs))
-            case "Counting":
-                low, high = self._positions(piece, node.attrs["axis"])
-                counts = low + node.attrs["first"], high + node.attrs["first"]
-                bounds = _RULES["Mul"](_cast(counts, dtype), inputs[0])
-            case "MatrixBandPart":
-                below = _RULES["Sub"](self._positions(piece, -2), self._positions(piece, -1))
-                zero = (tf.zeros([], tf.float64),) * 2
-                sides = (
-                    _RULES["LogicalOr"](_less(width, zero), _less_equal(distance, width))
-                    for distance, width in zip(
-                        (below, _RULES["Neg"](below)), inputs[1:], strict=True
-                    )
-                )
-                outside = (tf.zeros([], _carrier(dtype)),) * 2
-                bounds = _select(_RULES["LogicalAnd"](*sides), inputs[0], outside)
-            case op_type:
-                bounds = _RULES[op_type](*inputs)
+        if rule := _RULES_IN_CELLS.get(node.type):
+            bounds = rule(self, piece, inputs)
+        else:
+            bounds = _RULES[node.type](*inputs)
         return _within(bounds, dtype) if dtype.is_integer and node.type in _MAY_WRAP else bounds
+
+
+def _broadcast(_: Cells, piece: Piece, inputs: list[Bounds]) -> Bounds:
+    y = piece.value
+    return inputs[0] if inputs else (tf.cast(y.node.attrs["number"], _carrier(y.dtype)),) * 2
+
+
+def _outer_product(_: Cells, piece: Piece, inputs: list[Bounds]) -> Bounds:
+    return _RULES["Mul"](*(_cast(x, piece.value.dtype) for x in inputs))
+
+
+def _counting(cells: Cells, piece: Piece, inputs: list[Bounds]) -> Bounds:
+    attrs = piece.value.node.attrs
+    low, high = cells.positions(piece, attrs["axis"])
+    counts = low + attrs["first"], high + attrs["first"]
+    return _RULES["Mul"](_cast(counts, piece.value.dtype), inputs[0])
+
+
+def _band_part(cells: Cells, piece: Piece, inputs: list[Bounds]) -> Bounds:
+    below = _RULES["Sub"](cells.positions(piece, -2), cells.positions(piece, -1))
+    zero = (tf.zeros([], tf.float64),) * 2
+    sides = (
+        _RULES["LogicalOr"](_less(width, zero), _less_equal(distance, width))
+        for distance, width in zip((below, _RULES["Neg"](below)), inputs[1:], strict=True)
+    )
+    outside = (tf.zeros([], _carrier(piece.value.dtype)),) * 2
+    return _select(_RULES["LogicalAnd"](*sides), inputs[0], outside)
+
+
+# These rules come before `_RULES`. They also need the op's result, or where the cells lie in it.
+_RULES_IN_CELLS: dict[str, Callable[[Cells, Piece, list[Bounds]], Bounds]] = {
+    "Broadcast": _broadcast,
+    "Cast": lambda _, piece, inputs: _cast(inputs[0], piece.value.dtype),
+    "Contraction": _outer_product,
+    "Counting": _counting,
+    "MatrixBandPart": _band_part,
+}
 
 
 class Range(NamedTuple):
