@@ -46,7 +46,7 @@ class UntiledPass:
 
     @functools.cached_property
     def derivative(self) -> "UntiledPass":
-        """The backward pass of this one. Its `variable` is this one's, and the incoming gradients."""
+        """This pass's own backward pass, whose `variable` adds the incoming gradients."""
         return UntiledPass(self._differentiated)
 
     @functools.cached_property
@@ -70,7 +70,7 @@ class UntiledPass:
         except LookupError as error:
             raise RecomputeError(
                 f"{_REFUSAL}TensorFlow has no derivative of this order for one of its ops. Replace "
-                f"that op, or use recompute_granularity='full' if the loss does not need it. {error}"
+                f"that op, or use granularity='full' if this derivative does not need it. {error}"
             ) from error
 
 
@@ -117,9 +117,10 @@ def differentiable_again(
     attached = attach_gradient([entries[n] for n in present], sources, backward, is_tracked)
     again = list(results)
     for number, y in zip(present, attached, strict=True):
-        old = results[number]
-        is_sparse = isinstance(old, tf.IndexedSlices)
-        again[number] = tf.IndexedSlices(y, old.indices, old.dense_shape) if is_sparse else y
+        if isinstance(old := results[number], tf.IndexedSlices):
+            again[number] = tf.IndexedSlices(y, old.indices, old.dense_shape)
+        else:
+            again[number] = y
     return again
 
 

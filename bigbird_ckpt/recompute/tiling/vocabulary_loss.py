@@ -92,7 +92,7 @@ def vocabulary_loss(
 def _tiled_losses(
     settings: tuple[float, int], hidden: tf.Tensor, weights: Tensors, labels: tf.Tensor
 ) -> tf.Tensor:
-    """The tiles' terms are joined outside the region, or its backward pass would need them again."""
+    """The terms are joined outside the region, which would otherwise compute them once more."""
     rows = keras.ops.shape(labels)[0]
     if may_vary(labels, 0):
         rows = bucket_length(rows, _FEWEST_ROWS, _BUCKETS_PER_DOUBLING)

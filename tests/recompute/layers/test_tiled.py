@@ -210,6 +210,30 @@ def test_vocabulary_loss_never_holds_the_logits(jit, length, size, tile):
     assert step_memory(lambda: step(*inputs)) < 4 * labels.size * size / 10
 
 
+def test_vocabulary_loss_with_a_whole_tile_of_ids_ruled_out(assert_same):
+    (hidden, table, bias), labels = loss_inputs(3, 4)
+    more = tf.concat([table, table], 0), tf.concat([bias, tf.fill([4], -np.inf)], 0)
+    ours = loss_stepper(lambda *a: bb.vocabulary_loss(*a, tile_size=4), labels)(hidden, *more)
+    losses, (d_hidden, *others) = loss_stepper(whole_loss, labels)(hidden, table, bias)
+    assert_same(ours, [losses, d_hidden, *(tf.concat([g, 0 * g], 0) for g in others)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [0, 5])
+def test_vocabulary_loss_in_a_compiled_step_for_any_batch(assert_same, rows):
+    def step(loss, hidden):
+        labels = tf.ones(tf.shape(hidden)[:1], tf.int32)
+        return loss_stepper(loss, labels)(hidden, table, bias)
+
+    (hidden, table, bias), _ = loss_inputs(rows, 7)
+    ours = tf.function(
+        lambda x: step(lambda *a: bb.vocabulary_loss(*a, tile_size=3), x),
+        [tf.TensorSpec([None, 8])],
+        jit_compile=True,
+    )
+    assert_same(ours(hidden[0]), step(whole_loss, hidden[0]))
+
+
 def test_vocabulary_loss_with_bad_labels():
     (hidden, table, _), _ = loss_inputs(1, 5)
     assert np.isnan(bb.vocabulary_loss(hidden, table, [[5], [4]])).tolist() == [[True], [False]]
