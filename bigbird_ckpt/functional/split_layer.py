@@ -42,7 +42,7 @@ def split_layer(
         return function(spec, *tensors)
 
     ranks, x = current_ranks(), inputs["x"]
-    for part in ("", *[CROSS] * bool(spec.cross), FEED_FORWARD):
+    for part in ("", CROSS, FEED_FORWARD) if spec.cross else ("", FEED_FORWARD):
         part_weights, outer = without_prefix(weights, part), dataclasses.replace(spec, part=part)
         whole = {n: w for n, w in part_weights.items() if n.startswith("norm/") or n in _BIASES}
         split = layer_math.prefixed(part, {n: w for n, w in part_weights.items() if n not in whole})

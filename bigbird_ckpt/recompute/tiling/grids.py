@@ -93,21 +93,3 @@ def index_in(grid: Grid, numbers: Mapping[Dimension, tf.Tensor]) -> tf.Tensor:
     for dimension, division in reversed(grid.items()):
         index = index * division.tiles + numbers[dimension]
     return index
-
-
-def repeat(
-    step: Callable[[tf.Tensor, list[tf.Tensor]], list[tf.Tensor]],
-    state: list[tf.Tensor],
-    end: Index,
-    following: Callable[[Index], Index] = lambda index: index + 1,
-) -> list[tf.Tensor]:
-    """Runs `state = step(index, state)` from the index following -1, while that is below `end`."""
-
-    def body(index: tf.Tensor, carried: list[tf.Tensor]) -> tuple[Index, list[tf.Tensor]]:
-        results = step(index, carried)
-        for before, after in zip(carried, results, strict=True):
-            after.set_shape(before.shape)
-        return following(index), results
-
-    start = following(-1), state
-    return tf.while_loop(lambda i, _: i < end, body, start, parallel_iterations=1)[1]

@@ -6,7 +6,7 @@ differentiates the loop. The places that a tile shares with the one before get n
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import keras
@@ -26,17 +26,17 @@ from bigbird_ckpt.recompute.runtime.xla_tuning import (
     untransposed_products,
 )
 from bigbird_ckpt.recompute.tiling.faults import valid_witness
-from bigbird_ckpt.recompute.tiling.grids import Grid, Place, filled, repeat, tile_count
-from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
-from bigbird_ckpt.recompute.tiling.tile_sizes import entry_bytes, larger, tile_rows
-from bigbird_ckpt.recompute.tiling.tiles import (
+from bigbird_ckpt.recompute.tiling.grids import Grid, Place, filled, tile_count
+from bigbird_ckpt.recompute.tiling.looping import (
     Zeros,
     add_gradient,
-    at_least_float32,
-    is_untiled,
+    repeat,
     unless_empty,
     zeros_after,
 )
+from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
+from bigbird_ckpt.recompute.tiling.tile_sizes import entry_bytes, larger, tile_rows
+from bigbird_ckpt.recompute.tiling.tiles import at_least_float32, is_untiled
 
 Gradients = list[Gradient]
 Whole = dict[Value, tf.Tensor]
@@ -131,7 +131,7 @@ class LoopPasses:
         checked: The ops whose invalid inputs XLA would let pass.
         needs_results: Whether the backward pass takes the results too, before the statistics.
         keeps_sparse: Whether it is one op that runs whole, and takes or gives a sparse gradient.
-        signature: What compiled loops have in common if they can share their passes, or None.
+        why_uncompiled: A clause that says why XLA does not compile the loop by itself, or None.
     """
 
     needs_results = False
@@ -145,17 +145,36 @@ class LoopPasses:
         made = [Piece(y, step.cuts) for step in loop.steps for y in step.node.outputs]
         rows = (x.row_size * Size(entry_bytes(x.value.dtype)) for x in made if x.has_positions)
         self._row_bytes = list(dict.fromkeys(rows))
-        lengths = [d.size for d in loop.dimensions if d.is_position]
-        is_known = not any(size.symbols for size in (*lengths[-1:], *self._row_bytes))
-        may_compile &= not any(step.node.is_threshold for step in loop.steps)
-        is_compiled = lengths and is_known and may_compile and not like_xla
+        self._stages, self.why_uncompiled = stages, self._obstacle_to_compiling(may_compile)
+        is_compiled = self.why_uncompiled is None
         nodes = dict.fromkeys(step.node for step in loop.steps if is_compiled)
         self.checked = [] if has_accelerator() else list(filter(can_fail, nodes))
         self.forward = compiled_once(self._forward) if is_compiled else self._forward
         self.backward = compiled_once(self._backward) if is_compiled else self._backward
-        described = loop_signature(stages, loop) if is_compiled else None
-        settings = type(self), tile_size, has_accelerator()
-        self.signature: tuple[object, ...] | None = (described, *settings) if described else None
+
+    def _obstacle_to_compiling(self, may_compile: bool) -> str | None:
+        lengths = [d.size for d in self.loop.dimensions if d.is_position]
+        if self._like_xla:
+            return "XLA compiles the whole step around it"
+        if not lengths:
+            return "it does not run over positions"
+        if any(size.symbols for size in (lengths[-1], *self._row_bytes)):
+            return "its length or the size of its rows is unknown while tracing"
+        for node in (step.node for step in self.loop.steps if step.node.is_threshold):
+            return f"XLA's rounding could move the result of its {node} by a whole step"
+        return None if may_compile else "its block has been compiled for enough other shapes"
+
+    @functools.cached_property
+    def signature(self) -> tuple[object, ...] | None:
+        """What compiled loops have in common if they can share their passes, or None."""
+        described = None if self.why_uncompiled else loop_signature(self._stages, self.loop)
+        if described is None:
+            return None
+        return described, type(self), self._tile_size, has_accelerator(), self._layout()
+
+    def _layout(self) -> Hashable:
+        """Returns what a subclass has chosen about its tiles, beyond the user's tile size."""
+        return None
 
     def _grid(self, size_of: SizeReader) -> Grid:
         if is_untiled():
@@ -242,7 +261,7 @@ class LoopPasses:
             for (x, _), grad in self._tile_gradients(everything, Place(), whole, grads, running):
                 before[x] = gradient_sum(before[x], grad if self.keeps_sparse else dense(grad))
             return list(before.values())
-        zeros, start = zeros_after([grad for grad in grads if grad is not None]), []
+        zeros, start = zeros_after(grads), []
         for x in running.sources:
             dtype = at_least_float32(x.dtype) if self._is_shared(x) else x.dtype
             shape = keras.ops.shape(whole[x])

@@ -14,7 +14,8 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.axes import can_fail
 from bigbird_ckpt.recompute.graphs.cuts import Dimension
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
-from bigbird_ckpt.recompute.tiling.grids import Grid, Place, index_in, repeat, tile_count
+from bigbird_ckpt.recompute.tiling.grids import Grid, Place, index_in, tile_count
+from bigbird_ckpt.recompute.tiling.looping import repeat
 from bigbird_ckpt.recompute.tiling.loops import Forward, Gradients, GradientSums, SizeReader, Whole
 from bigbird_ckpt.recompute.tiling.mask_bounds import (
     MASKED,

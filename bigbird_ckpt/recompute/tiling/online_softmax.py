@@ -7,7 +7,7 @@ peak, as in FlashAttention (Dao et al., 2022). A row is one query of one head of
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,6 +18,7 @@ from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Piece
 from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.runtime.xla_tuning import materialized
 from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, filled, index_in, tile_count
+from bigbird_ckpt.recompute.tiling.looping import Zeros
 from bigbird_ckpt.recompute.tiling.loops import (
     Forward,
     Gradients,
@@ -30,7 +31,7 @@ from bigbird_ckpt.recompute.tiling.loops import (
 from bigbird_ckpt.recompute.tiling.mask_patterns import MaskPattern
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, multiply, size_reader
 from bigbird_ckpt.recompute.tiling.tile_sizes import score_tile
-from bigbird_ckpt.recompute.tiling.tiles import Zeros, at_least_float32
+from bigbird_ckpt.recompute.tiling.tiles import at_least_float32
 
 KeyStep = Callable[[Window, Place, list[tf.Tensor]], list[tf.Tensor]]
 
@@ -66,8 +67,9 @@ class OnlineSoftmaxPasses(LoopPasses, abc.ABC):
             seen = 2 * (tiles.window or 0) + 1
         slides = self.slides and before is not None
         self.tile = score_tile(self._dtype, heads, self._tile_size, seen, slides)
-        if self.signature:
-            self.signature = self.signature, self.tile
+
+    def _layout(self) -> Hashable:
+        return self.tile
 
     @abc.abstractmethod
     def _forward_by_keys(self, whole: Whole, ready: tf.Tensor) -> Forward:

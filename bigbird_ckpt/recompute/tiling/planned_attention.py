@@ -7,13 +7,14 @@ cannot then visit all keys. That happens if scores are huge, or if a row sees no
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, index_in, repeat, tile_count
+from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, index_in, tile_count
+from bigbird_ckpt.recompute.tiling.looping import Zeros, repeat
 from bigbird_ckpt.recompute.tiling.loops import (
     Forward,
     Gradients,
@@ -30,11 +31,10 @@ from bigbird_ckpt.recompute.tiling.mask_bounds import (
     may_count,
     products_of,
 )
-from bigbird_ckpt.recompute.tiling.mask_patterns import MaskPattern, computed_now
+from bigbird_ckpt.recompute.tiling.mask_patterns import computed_now
 from bigbird_ckpt.recompute.tiling.online_softmax import OnlineSoftmaxPasses, Running
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader
 from bigbird_ckpt.recompute.tiling.tile_sizes import aligned, smaller
-from bigbird_ckpt.recompute.tiling.tiles import Zeros
 
 # visit(window, place, whether the tile is the first of its queries, state) gives the next state.
 _Visit = Callable[[Window, Place, tf.Tensor, list[tf.Tensor]], list[tf.Tensor]]
@@ -62,10 +62,8 @@ class PlannedAttentionPasses(OnlineSoftmaxPasses):
 
     slides = True
 
-    def __init__(self, *arguments: Any, pattern: MaskPattern) -> None:
-        super().__init__(*arguments, pattern=pattern)
-        if self.signature and self._constant_plan:
-            self.signature = self.signature, self._constant_plan.turns.tobytes()
+    def _layout(self) -> Hashable:
+        return self.tile, self._constant_plan.turns.tobytes() if self._constant_plan else None
 
     def _no_visits(self, size_of: SizeReader) -> tf.Tensor:
         return tf.zeros([tile_count(self._query_grid(size_of))], tf.bool)

@@ -33,7 +33,7 @@ def multiply(numbers: Iterable[Index]) -> Index:
     """Returns the product, with no more ops than it needs."""
     numbers = list(numbers)
     known = math.prod(n for n in numbers if isinstance(n, int))
-    factors = [n for n in numbers if not isinstance(n, int)] + [known] * (known != 1)
+    factors = [n for n in numbers if not isinstance(n, int)] + ([] if known == 1 else [known])
     return functools.reduce(operator.mul, factors) if factors else 1
 
 
@@ -372,7 +372,9 @@ class Window:
 
         def matrix(y: tf.Tensor, have: str, first: str, second: str) -> tuple[tf.Tensor, bool]:
             is_flipped = have != batch + first + second and have == batch + second + first
-            groups = [batch] * bool(batch) + ([second, first] if is_flipped else [first, second])
+            groups = ([batch] if batch else []) + (
+                [second, first] if is_flipped else [first, second]
+            )
             y = _ordered(y, have, "".join(groups))
             return _reshaped(y, [multiply(sizes[c] for c in group) for group in groups]), is_flipped
 

@@ -16,14 +16,14 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.gradients import attach_gradient, delayed_until
+from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator, untransposed_products
 from bigbird_ckpt.recompute.tiling.buckets import padded_to
+from bigbird_ckpt.recompute.tiling.looping import add_gradient, repeat, unless_empty, zeros_after
 from bigbird_ckpt.recompute.tiling.tile_sizes import CPU, larger
 
 Tensors = dict[str, tf.Tensor]
-Zeros = Callable[[Any, tf.DType], tf.Tensor]  # takes a shape and a dtype
 
 _IS_UNTILED = contextvars.ContextVar("is_untiled", default=False)
 
@@ -218,37 +218,25 @@ def _add_at(buffer: tf.Tensor, index: tf.Tensor, tile: tf.Tensor) -> tf.Tensor:
     return tf.tensor_scatter_nd_add(buffer, [[index]], tile)
 
 
-def unless_empty(tiles: tf.Tensor, loop: Callable[[], Any], state: Any) -> Any:
-    """Returns the state that a loop ends with, or the one that it starts from if it has no tiles.
-
-    XLA could not slice a replica's empty batch, and compiles only the chosen branch.
-    """
-    final = tf.switch_case(tf.cast(tiles > 0, tf.int32), [lambda: state, loop], name="tiles")
-    return tf.nest.pack_sequence_as(state, tf.nest.flatten(final))
-
-
 def _each_active(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
     """On an accelerator it visits all tiles: a loop of unknown length waits for the host.
 
-    There `maximum_iterations` would hide the length from XLA too.
+    There a limit on the turns would hide the length from XLA too.
     """
-    if active.shape[0]:
-        return _loop_over(active, step, state)
-    return unless_empty(tf.size(active), lambda: _loop_over(active, step, state), state)
 
-
-def _loop_over(active: tf.Tensor, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
-    count, order = tf.size(active), None
-    if not has_accelerator():
+    def loop() -> Any:
+        if has_accelerator():
+            return repeat(step, state, tf.size(active))
         order = tf.argsort(tf.cast(~active, tf.int32), stable=True)
         count = tf.reduce_sum(tf.cast(active, tf.int32))
-    return tf.while_loop(
-        lambda i, _: i < count,
-        lambda i, carried: (i + 1, step(i if order is None else tf.gather(order, i), carried)),
-        (0, state),
-        parallel_iterations=1,
-        maximum_iterations=None if order is None else tf.size(active),
-    )[1]
+        return repeat(
+            lambda turn, carried: step(tf.gather(order, turn), carried),
+            state,
+            count,
+            most_turns=tf.size(active),
+        )
+
+    return loop() if active.shape[0] else unless_empty(tf.size(active), loop, state)
 
 
 def _zero_if_inactive(tensors: Tensors, active: tf.Tensor, index: tf.Tensor) -> Tensors:
@@ -259,18 +247,12 @@ def _zero_if_inactive(tensors: Tensors, active: tf.Tensor, index: tf.Tensor) -> 
     return {name: tf.where(is_active, x, tf.zeros([], x.dtype)) for name, x in tensors.items()}
 
 
-def zeros_after(tensors: list[tf.Tensor], ready: tf.Tensor | bool = True) -> Zeros:
-    """Returns a `tf.zeros` that waits. XLA would fill all layers' buffers as a step starts."""
-    zero = ~delayed_until(tensors, [tf.convert_to_tensor(ready)])[0]
-    return lambda shape, dtype: tf.fill(shape, tf.cast(zero, dtype))
-
-
 def _forward(
     run: Callable[..., Tensors], tiles: Tensors, shared: Tensors, active: tf.Tensor, like: Tensors
 ) -> Tensors:
     count = keras.ops.shape(active)[0]
     sample = like or run(tf.constant(0), _take(tiles, 0), shared)  # XLA never computes it
-    zeros = zeros_after(list(_floats(tiles).values()))
+    zeros = zeros_after(_floats(tiles).values())
     empty = {name: zeros([count, *keras.ops.shape(y)[1:]], y.dtype) for name, y in sample.items()}
 
     def step(index: tf.Tensor, buffers: Tensors) -> Tensors:
@@ -299,7 +281,8 @@ def _backward(
             tape.watch(sources)
             results = run(index, rows, whole)
         incoming = _zero_if_inactive(_take(grads, index), active, index)
-        with internals.stop_recording(), untransposed_products():  # An outer tape cannot record it.
+        # A tape around this one would fail on the products that are exchanged for faster ones.
+        with internals.stop_recording(), untransposed_products():
             d_rows, d_whole = tape.gradient(
                 [results[n] for n in incoming], sources, [*incoming.values()]
             )
@@ -312,7 +295,7 @@ def _backward(
         )
 
     floats = list(_floats(shared).values())
-    zeros = zeros_after(list(grads.values()))
+    zeros = zeros_after(grads.values())
     empty = (
         [
             so_far[name] if name in so_far else zeros(keras.ops.shape(x), x.dtype)
@@ -322,13 +305,3 @@ def _backward(
     )
     d_tiles, totals = _each_active(active & tf.reduce_any(moved, 0), step, empty)
     return d_tiles + [tf.cast(total, x.dtype) for total, x in zip(totals, floats, strict=True)]
-
-
-def add_gradient(total: tf.Tensor, grad: Gradient) -> tf.Tensor:
-    """Adds a gradient to a running total, without making a sparse one dense."""
-    if grad is None:
-        return total
-    if isinstance(grad, tf.IndexedSlices):
-        values = tf.cast(grad.values, total.dtype)
-        return tf.tensor_scatter_nd_add(total, grad.indices[:, None], values)
-    return total + tf.cast(grad, total.dtype)
