@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
 from bigbird_ckpt.recompute.graphs.lookups import has_lookup, mark_lookups
+from bigbird_ckpt.recompute.graphs.printing import describe_loops
 from bigbird_ckpt.recompute.graphs.reading import read_graph
 from bigbird_ckpt.recompute.graphs.rounding import mark_thresholds
 from bigbird_ckpt.recompute.graphs.stages import Stages
@@ -19,6 +21,7 @@ from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.tiling.programs import TiledProgram
 
+_LOGGER = logging.getLogger(__name__)
 _COMPILED_SHAPES = 4  # for each block; its further shapes run on TensorFlow's ordinary kernels
 _KEPT_PROGRAMS = 32
 
@@ -65,7 +68,15 @@ def program_for(
             mark_lookups(computation, tables, is_eager)
             mark_thresholds(computation)
             _PROGRAMS[key] = TiledProgram(into_stages(computation), *options, _PROGRAMS.values())
+            _log(_PROGRAMS[key], name, tile_size)
             if len(_PROGRAMS) > _KEPT_PROGRAMS:
                 _PROGRAMS.popitem(last=False)
         _PROGRAMS.move_to_end(key)
         return _PROGRAMS[key]
+
+
+def _log(program: TiledProgram, name: str, tile_size: int | None) -> None:
+    if _LOGGER.isEnabledFor(logging.DEBUG):
+        size = f"is {tile_size}" if tile_size else "follows from the device"
+        lines = describe_loops(program.stages) + program.describe_compilation()
+        _LOGGER.debug("Made a program for %s. Its tile size %s.\n%s", name, size, "\n".join(lines))

@@ -130,6 +130,16 @@ class TiledProgram:
         replaced = dict(zip(floats, attached, strict=True))
         return [replaced.get(number, y) for number, y in enumerate(outputs)]
 
+    def describe_compilation(self) -> list[str]:
+        """Says of each loop, numbered as in `describe_loops`, whether it is compiled or why not."""
+        reasons = [x.why_uncompiled for x in self._loops if x.loop.dimensions]
+        return [
+            f"Loop {number} is not compiled by itself, because {reason}."
+            if reason
+            else f"Loop {number} is compiled by XLA."
+            for number, reason in enumerate(reasons, 1)
+        ]
+
     def _check_complete(self, asked: Iterable[int], used: Collection[int]) -> None:
         """Refuses a gradient by one output if the loss reads another that is computed from it."""
         outputs = self._computation.outputs
