@@ -284,8 +284,13 @@ def note_backward_passes(monkeypatch, replays):
     """Gives a function that adds a label to `replays` for each tiled backward pass of a module."""
 
     def note(module, label):
-        guarded = module.differentiable_again
-        noted = lambda *arguments: replays.append(label) or guarded(*arguments)  # noqa: E731
+        attach = module.differentiable_again
+
+        def noted(results, replay, variable, constants, *others):
+            if "labels" not in constants:  # The vocabulary loss is tiled under any policy.
+                replays.append(label)
+            return attach(results, replay, variable, constants, *others)
+
         monkeypatch.setattr(module, "differentiable_again", noted)
         return replays
 

@@ -31,12 +31,13 @@ def test_a_bucket_holds_its_length_with_little_to_spare(length, shortest, steps)
 
 @pytest.fixture
 def compiled_lengths(monkeypatch):
-    """Collects the lengths at which compiled regions really run."""
+    """Collects the lengths at which the layers' compiled regions really run."""
     seen, call = set(), CompiledRegion.__call__
 
     def noted(region, inputs, *rest):
-        length = tf.shape(next(iter(inputs.values())))[1]
-        tf.numpy_function(lambda n: seen.add(int(n)) or True, [length], tf.bool)
+        if "hidden" not in inputs:  # The vocabulary loss has rows, and no length.
+            length = tf.shape(next(iter(inputs.values())))[1]
+            tf.numpy_function(lambda n: seen.add(int(n)) or True, [length], tf.bool)
         return call(region, inputs, *rest)
 
     monkeypatch.setattr(CompiledRegion, "__call__", noted)

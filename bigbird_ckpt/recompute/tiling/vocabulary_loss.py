@@ -46,7 +46,8 @@ def vocabulary_loss(
         labels: The right id at each position, as integers of shape (...).
         bias: What is added to each id's score, of shape (vocabulary,), if anything.
         label_smoothing: The weight taken from the right id and spread evenly over the others.
-        tile_size: At most this many positions and this many ids are scored at a time.
+        tile_size: At most this many positions and this many ids are scored at a time. Each
+            position keeps two numbers for each tile of ids, so a very small size saves no memory.
 
     Raises:
         ValueError: The shapes do not fit each other, the labels are not integers, `label_smoothing`
