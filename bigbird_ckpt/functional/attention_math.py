@@ -18,8 +18,9 @@ import tensorflow as tf
 from bigbird_ckpt.functional.primitives import widened
 from bigbird_ckpt.functional.random_plans import FIXED_SLOTS, most_full_blocks
 from bigbird_ckpt.recompute.replay.dropout import dropout_at
+from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile, TileShape, map_tiles
+from bigbird_ckpt.recompute.tiling.tiles import Tensors, Tile, TileShape, is_untiled, map_tiles
 
 REAL, PADDING, ABSENT = 1, 0, -1
 _MASKED, _EXCLUDED = -10000.0, -1e9
@@ -170,8 +171,11 @@ def global_rows(spec: AttentionSpec, x: tf.Tensor, pattern: Mapping[str, tf.Tens
         ]
         return tf.reshape(tf.gather(blocks, tf.reshape(chosen, [-1])), [batch, 2 * size, *rest])
     last = keras.ops.minimum((table.shape[1] - 1) * size, keras.ops.shape(x)[1] - size)
-    # Under XLA, `tf.slice` has no second derivative.
-    final = tf.ensure_shape(x[:, last : last + size], [x.shape[0], size, *x.shape[2:]])
+    if is_untiled() or internals.is_watched_twice([x]):
+        final = tf.ensure_shape(x[:, last : last + size], [x.shape[0], size, *x.shape[2:]])
+    else:  # Under XLA the gradient of this op needs less memory, but has no gradient of its own.
+        inner = x.shape.rank - 2
+        final = tf.slice(x, [0, last, *[0] * inner], [-1, size, *[-1] * inner])
     return tf.concat([x[:, :size], final], axis=1)
 
 
