@@ -284,9 +284,14 @@ def note_backward_passes(monkeypatch, replays):
     """Gives a function that adds a label to `replays` for each tiled backward pass of a module."""
 
     def note(module, label):
-        guarded = module.first_order_only
-        noted = lambda *arguments: replays.append(label) or guarded(*arguments)  # noqa: E731
-        monkeypatch.setattr(module, "first_order_only", noted)
+        attach = module.differentiable_again
+
+        def noted(results, replay, variable, constants, *others):
+            if "labels" not in constants:  # The vocabulary loss is tiled under any policy.
+                replays.append(label)
+            return attach(results, replay, variable, constants, *others)
+
+        monkeypatch.setattr(module, "differentiable_again", noted)
         return replays
 
     return note

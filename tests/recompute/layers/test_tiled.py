@@ -157,15 +157,6 @@ def test_a_custom_gradient_is_kept_by_recomputing_whole(replays):
     assert replays and np.all(slope == -1)
 
 
-def test_second_order_is_refused():
-    x = tf.ones([1, 8, 4])
-    with tf.GradientTape() as outer:
-        outer.watch(x)
-        slope = stepper(bb.Tiled(layers.Dense(4, "tanh"), 4))(x)[1][0]
-    with pytest.raises(bb.RecomputeError, match="first-order"):
-        outer.gradient(slope, x)
-
-
 def loss_stepper(loss, labels):
     def step(*inputs):
         with tf.GradientTape() as tape:
@@ -217,6 +208,30 @@ def test_vocabulary_loss_never_holds_the_logits(jit, length, size, tile):
     loss = loss_stepper(lambda *a: bb.vocabulary_loss(*a, tile_size=tile), labels)
     step = tf.function(loss, jit_compile=jit)
     assert step_memory(lambda: step(*inputs)) < 4 * labels.size * size / 10
+
+
+def test_vocabulary_loss_with_a_whole_tile_of_ids_ruled_out(assert_same):
+    (hidden, table, bias), labels = loss_inputs(3, 4)
+    more = tf.concat([table, table], 0), tf.concat([bias, tf.fill([4], -np.inf)], 0)
+    ours = loss_stepper(lambda *a: bb.vocabulary_loss(*a, tile_size=4), labels)(hidden, *more)
+    losses, (d_hidden, *others) = loss_stepper(whole_loss, labels)(hidden, table, bias)
+    assert_same(ours, [losses, d_hidden, *(tf.concat([g, 0 * g], 0) for g in others)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [0, 5])
+def test_vocabulary_loss_in_a_compiled_step_for_any_batch(assert_same, rows):
+    def step(loss, hidden):
+        labels = tf.ones(tf.shape(hidden)[:1], tf.int32)
+        return loss_stepper(loss, labels)(hidden, table, bias)
+
+    (hidden, table, bias), _ = loss_inputs(rows, 7)
+    ours = tf.function(
+        lambda x: step(lambda *a: bb.vocabulary_loss(*a, tile_size=3), x),
+        [tf.TensorSpec([None, 8])],
+        jit_compile=True,
+    )
+    assert_same(ours(hidden[0]), step(whole_loss, hidden[0]))
 
 
 def test_vocabulary_loss_with_bad_labels():
