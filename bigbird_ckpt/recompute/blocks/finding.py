@@ -312,9 +312,9 @@ class _Finder:
             given = max(
                 (self._size(x) for op in ops for x in op.inputs if x.op not in inside), default=0
             )
-            for op, y in ((op, y) for op in ops for y in op.outputs if self._size(y)):
-                is_wide = 0 < given <= self._size(y) / (2 if _multiplies(op) else 4)
-                if is_wide or (op.type == "Softmax" and y.shape.rank > 2):
+            for y in filter(self._size, (y for op in ops for y in op.outputs)):
+                is_wide = 0 < given <= self._size(y) / (2 if _multiplies(y.op) else 4)
+                if is_wide or (y.op.type == "Softmax" and y.shape.rank > 2):
                     wide.append(y)
         return max(wide, key=self._size, default=None)
 
@@ -381,7 +381,7 @@ class _Finder:
         return list(itertools.pairwise([start, *cuts, end]))
 
     def _outer_cut(self, outwards: range, like: list[int]) -> int:
-        """Takes the nearest place that is as narrow, and lies in as few calls, as the cut `like`."""
+        """Takes the nearest place as narrow, and in as few calls, as the cut `like`."""
         level = max(self._crossing[[*like, self._narrowest(outwards)]])
         depth = self._places[like[0]].depth if like else 0
         narrow = list(itertools.dropwhile(lambda n: self._crossing[n] > level, outwards))

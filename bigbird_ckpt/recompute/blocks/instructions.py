@@ -186,9 +186,9 @@ class Instructions:
                 values[key] = y
             elif key in values and y is not None and y.dtype.is_floating and y is not values[key]:
                 raise RecomputeError(
-                    f"Cannot recompute layer {instruction.run.name!r}: it returned its input in one "
-                    "run and not in the next. Draw random numbers with keras.random, and hold what "
-                    "changes in variables."
+                    f"Cannot recompute layer {instruction.run.name!r}: it returned its input in "
+                    "one run and not in the next. Draw random numbers with keras.random, and hold "
+                    "what changes in variables."
                 )
 
     def _called(self, layer: Any) -> Callable[..., Any]:
@@ -237,7 +237,8 @@ class Instructions:
             return dataclasses.replace(block, adapter=call_layer)
 
         def run(values: Values) -> Values:
-            values, calls = dict(values), []
+            values = dict(values)
+            calls: list[_Instruction] = []
             for instruction in span:
                 if instruction.call:
                     calls = [*calls[-1:], instruction]

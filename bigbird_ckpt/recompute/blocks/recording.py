@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.block import Block, takes_plan
-from bigbird_ckpt.recompute.graphs.tracing import first_line
+from bigbird_ckpt.recompute.graphs.tracing import first_line, refusing_variables
 from bigbird_ckpt.recompute.replay import effects, undo
 from bigbird_ckpt.recompute.replay.context import get_recompute_context, recomputation_switch
 from bigbird_ckpt.recompute.replay.logits import logits_of
@@ -60,7 +60,7 @@ class Slot:
     """Stands for a tensor in some arguments or results. A *key* is a recorded tensor's id.
 
     Attributes:
-        keys: Those of the tensor, or of the parts of a ragged or sparse one, which `spec` describes.
+        keys: The tensor's, or those of the parts of a ragged or sparse one that `spec` describes.
         mask: The slots of its Keras mask, or None.
         logits: The key of what Keras' losses find behind its softmax or sigmoid, or None.
     """
@@ -180,9 +180,10 @@ class Recording:
             stack.enter_context(internals.VariablesFollowed(self._on_read, self._on_assign))
             stack.enter_context(refusing_unbuilt(self.block.all_layers))
             stack.enter_context(graph.as_default())
+            stack.enter_context(refusing_variables(Unbuilt()))
             self._switch = stack.enter_context(recomputation_switch(False))
             tape_uses = (internals.NEW_TAPE, internals.WATCH_ON_TAPE, internals.REMOVE_TAPE)
-            for owner, name, hook in (
+            wanted: tuple[tuple[Any, str, Any], ...] = (
                 (graph, internals.CREATE_OP, self._on_op),
                 (keras.Layer, "__call__", self._on_call),
                 (keras.Operation, "__call__", self._on_operation),
@@ -190,7 +191,8 @@ class Recording:
                 (keras.Layer, "add_loss", self._on_loss),
                 (*internals.GRAPH_CUSTOM_GRADIENT, self._on_custom_gradient),
                 *((*place, self._on_tape) for place in tape_uses),
-            ):
+            )
+            for owner, name, hook in wanted:
                 stack.enter_context(hooks.hooked(owner, name, hook))
             args, kwargs = _placeholders((args, kwargs), {})
             self._device = internals.current_device()

@@ -21,7 +21,7 @@ from bigbird_ckpt.recompute.blocks.splitting import ENTERED, Splitter
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.examples import divide_examples
 from bigbird_ckpt.recompute.graphs.heads import divide_block, note_origins
-from bigbird_ckpt.recompute.graphs.tracing import Trace, trace
+from bigbird_ckpt.recompute.graphs.tracing import NEW_VARIABLES, Trace, trace
 from bigbird_ckpt.recompute.graphs.twins import shared_trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.offload import offloading
@@ -44,6 +44,7 @@ _log = logging.getLogger(__name__)
 _OBSTACLES: weakref.WeakKeyDictionary[type, dict[object, str | None]] = weakref.WeakKeyDictionary()
 _MANY_PAIRS = 2**22
 _NO_PRODUCT = "it has no attention, and no matrix product over positions"
+_UNREMARKABLE = (_NO_PRODUCT, NEW_VARIABLES)
 
 
 def saved_activations(x: Any) -> list[tf.Tensor]:
@@ -96,7 +97,7 @@ def _run_whole(block: Block, args: Sequence[Any], kwargs: dict[str, Any], traini
 
 def _report(block: Block, report: BlockReport) -> None:
     reports = block_reports(block.owner)
-    if report.reason not in ("", _NO_PRODUCT) and reports.get(block.name) != report:
+    if report.reason not in ("", *_UNREMARKABLE) and reports.get(block.name) != report:
         start = "Recomputation" if report.granularity == "parts" else "Tiled recomputation"
         warnings.warn(f"{start} of {report}", stacklevel=3)
     _log.debug("%s", report)
@@ -192,7 +193,7 @@ def _run_in_tiles(
     if program and report.granularity == "tiled":
         computed, count = _in_turn(program, traced), len(traced.outputs)
         result, looked_up = traced.finish(computed[:count]), computed[count:]
-    elif report.reason == _NO_PRODUCT:
+    elif report.reason in _UNREMARKABLE:
         result = _run_whole(block, args, kwargs, training)
     else:
         tiler = PartTiler(plan, Rules(least_tiled=0, may_copy_code=True), training, block)
@@ -240,7 +241,7 @@ class PartTiler(Splitter):
         return x
 
     def report(self, whole: Block) -> BlockReport | None:
-        """Reports a block as tiled if it only had to be divided around a layer with its own tiles."""
+        """Reports a block as tiled if it was only divided around a layer with its own tiles."""
         reports = [block_reports(x.owner).get(name) for name, x in self._tiled.items()]
         if not any(x.takes_plan for x in self._tiled.values()) or len(reports) < 2:
             return None

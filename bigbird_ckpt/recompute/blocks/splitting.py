@@ -42,7 +42,7 @@ _TAKEN_OVER = _Local()
 
 @contextlib.contextmanager
 def taken_over() -> Iterator[None]:
-    """Keeps the models that are called in the block, in this graph, from planning for themselves."""
+    """Keeps the models that the block calls in this graph from planning for themselves."""
     before, _TAKEN_OVER.graph = _TAKEN_OVER.graph, tf.compat.v1.get_default_graph()
     try:
         yield
@@ -67,7 +67,7 @@ def _description(x: Any, numbers: dict[int, int]) -> object:
 def _divided(
     root: Block, args: Sequence[Any], kwargs: dict[str, Any], how: Rules | Partition
 ) -> _Division:
-    """Like `_divide`, but a division that runs only Keras' code is made once for equal arguments."""
+    """Like `_divide`, but a division of Keras' own code is made once for equal arguments."""
     if isinstance(how, Partition) and len(how.spans) == 1:
         return how, None
     arguments = args, kwargs, internals.inherited_arguments()
@@ -100,11 +100,12 @@ def _divide(
     instructions = Instructions(recording, partition, taken_over)
     if instructions.obstacle:
         raise NotTraceable(instructions.obstacle)
-    if isinstance(how, Rules) and instructions.copies_code:
-        if not _repeats(root, instructions, args, kwargs):
-            _log.debug("The layers of %s depend on the code between them.", root.name)
-            return _divide(root, args, kwargs, dataclasses.replace(how, may_copy_code=False))
-    return partition, instructions
+    if isinstance(how, Partition) or not (instructions.copies_code and how.may_copy_code):
+        return partition, instructions
+    if _repeats(root, instructions, args, kwargs):
+        return partition, instructions
+    _log.debug("The layers of %s depend on the code between them.", root.name)
+    return _divide(root, args, kwargs, dataclasses.replace(how, may_copy_code=False))
 
 
 def _repeats(
@@ -210,7 +211,7 @@ class Splitter:
         stacks: list[list[Block]] = []
         roles: list[Role] = []
         for span, block in zip(partition.spans, blocks, strict=True):
-            role = Role.BLOCK if span.role is Role.TILEABLE else span.role
+            role: Role = Role.BLOCK if span.role is Role.TILEABLE else span.role
             if not (span.joins and [role] == roles[-1:] == [Role.BLOCK]):
                 stacks.append([])
                 roles.append(role)

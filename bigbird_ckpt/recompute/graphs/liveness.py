@@ -43,7 +43,8 @@ def size_of(tensor: tf.Tensor) -> int:
 
 def iterations(loop: tf.Operation) -> int:
     """Returns how often a loop runs, if its graph says so. Otherwise it is taken to run once."""
-    condition = internals.function_graph(loop.graph, loop.get_attr("cond").name)
+    if (condition := internals.function_graph(loop.graph, loop.get_attr("cond").name)) is None:
+        return 1
     given = dict(zip(map(internals.tensor_id, condition.inputs), loop.inputs, strict=False))
     limits = []
     for op in (op for op in condition.get_operations() if op.type == "Less"):
@@ -60,8 +61,10 @@ def _filled_lists(loop: tf.Operation) -> dict[int, int]:
     Such lists hold a recurrent layer's outputs, and all that each step saves for its gradient.
     """
     name = loop.get_attr("body").name
+    if (body := internals.function_graph(loop.graph, name)) is None:
+        return {}
     if getattr(loop, "_bigbird_ckpt_lists", (None,))[0] != name:  # A gradient rewrites the body.
-        body, count = internals.function_graph(loop.graph, name), iterations(loop)
+        count = iterations(loop)
         carried = dict(zip(map(internals.tensor_id, body.inputs), body.outputs, strict=False))
         sizes, counted = {}, set()
         for place, y in enumerate(map(buffer_of, body.outputs)):

@@ -23,6 +23,7 @@ from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_m
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
 _GRAPH_NAME = "block"
+NEW_VARIABLES = "this call makes its variables"
 
 
 @dataclasses.dataclass
@@ -99,6 +100,17 @@ def first_line(error: BaseException) -> str:
     ]
     cause = next((x for x in lines if not x.startswith("Exception encountered")), "")
     return f"{type(error).__name__}: {cause}"
+
+
+def refusing_variables(error: BaseException) -> contextlib.AbstractContextManager[None]:
+    """Raises an error in place of making a variable in the current graph, which never runs."""
+
+    def create(proceed: Callable[..., Any], **options: Any) -> Any:
+        if not tf.executing_eagerly():
+            raise error
+        return proceed(**options)
+
+    return tf.variable_creator_scope(create)
 
 
 def _is_in(graph: tf.Graph, x: object) -> bool:
@@ -190,6 +202,7 @@ def _trace(
             graph.as_default(),
         ):
             stack.enter_context(manager)  # type: ignore[arg-type]
+        stack.enter_context(refusing_variables(NotTileable(NEW_VARIABLES)))
         try:
             result = call()
         except NotTileable:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
+from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.layers import steps
 from bigbird_ckpt.recompute.layers.enable import (
     Selector,
@@ -30,7 +31,7 @@ from bigbird_ckpt.recompute.replay.watching_eager import EagerWatcher
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.backends import require_tensorflow
 from bigbird_ckpt.recompute.runtime.frozen import handle_ids
-from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory
 from bigbird_ckpt.recompute.runtime.precision import without_tf32
 
 MODES = ("eager", "function", "jit_compile")
@@ -48,7 +49,8 @@ class RecomputeReport:
             sums the gradients of biases in float32, as tiles do.
         worst_weight: The path of the weight where that is.
         state_differences: By path, the largest difference of each variable that ended differently.
-        plain_bytes: The step memory without recomputation.
+        plain_bytes: The step memory without recomputation. Where no allocator counts its bytes, as
+            on macOS, it is estimated from the step's graph.
         recomputed_bytes: The step memory with recomputation.
         tolerance: What `ok` allows for rounding: a fixed share, or a multiple of `noise`.
         blocks: What was done with each block that was to be tiled.
@@ -194,7 +196,10 @@ def check_recomputation(
 
     def memory(step: Callable[[], Any], recomputes: bool) -> int:
         with recomputation_switch(recomputes), _state_kept(model, foreign):
-            return step_memory(step, warm_up=False)
+            if can_measure():
+                return step_memory(step, warm_up=False)
+            traced = tf.function(lambda *a: gradients(*a)).get_concrete_function(*batch)
+            return liveness.peak_bytes(traced.graph)
 
     layers = [model, *internals.sublayers(model)]
     is_half = any("16" in (layer.compute_dtype or "") for layer in layers)

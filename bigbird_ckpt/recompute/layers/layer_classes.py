@@ -170,8 +170,8 @@ def _methods(plain: Any, members: Members, policy: RecomputePolicy) -> dict[str,
         methods = _whole_call(plain, policy)
     elif members and is_graph and treats_layers_alike(policy):
         methods = planned_methods(plain, Request(policy, tuple(members)))
-    elif members:
-        methods = (_graph_stack if is_graph else _looped_stack)(plain, tuple(members), policy)
+    elif members and isinstance(members, tuple):
+        methods = (_graph_stack if is_graph else _looped_stack)(plain, members, policy)
     if members != PLANNED and policy.is_tiled and issubclass(plain, keras.Model):
         tiling = functools.partial(tiling_loss, tiling=LossTiling(policy.tile_size))
         for name in ("train_step", "test_step"):

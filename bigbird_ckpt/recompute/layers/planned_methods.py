@@ -239,7 +239,7 @@ def _train(root: Block, request: Request, args: Sequence[Any], kwargs: dict[str,
         warn_once(
             model,
             f"The sizes in {model.name!r} are unknown, because it cannot be traced ({plan}). Each "
-            "layer in it that holds other layers is recomputed whole. Choose others with select=...",
+            "layer in it that holds others is recomputed whole. Choose other ones with select=...",
         )
         return by_inner_blocks(root, LayerPlan("full"), is_training(kwargs))(*args, **kwargs)
     _saves_nothing(model, plan.advice)
@@ -251,7 +251,7 @@ def _train(root: Block, request: Request, args: Sequence[Any], kwargs: dict[str,
 def _looking_at_batches(plain: Any, request: Request) -> Callable[..., None]:
     def make_train_function(self: Any, force: bool = False) -> None:
         """Keras' function would leave a batch's sizes open, so each batch is looked at first."""
-        functions: dict[StepPlan, Any] = {}
+        functions: dict[object, Any] = {}
         plans: dict[object, Any] = {}
 
         def train_on(data: Any) -> Any:

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
+from bigbird_ckpt.recompute.graphs.printing import describe_loops
 from bigbird_ckpt.recompute.layers import planned_methods, steps, structure
 from bigbird_ckpt.recompute.layers.enable import owners
 from bigbird_ckpt.recompute.layers.layer_classes import is_planned
@@ -31,31 +32,38 @@ class BlockReports(list[BlockReport]):
 
     @functools.cached_property
     def step(self) -> StepReport | None:
-        """The plan and its cost, or None if neither a batch nor a planned budget is at hand."""
+        """The plan and its cost, or None if neither a batch nor a plan is at hand."""
         return self._step()
+
+    def loops(self) -> str:
+        """Describes the loops of each tiled block: what each one reads, keeps and repeats."""
+        blocks = ([f"{x.name}:", *describe_loops(x.stages)] for x in self if x.stages)
+        return "\n".join(map("\n  ".join, blocks))
 
     def __str__(self) -> str:
         lines = map(str, [*self, *filter(None, [self.step])])
         return "\n".join(lines) or "No block with granularity='tiled' has trained yet."
 
 
-def recomputation_report(model: keras.layers.Layer, x: Any = None, y: Any = None) -> BlockReports:
+def recomputation_report(model: Any, x: Any = None, y: Any = None) -> BlockReports:
     """Says what is recomputed in a model's training step, what that costs, and what holds memory.
 
-    The result lists what was done with each block that was to be tiled, and why. Its `step` is a
-    `StepReport` with the plan, its predicted memory and time, and the largest tensors at the peak.
-    Without a budget those figures are estimated from the traced graphs, and the time is rough.
+    The result lists what was done with each block that was to be tiled, and why. Its `step` has the
+    plan, the step's memory and the largest tensors at the peak. When `step` is first read, the two
+    passes run once for trial, on made-up data if no batch is given, and change nothing. If they
+    might not fit, or have an effect that cannot be undone, the memory is estimated from the graphs.
 
     Args:
-        model: The model. Its blocks and a budget's plan are known once it has trained.
+        model: The model, or a function from `recompute_grad`. It has a plan once it has trained.
         x: A batch of inputs on which to trace a step first. The model is not changed.
         y: The batch's targets. With them, or without a `call`, the step is `train_step`.
 
     Returns:
         A list with a report for each block that was to be tiled, each with its `name`,
-        `granularity` and `reason`. Its `step` has the fields `plan`, `memory`, `seconds`,
-        `plain_memory`, `plain_seconds`, `measured` and `largest`, with sizes in bytes. It is None
-        if there is neither a batch nor a planned budget. Printing the list gives all of that.
+        `granularity` and `reason`. Its `step` has the fields `plan`, `memory`, `measured`,
+        `estimate`, `seconds`, `plain_memory`, `plain_seconds` and `largest`, with sizes in bytes.
+        It is None if there is neither a batch nor a plan. Printing the list gives all of that, and
+        its method `loops()` describes what each loop over tiles reads, keeps and repeats.
 
     Raises:
         BudgetError: The model has a budget that nothing meets for this batch.
@@ -65,6 +73,8 @@ def recomputation_report(model: keras.layers.Layer, x: Any = None, y: Any = None
         >>> recomputation_report(model, tf.ones([2, 4])).step.memory > 0
         True
     """
+    if not isinstance(model, keras.Layer):
+        return BlockReports(block_reports(model).values())
     uses_train_step = y is not None or structure.has_no_call(type(model))
     data = (
         None

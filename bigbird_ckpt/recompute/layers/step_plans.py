@@ -63,7 +63,7 @@ class Request:
     """What the user asked of a model.
 
     Attributes:
-        policy: It treats all layers alike, or has a budget. One that is off asks for nothing special.
+        policy: It treats all layers alike, or has a budget. If it is off, the planner is free.
         members: The names of the only layers to recompute, or None for all.
     """
 
@@ -132,7 +132,7 @@ def _splitting(
 ) -> Iterator[TiledStep | None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(splitter.dividing_calls())
-        yield loss_tiling and stack.enter_context(tiling_loss(model, loss_tiling))
+        yield stack.enter_context(tiling_loss(model, loss_tiling)) if loss_tiling else None
 
 
 def following(

@@ -132,7 +132,9 @@ def _trace(call: BlockCall, plan: LayerPlan) -> tuple[Any, list[tf.Tensor], list
         with tf.GradientTape() as tape, internals.keras_scopes(scopes):
             tape.watch(sources)
             with lean_batch_norms() if plan == IN_GROUP else contextlib.nullcontext():
-                result = run_block(call.block, LayerPlan() if plan == IN_GROUP else plan, args, kwargs, True)
+                result = run_block(
+                    call.block, LayerPlan() if plan == IN_GROUP else plan, args, kwargs, True
+                )
         given = by_id(stand_ins.values())
         made = by_id(y for y in tensors_in(result) if tensor_id(y) not in given)
         outputs[:] = [y for y in made.values() if y.dtype.is_floating]

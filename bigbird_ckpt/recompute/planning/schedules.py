@@ -26,7 +26,7 @@ _Option = tuple[LayerPlan | None, np.ndarray, float, int]
 _LEVELS = 1200  # into which memory is divided
 _LARGEST_GROUP = 32
 _HEAVY = 3  # a block is worth compiling in tiles if it alone takes this fraction of the memory
-_NEARLY, NEGLIGIBLE = 1.03, 2**20  # a ratio of memory, and bytes
+_NEARLY, NEGLIGIBLE = 1.02, 2**20  # a ratio of memory, and bytes
 _PLAIN, _FULL = LayerPlan(), LayerPlan("full")
 
 
@@ -50,9 +50,9 @@ class Constraints:
         """Lists the plans that are worth a look for a block, in a step of `size` bytes."""
         plans, tiled = [_PLAIN, _FULL], LayerPlan("tiled", self.tile_size)
         may_tile = block.may_tile and self.granularity != "full"
-        if may_tile and self.granularity == "tiled":
-            if block.under(tiled).peak <= block.under(_PLAIN).peak + NEGLIGIBLE:
-                return [tiled]
+        is_asked_for = may_tile and self.granularity == "tiled"
+        if is_asked_for and block.under(tiled).peak <= block.under(_PLAIN).peak + NEGLIGIBLE:
+            return [tiled]
         leaner = [tiled] if may_tile else []
         if not self.repeats_once:
             sizes = dict.fromkeys(max(block.batch // n, 1) for n in (4, 16, block.batch))
@@ -127,7 +127,10 @@ class _Table:
             running += self._workload.waiting_bytes(first, last)
             size = max(block.bytes_of("before"), block.bytes_of("around") + running)
             # Whatever the clock says, recomputing is never taken for a gain.
-            seconds = max(block.under(plan).seconds, block.under(_PLAIN).seconds * (1 + 0.01 * (plan != _PLAIN)))
+            seconds = max(
+                block.under(plan).seconds,
+                block.under(_PLAIN).seconds * (1 + 0.01 * (plan != _PLAIN)),
+            )
             kept = self._workload.kept_by_block(first, run)
             options.append((plan, self._from(size, seconds), kept, first))
         stop = first if is_innermost else self._count if last is None else last
@@ -196,7 +199,7 @@ def fastest_schedule(
             if (within := predicted(table.schedule(level))).memory <= size:
                 return within
     found = [] if is_forced else [plain]
-    most = 2 * (plain.memory + workload.gradients) + NEGLIGIBLE * len(plans) * is_forced
+    most: float = 2 * (plain.memory + workload.gradients) + NEGLIGIBLE * len(plans) * is_forced
     for _ in range(3):  # Each table has finer levels than the one before.
         table = _Table(workload, constraints, plans, most)
         if (lowest := table.lowest_level()) is not None:

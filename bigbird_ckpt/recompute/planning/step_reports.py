@@ -53,7 +53,8 @@ class StepReport:
             *self.plan,
             f"Step memory: {self.memory / MIB:,.1f} MiB, {source}.",
             f"The graphs show {self.estimate / MIB:,.1f} MiB and {self.seconds:.2f} s, against "
-            f"{self.plain_memory / MIB:,.1f} MiB and {self.plain_seconds:.2f} s without recomputation.",
+            f"{self.plain_memory / MIB:,.1f} MiB and {self.plain_seconds:.2f} s without "
+            "recomputation.",
         ]
         if self.largest and self.estimate > _LITTLE * self.plain_memory:
             lines.append(f"Next to nothing is saved. Most is held by {self.largest[0].layer}.")

@@ -298,10 +298,10 @@ def trace_workload(
         step: Takes the sample and returns the gradients. Its blocks are those that it runs through
             `run_block` with any plan but the plain one.
         sample: Tensors or `tf.TensorSpec`s of known shapes, in any structure.
-        most_to_run: A block that takes fewer bytes is run and measured. For the others, their graphs
-            give estimates.
+        most_to_run: A block that takes fewer bytes is run and measured. The others are
+            estimated from their graphs.
         progress: Is told of each measurement as it starts.
-        only: If given, blocks with any other plan run as they say, and count as the rest of the step.
+        only: If given, a block with any other plan follows it, and counts as the rest of the step.
 
     Raises:
         SecondOrder: The step differentiates a block's gradient.

@@ -156,7 +156,7 @@ def awaiting_turn(grads: Sequence[Gradient]) -> list[Gradient]:
 def end_turn(grads: Sequence[Gradient]) -> None:
     """Notes the gradients with which a block's backward pass ends. They will always be computed."""
     graph = tf.compat.v1.get_default_graph()
-    values = (g.values if isinstance(g, tf.IndexedSlices) else g for g in grads)
+    values: list[Any] = [g.values if isinstance(g, tf.IndexedSlices) else g for g in grads]
     if ends := [x for x in values if tf.is_symbolic_tensor(x) and x.graph is graph]:
         graph._bigbird_ckpt_turn = ends
 
