@@ -21,6 +21,7 @@ from bigbird_ckpt.recompute.replay.context import get_recompute_context, recompu
 from bigbird_ckpt.recompute.replay.logits import logits_of
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.frozen import handle_ids
+from bigbird_ckpt.recompute.runtime.gradients import let_go_of
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, tensor_id
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
@@ -162,6 +163,8 @@ class Recording:
                 self._trace(args, kwargs)
             except Exception as error:
                 raise NotTraceable(first_line(error)) from error
+            finally:
+                let_go_of(self._graph)
             self.draws_in_python = streams != undo.stream_states(model)
         self.tensors = by_id(y for op in self.ops for y in op.outputs)
         self.outside |= {tensor_id(inner): x for x, inner in self._graph.captures}

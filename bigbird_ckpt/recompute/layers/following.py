@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from bigbird_ckpt.recompute.planning.planner import BudgetError
 from bigbird_ckpt.recompute.planning.workloads import UNDECIDED, weight_bytes
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 
+_MANY_SPANS = 16
 CallKey = tuple[int, int]  # a layer's id, and the number of its earlier calls in the step
 
 
@@ -72,6 +74,8 @@ class Marker(_Counting):
 
     def accepted(self, root: Block, partition: Partition) -> Partition:
         self._partitions[self._calls[-1]] = partition
+        if len(partition.spans) > _MANY_SPANS:  # The step's trace can reuse the recording's memory.
+            gc.collect()
         return partition
 
     def not_traceable(self, root: Block, error: BaseException) -> Partition:

@@ -14,6 +14,7 @@ from bigbird_ckpt.recompute.blocks.reports import reports_kept
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.undo import Irreversible, Undo, python_randomness_kept
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.gradients import let_go_of
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
 
 _T = TypeVar("_T")
@@ -59,6 +60,7 @@ def traced(function: Callable[..., Any], *arguments: Any, compiled: bool = False
         graph = tf.compat.v1.get_default_graph()  # It still computes what it would have assigned.
         values = filter(tf.is_symbolic_tensor, scope.state_mapping.values())
         graph.control_outputs += [x.op for x in values if x.graph is graph]
+        let_go_of(graph)
         return result
 
     trial = tf.function(stateless, autograph=False, jit_compile=compiled)

@@ -93,6 +93,14 @@ def _with_gradient(
     return list(results)
 
 
+def let_go_of(graph: tf.Graph) -> None:
+    """Lets a graph that is traced only for trial be freed, which its custom gradients prevent."""
+    for op in graph.get_operations():
+        name = op.node_def.attr["_gradient_op_type"].s if op.type == "IdentityN" else b""
+        if name.startswith(b"CustomGradient"):
+            internals.hand_gradient_to_graph(op)
+
+
 def delayed_until(grads: Sequence[Gradient], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Returns `tensors` unchanged, but computable only once `grads` exist.
 

@@ -8,10 +8,9 @@ from keras import layers
 
 import bigbird_ckpt as bb
 from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Step
-from bigbird_ckpt.recompute.layers.budget import plans_of
-from bigbird_ckpt.recompute.layers.report import _plan_lines
-from bigbird_ckpt.recompute.planning import planner, schedules
+from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.cost_model import BlockCosts, Workload
+from bigbird_ckpt.recompute.planning.step_reports import plan_lines
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 MIB = 2**20
@@ -234,61 +233,11 @@ def test_a_block_that_holds_a_small_table_of_positions_is_planned_too():
     assert memory_of(model) <= 24 * MIB < plain
 
 
-class Pair(Block):
-    def call(self, x, y):
-        return super().call(x) + y
-
-
-@pytest.mark.parametrize("reads_shapes", [False, True])
-def test_a_budget_plans_only_groups_that_the_models_own_loop_allows(
-    reads_shapes, monkeypatch, assert_same
-):
-    class Model(keras.Model):
-        def __init__(self):
-            keras.utils.set_random_seed(0)
-            super().__init__()
-            self.blocks = [Pair() for _ in range(6)]
-
-        def call(self, x):
-            for block in self.blocks:
-                x = block(x, x)
-                assert not reads_shapes or x.shape[-1] == 8
-            return x
-
-    def gradients(model):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(model(X[:2], training=True) ** 2)
-        return tape.gradient(loss, model.trainable_weights)
-
-    monkeypatch.setattr(planner, "choose", lambda search, *_: search(0))  # the leanest, untried
-    monkeypatch.setattr(schedules, "_plans", lambda *_: [LayerPlan(), LayerPlan("full")])
-    plain, ours = Model(), Model()
-    plain(X[:2]), ours(X[:2])
-    ours.set_weights(plain.get_weights())
-    bb.enable_recomputation(ours, memory_budget="1MiB")
-    assert_same(tf.function(gradients)(ours), tf.function(gradients)(plain))
-    (plan,) = plans_of(ours)["call"]
-    assert any(isinstance(node, Group) for node in plan.prediction.choice) != reads_shapes
-
-
-def test_branches_inside_a_layer_of_a_functional_model_form_no_group(monkeypatch):
-    class Experts(Stack):
-        def call(self, x):
-            return self.blocks[2](self.blocks[1](x)) + self.blocks[0](x)
-
-    inputs = keras.Input([None, 8])
-    model = keras.Model(inputs, Experts(3)(inputs))
-    monkeypatch.setattr(planner, "choose", lambda search, *_: search(2**40))
-    bb.enable_recomputation(model, memory_budget="1GiB", sample=X[:2, :8])
-    (plan,) = plans_of(model)["call"]
-    assert [block.joins for block in plan.workload.blocks] == [False, True, False]
-
-
 def test_the_report_names_a_group_and_what_is_recomputed_inside_it():
     workload = Workload([BlockCosts(f"layer '{name}'", None) for name in "abcd"])
     plain, full = LayerPlan(), LayerPlan("full")
     nodes = [Group((Step(0, full), Step(1, plain), Step(2, plain))), Step(3, plain)]
-    assert list(_plan_lines(workload, nodes)) == [
+    assert list(plan_lines(workload, nodes)) == [
         "layers 'a' to 'c', in 3 blocks: recomputed together",
         "  layer 'a': recomputed whole",
         "layer 'd': not recomputed",

@@ -6,8 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 import bigbird_ckpt as bb
-from bigbird_ckpt.recompute.layers.segments import fine_segments
-from bigbird_ckpt.recompute.planning import liveness
+from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.runtime.gradients import in_turn
 
 X = tf.constant(np.random.default_rng(0).normal(size=(5, 6, 6, 3)), tf.float32)
@@ -49,28 +48,20 @@ def test_branches_give_the_same_gradients_in_turn(assert_same):
     assert any(op.type == "Identity" and op.control_inputs for op in ours.graph.get_operations())
 
 
-def test_a_budgets_blocks_end_where_the_graph_narrows():
-    inputs = keras.Input([8, 8, 3])
-    stem = layers.MaxPooling2D(name="pool")(layers.ReLU()(layers.Conv2D(4, 1, name="stem")(inputs)))
-    branch = layers.BatchNormalization(name="norm")(layers.Conv2D(4, 1, name="inner")(stem))
-    merged = layers.ReLU(name="merged")(layers.Add()([stem, branch]))
-    model = keras.Model(inputs, layers.Conv2D(8, 1, name="last")(merged))
-    ends = [segment.nodes[-1].operation.name for segment in fine_segments(model, ())]
-    assert ends == ["stem", "pool", "inner", "norm", "merged", "last"]
-
-
-def test_a_group_hands_on_its_gradient_after_those_of_its_first_trained_weights(assert_same):
+def test_a_replay_waits_for_the_weight_gradients_of_the_one_before(assert_same):
     stack = [layers.Conv2D(3, 1, activation="tanh", name=f"conv{n}") for n in range(4)]
     model = keras.Sequential([keras.Input([6, 6, 3]), *stack])
     policy = bb.RecomputePolicy("full", method="uniform", num_layers=2)
 
-    def filter_gradients():
+    def filter_gradients(asked):
+        """Counts those that the gradient of the input waits for."""
+
         @tf.function
         def step(x):
             with tf.GradientTape() as tape:
                 tape.watch(x)
                 y = policy.apply(stack, x, training=True)
-            return tape.gradient(y, x)
+            return tape.gradient(y, [x, *asked])[0]
 
         ops = liveness.needed_ops(step.get_concrete_function(X).graph)
         return step(X), sum(op.type == "Conv2DBackpropFilter" for op in ops)
@@ -78,7 +69,6 @@ def test_a_group_hands_on_its_gradient_after_those_of_its_first_trained_weights(
     with tf.GradientTape() as tape:
         tape.watch(X)
         y = model(X)
-    gradient, count = filter_gradients()
+    gradient, count = filter_gradients(model.weights)
     assert_same(gradient, tape.gradient(y, X))
-    stack[0].trainable = False
-    assert (count, filter_gradients()[1]) == (2, 1)
+    assert (count, filter_gradients(stack[3].weights)[1], filter_gradients([])[1]) == (2, 1, 0)

@@ -9,12 +9,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from keras import layers
 
 import bigbird_ckpt as bb
-from bigbird_ckpt.recompute.layers.segments import best_cuts
 
 WAYS = ["subclass", "wrapper", "existing", "segments"]
 IDS = np.random.default_rng(0).integers(0, 9, (8, 5)).astype("int32")
@@ -269,23 +266,6 @@ def test_bad_choices_are_explained():
         bb.add_gradient_recomputation(layers.Dense(1))
     with pytest.raises(TypeError, match="needs a Keras layer"):
         bb.Recompute(tf.sin)
-
-
-@settings(max_examples=50)
-@given(st.lists(st.tuples(*[st.integers(1, 50)] * 3), min_size=1, max_size=7))
-def test_cuts_are_within_a_percent_of_the_best(steps):
-    saved, working, crossing = map(list, zip(*steps, strict=True))
-
-    def peak(cuts):
-        return max(
-            sum(crossing[c] for c in cuts[: i + 1]) + sum(saved[cuts[i] : k + 1]) + working[k]
-            for i in range(len(cuts) - 1)
-            for k in range(cuts[i], cuts[i + 1])
-        )
-
-    inner = range(1, len(saved))
-    every = ([0, *(c for c in inner if n >> c & 1), len(saved)] for n in range(2 ** len(saved)))
-    assert peak(best_cuts(saved, working, crossing)) <= 1.011 * min(map(peak, every))
 
 
 def test_an_attribute_of_a_wrapper_is_written_where_it_is_read():

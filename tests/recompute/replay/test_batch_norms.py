@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import bigbird_ckpt as bb
-from bigbird_ckpt.recompute.planning import liveness
+from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 X = tf.constant(np.random.default_rng(0).normal(size=(5, 6, 6, 3)), tf.float32)
