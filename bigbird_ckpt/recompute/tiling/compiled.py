@@ -12,7 +12,7 @@ from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, attach_gradient, delayed_until
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, unclustered
-from bigbird_ckpt.recompute.tiling.higher_orders import UntiledPass, differentiable_again
+from bigbird_ckpt.recompute.tiling.higher_orders import UntiledPass, captured, differentiable_again
 from bigbird_ckpt.recompute.tiling.tiles import Tensors, is_untiled
 
 # function(settings, inputs, weights, constants)
@@ -57,6 +57,8 @@ class CompiledRegion:
         offloaded = offload_marked(list(inputs.values()))
         saved = {name: offloaded.get(internals.tensor_id(x), x) for name, x in inputs.items()}
         copies = list(offloaded.values())
+        if internals.in_control_flow():
+            saved, weights, constants = captured((saved, weights, constants))
 
         def backward(grads: list[Gradient]) -> list[Gradient]:
             grad = tf.convert_to_tensor(grads[0])
@@ -64,8 +66,11 @@ class CompiledRegion:
             late = [back, constants]
             if internals.in_xla_context():  # both passes end up in one program
                 late = tf.nest.pack_sequence_as(late, delayed_until([grad], tf.nest.flatten(late)))
+            arguments = (late[0], weights, grad), late[1]
+            if internals.in_control_flow():  # A compiled call would capture them wrongly.
+                arguments = captured(arguments)
             with internals.stop_recording():
-                results = self._backward((late[0], weights, grad), late[1])
+                results = self._backward(*arguments)
             variable = back, weights, grad
             return differentiable_again(
                 results, self._replay, variable, constants, returned, copies
@@ -78,12 +83,12 @@ class CompiledRegion:
 
 def _check_pure(function: Any) -> None:
     """What bypasses the arguments would lose its gradient, or act again in the backward pass."""
-    captured = [
+    outside = [
         x for x in function.captured_inputs if x.dtype == tf.resource or internals.is_watched([x])
     ]
     stateful = effects.stateful_ops(tf.compat.as_str(function.name))
-    if captured or stateful:
-        names = [variable.name for variable in function.graph.variables] or stateful or captured
+    if outside or stateful:
+        names = [variable.name for variable in function.graph.variables] or stateful or outside
         raise RecomputeError(
             f"Cannot tile a function that uses {names[0]}, which is neither an input nor a Keras "
             "weight of the tiled layer. Use recompute_granularity='full', or Recompute(layer)."

@@ -92,8 +92,7 @@ def differentiable_again(
     present = [n for n, y in enumerate(results) if y is not None]
     if not present:
         return results
-    if tf.inside_function():  # The gradient of this graph can read only this graph's tensors.
-        variable, fixed = map_tensors(tf.compat.v1.get_default_graph().capture, (variable, fixed))
+    variable, fixed = captured((variable, fixed))
     count, anchors = len(results), [copy.anchor for copy in offloaded]
 
     def backward(grads: list[Gradient]) -> list[Gradient]:
@@ -122,6 +121,16 @@ def differentiable_again(
         else:
             again[number] = y
     return again
+
+
+def captured(structure: Any) -> Any:
+    """Returns tensors as the graph that is being traced has them, which may be from an outer one.
+
+    The gradient of a function, branch or loop can read only the tensors of that very graph.
+    """
+    if not tf.inside_function():
+        return structure
+    return map_tensors(tf.compat.v1.get_default_graph().capture, structure)
 
 
 def _floats(structure: Any) -> list[tf.Tensor]:

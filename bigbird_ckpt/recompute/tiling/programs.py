@@ -21,7 +21,7 @@ from bigbird_ckpt.recompute.runtime.gradients import (
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.recompute.tiling.faults import checked
-from bigbird_ckpt.recompute.tiling.higher_orders import UntiledPass, differentiable_again
+from bigbird_ckpt.recompute.tiling.higher_orders import UntiledPass, captured, differentiable_again
 from bigbird_ckpt.recompute.tiling.loops import (
     Forward,
     Gradients,
@@ -96,6 +96,8 @@ class TiledProgram:
         groups = self._gradient_groups(inputs, sources)
         offloaded = offload_marked(inputs)
         saved = [offloaded.get(internals.tensor_id(x), x) for x in inputs]
+        if internals.in_control_flow():
+            saved = captured(saved)
         copies, count = list(offloaded.values()), len(outputs)
 
         def backward(given: Gradients) -> Gradients:

@@ -35,7 +35,7 @@ def slow(*values):
 
 
 def total(y):
-    return tf.reduce_mean(tf.sin(y + 1))
+    return tf.reduce_mean(tf.sin(tf.cast(y, tf.float32) + 1))
 
 
 def gradient(function, sources):
@@ -96,6 +96,25 @@ def in_a_region(call, x, weights):
     return penalty(bb.recompute_grad(call), x, weights)
 
 
+def in_a_branch(call, x, weights):
+    return penalty(lambda x: tf.cond(x[0, 0, 0] < 9, lambda: call(x), lambda: x), x, weights)
+
+
+def in_a_loop(call, x, weights):
+    def twice(x):
+        return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, call(y)), (0, x))[1]
+
+    return penalty(twice, x, weights)
+
+
+def on_one_tape(call, x, weights):
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        loss = total(call(x))
+        loss += tf.reduce_sum(tape.gradient(loss, x) ** 2)
+    return tape.gradient(loss, [x, *weights])
+
+
 def hessian(call, x, _):
     with tf.GradientTape() as tape:
         tape.watch(x)
@@ -137,7 +156,26 @@ def feed_forward():
     return keras.Sequential(parts)
 
 
+def quantized():
+    block = feed_forward()
+    block(X)
+    block.layers[0].quantize("int8")
+    return block
+
+
+def adapted():
+    block = feed_forward()
+    block(X)
+    block.layers[0].enable_lora(2)
+    block.layers[2].trainable = False
+    return block
+
+
 BLOCKS = {
+    "int8": quantized,
+    "LoRA": adapted,
+    "mixed": lambda: layers.Dense(4, "tanh", dtype="mixed_float16"),
+    "convolution": lambda: keras.Sequential([layers.Conv1D(4, 3, activation="tanh"), Block()]),
     "feed-forward": feed_forward,
     "unmasked": Block,
     "causal": lambda: Block(use_causal_mask=True),
@@ -205,6 +243,12 @@ def wrapped(make_layer, wrap=lambda layer: bb.Tiled(layer, 4)):
         slow("feed-forward", in_a_region, "eager"),
         slow("feed-forward", in_a_region, "function"),
         slow("feed-forward", hessian, "eager"),
+        slow("feed-forward", in_a_branch, "function"),
+        slow("feed-forward", on_one_tape, "eager"),
+        slow("feed-forward", in_a_loop, "function"),
+        slow("int8", penalty, "function"),
+        slow("LoRA", penalty, "eager"),
+        slow("convolution", penalty, "function"),
         slow("unmasked", hessian_product, "eager"),
         slow("causal", penalty, "any shape"),
         slow("causal", residual, "function"),
@@ -221,6 +265,11 @@ def test_a_traced_block(uncompiled, compare_orders, block, derivative, mode):
 @pytest.mark.slow
 def test_a_block_whose_loops_are_compiled(compare_orders):
     compare_orders(wrapped(BLOCKS["causal"]), penalty, "function")
+
+
+@pytest.mark.slow
+def test_mixed_precision(uncompiled, compare_orders):
+    compare_orders(wrapped(BLOCKS["mixed"]), penalty, "function", tolerance=1e-2)
 
 
 @pytest.mark.slow
@@ -317,6 +366,7 @@ def test_bigbirds_decoder_with_its_loss(compare_orders):
     [
         (hessian_product, "eager"),
         slow(penalty, "jit"),
+        slow(in_a_branch, "function"),
         slow(residual, "function"),
         slow(penalty, "any shape"),
     ],
@@ -327,7 +377,7 @@ def test_the_vocabulary_loss(compare_orders, derivative, mode):
 
         def call(x):
             with recomputation_switch(is_tiled):
-                return bb.vocabulary_loss(x, table, 2 * IDS, bias, 0.1, tile_size=4)
+                return x * bb.vocabulary_loss(x, table, 2 * IDS, bias, 0.1, tile_size=4)[..., None]
 
         return call, [table, bias]
 
