@@ -51,8 +51,13 @@ class UntiledPass:
 
     @functools.cached_property
     def traced(self) -> Callable[[Any, Any], list[Gradient]]:
-        """The pass as a `tf.function`, which all layers of one shape share."""
-        function = tf.function(self._function, autograph=False)
+        """The pass as a `tf.function`, which all layers of one shape share.
+
+        If its ops were copied into the step, the next layer's replay could start before it ends.
+        """
+        function = tf.function(
+            self._function, autograph=False, experimental_attributes={"_noinline": True}
+        )
         internals.allow_retracing(function)
         return function
 
