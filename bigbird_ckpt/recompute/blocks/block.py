@@ -76,6 +76,11 @@ class Block:
         )
 
 
+def plain_class(layer_class: type) -> Any:
+    """Returns the class of which this is a recomputing variant, or else the class itself."""
+    return vars(layer_class).get("_plain_class", layer_class)
+
+
 def takes_plan(layer: object) -> bool:
     """Tells whether a layer has tiles of its own, as BigBird's have."""
     return getattr(type(layer), "takes_layer_plan", False)

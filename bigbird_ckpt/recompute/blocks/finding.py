@@ -22,7 +22,7 @@ import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.block import takes_plan
-from bigbird_ckpt.recompute.blocks.recording import Call, Recording, keys_in
+from bigbird_ckpt.recompute.blocks.recording import Call, Recording, keys_in, runs_only_keras
 from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.graphs.heads import Head
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
@@ -80,10 +80,13 @@ class Rules:
 
     Attributes:
         least_tiled: The bytes of a tensor from which tiles are considered, or None for never.
+            With 0, they are considered even where they would hold as much as a replay.
         may_copy_code: Whether a cut may lie inside a layer that runs the user's code.
         members: The ids of the only layers that may be recomputed, or None for all.
         stack: The ids of layers that are to get one block each, if that is wanted.
         is_whole: Whether the call is all that is recomputed, so that it must not be one block.
+        leaves_head: Whether a last product that widens each position stays plain, so that it can
+            run in tiles with the loss.
     """
 
     least_tiled: int | None
@@ -91,6 +94,7 @@ class Rules:
     members: frozenset[int] | None = None
     stack: frozenset[int] | None = None
     is_whole: bool = True
+    leaves_head: bool = False
 
 
 def _bytes(x: tf.Tensor) -> int:
@@ -153,7 +157,7 @@ class _Finder:
         return np.cumsum(changes)
 
     def _may_cut(self, call: Call) -> bool:
-        is_allowed = call.is_keras_own or self._rules.may_copy_code
+        is_allowed = runs_only_keras(call.layer) or self._rules.may_copy_code
         has_layers = any(isinstance(child.layer, keras.Layer) for child in call.children)
         return is_allowed and has_layers and not call.obstacle
 
@@ -248,9 +252,9 @@ class _Finder:
         return {self._place_of(key) + 1 for key in self._results()}
 
     def _head_start(self) -> int:
-        """The product that widens the last positions stays plain, to run in tiles with the loss."""
+        """Returns the first piece that `Rules.leaves_head` is about, or the number of pieces."""
         count = len(self._places) - 1
-        if self._rules.members is not None:
+        if not self._rules.leaves_head:
             return count
         heads = (Head(self._recording.tensors[key]) for key in self._results())
         wide = [head for head in heads if head.widens and (head.output.shape.rank or 0) > 2]
@@ -300,6 +304,11 @@ class _Finder:
                 return True
         return False
 
+    def _given(self, piece: int) -> int:
+        """Returns the size of the largest tensor that a piece takes from earlier ones."""
+        ops = {self._ops[place] for place in self._ops_of(piece, piece + 1)}
+        return max((self._size(x) for op in ops for x in op.inputs if x.op not in ops), default=0)
+
     def _widest(self, first: int, last: int) -> tf.Tensor | None:
         """Returns the largest tensor that is much larger than all that its piece is given.
 
@@ -307,10 +316,9 @@ class _Finder:
         """
         wide = []
         for piece in range(first, last):
-            ops = [self._ops[place] for place in self._ops_of(piece, piece + 1)]
-            inside = set(ops)
-            given = max(
-                (self._size(x) for op in ops for x in op.inputs if x.op not in inside), default=0
+            ops, given = (
+                map(self._ops.__getitem__, self._ops_of(piece, piece + 1)),
+                self._given(piece),
             )
             for y in filter(self._size, (y for op in ops for y in op.outputs)):
                 is_wide = 0 < given <= self._size(y) / (2 if _multiplies(y.op) else 4)
@@ -345,15 +353,16 @@ class _Finder:
             return False
         attends = any(map(self._attends, range(first, last)))
         leaving = self._crossing[last] - self._crossing[first : last + 1].min()
-        return attends or self._made(ops) > 2 * largest + 2 * leaving
+        return attends or not self._rules.least_tiled or self._made(ops) > 2 * largest + 2 * leaving
 
     def _joined_hills(self, first: int, last: int) -> list[tuple[int, int]]:
         hills: list[tuple[int, int]] = []
         for piece in (n for n in range(first, last) if self._widest(n, n + 1) is not None):
             if hills:
                 start, end = hills[-1]
-                height = self._size(self._widest(start, end)) / 3 + self._crossing[start]
-                if self._crossing[end : piece + 1].min() > height:  # It has not narrowed yet.
+                size = self._size(self._widest(start, end))
+                rise = self._crossing[end : piece + 1].min() - self._crossing[start]
+                if 3 * rise > size or self._given(piece) >= size:  # It has not narrowed yet.
                     hills[-1] = start, piece + 1
                     continue
             hills.append((piece, piece + 1))

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.finding import Partition, Role
-from bigbird_ckpt.recompute.blocks.recording import Call, Recording, Slot, keys_in
+from bigbird_ckpt.recompute.blocks.recording import Call, Recording, Slot, keys_in, runs_only_keras
 from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.replay.logits import logits_of
 from bigbird_ckpt.recompute.runtime import internals
@@ -101,7 +101,7 @@ class Instructions:
         self._add(recording, recording.root)
 
     def _add(self, recording: Recording, call: Call) -> None:
-        self.copies_code |= not call.is_keras_own or bool(call.layer.activity_regularizer)
+        self.copies_code |= not runs_only_keras(call.layer) or bool(call.layer.activity_regularizer)
         self.obstacle, event = self.obstacle or call.obstacle, call.events.start
         for part in call.parts():
             if isinstance(part, int):

@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.blocks.block import Block, takes_plan
+from bigbird_ckpt.recompute.blocks.block import Block, plain_class, takes_plan
 from bigbird_ckpt.recompute.graphs.tracing import first_line, refusing_variables
 from bigbird_ckpt.recompute.replay import effects, undo
 from bigbird_ckpt.recompute.replay.context import get_recompute_context, recomputation_switch
@@ -117,11 +117,10 @@ class Call:
             start = child.ops.stop
         yield from range(start, self.ops.stop)
 
-    @property
-    def is_keras_own(self) -> bool:
-        """Whether it is a functional or sequential model, which runs no code of the user's."""
-        call = getattr(type(self.layer), "call", None)
-        return getattr(call, "__wrapped__", call) in _KERAS_OWN or call in _KERAS_OWN
+
+def runs_only_keras(layer: object) -> bool:
+    """Tells whether a layer is a functional or sequential model, with no `call` of the user's."""
+    return getattr(plain_class(type(layer)), "call", None) in _KERAS_OWN
 
 
 class Recording:
@@ -154,6 +153,7 @@ class Recording:
         self._read: dict[int, keras.Variable] = {}
         self._open: list[Call] = []
         self._events, self._context = 0, get_recompute_context()
+        self._is_eager = tf.executing_eagerly()
         counts = internals.op_seed_counts()
         counts[self._graph] = counts.get(tf.compat.v1.get_default_graph(), 0)
         model = block.owner if isinstance(block.owner, keras.Layer) else None
@@ -269,7 +269,7 @@ class Recording:
         return self._noted(layer, functools.partial(proceed, layer), args, kwargs)
 
     def _on_operation(self, proceed: hooks.Hook, op: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(op, keras.Layer) or not self._open[-1].is_keras_own:
+        if isinstance(op, keras.Layer) or not runs_only_keras(self._open[-1].layer):
             return proceed(op, *args, **kwargs)
         return self._noted(op, functools.partial(proceed, op), args, kwargs)
 
@@ -321,7 +321,7 @@ class Recording:
 
     def _obstacle(self, call: Call) -> str:
         """Allows only what is known to come out the same when the ops are made again."""
-        if takes_plan(call.layer) or (self.draws_in_python and not call.is_keras_own):
+        if takes_plan(call.layer) or (self.draws_in_python and not runs_only_keras(call.layer)):
             return "it has tiles of its own, or random numbers from Python"
         if not all(isinstance(x, (Slot, *_LEAVES)) for x in tf.nest.flatten(call.result)):
             return "it returns an object that may hold tensors"
@@ -347,7 +347,8 @@ class Recording:
         if op.name in self.actions or (op.outputs and tensor_id(op.outputs[0]) in self.outside):
             return True
         is_plain = not (op.control_inputs or any(name[0] == "_" for name in op.node_def.attr))
-        is_known = effects.effect_of(op.type) is effects.Effect.PURE or "seed2" in op.node_def.attr
+        is_random = "seed2" in op.node_def.attr and not self._is_eager  # Eager ops get other seeds.
+        is_known = is_random or effects.effect_of(op.type) is effects.Effect.PURE
         return is_plain and is_known and op.device == self._device and op.type != "PyFuncStateless"
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks import parts
 from bigbird_ckpt.recompute.blocks.block import Block
-from bigbird_ckpt.recompute.blocks.finding import Partition, Rules
+from bigbird_ckpt.recompute.blocks.finding import Partition, Role, Rules
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.blocks.selective import recomputing_modules
@@ -21,7 +21,7 @@ from bigbird_ckpt.recompute.blocks.splitting import ENTERED, Splitter
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.examples import divide_examples
 from bigbird_ckpt.recompute.graphs.heads import divide_block, note_origins
-from bigbird_ckpt.recompute.graphs.tracing import NEW_VARIABLES, Trace, trace
+from bigbird_ckpt.recompute.graphs.tracing import NEW_VARIABLES, trace
 from bigbird_ckpt.recompute.graphs.twins import shared_trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.offload import offloading
@@ -31,13 +31,9 @@ from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.frozen import handle_ids
 from bigbird_ckpt.recompute.runtime.gradients import (
     RecomputeError,
-    awaiting_turn,
-    end_turn,
-    on_gradient,
 )
 from bigbird_ckpt.recompute.runtime.structures import tensors_in
 from bigbird_ckpt.recompute.tiling.program_cache import program_for
-from bigbird_ckpt.recompute.tiling.programs import TiledProgram
 
 _log = logging.getLogger(__name__)
 # By a block's class and its code, why it cannot be replayed.
@@ -191,12 +187,12 @@ def _run_in_tiles(
     else:
         report = BlockReport(name, "tiled", len(stages.attended), " ".join(stages.notes), stages)
     if program and report.granularity == "tiled":
-        computed, count = _in_turn(program, traced), len(traced.outputs)
+        computed, count = program(traced.values, traced.frozen), len(traced.outputs)
         result, looked_up = traced.finish(computed[:count]), computed[count:]
     elif report.reason in _UNREMARKABLE:
         result = _run_whole(block, args, kwargs, training)
     else:
-        tiler = PartTiler(plan, Rules(least_tiled=0, may_copy_code=True), training, block)
+        tiler = PartTiler(plan, Rules(least_tiled=1, may_copy_code=True), training, block)
         in_parts = dataclasses.replace(block, function=lambda *a, **k: tiler.run(block, a, k))
         result = _run_whole(in_parts, args, kwargs, training)
         report = tiler.report(block) or report
@@ -205,14 +201,6 @@ def _run_in_tiles(
     if program:
         note_origins(traced, program.stages.computation, result, looked_up)
     return result
-
-
-def _in_turn(program: TiledProgram, traced: Trace) -> list[tf.Tensor]:
-    """Runs a program whose backward pass starts only when that of the previous block has ended."""
-    values = list(traced.values)
-    for number in sorted(traced.tables)[-1:]:
-        values[number] = on_gradient(values[number], end_turn)
-    return [on_gradient(y, awaiting_turn) for y in program(values, traced.frozen)]
 
 
 class PartTiler(Splitter):
@@ -226,12 +214,15 @@ class PartTiler(Splitter):
         self, plan: LayerPlan, rules: Rules, training: bool, untileable: Block | None = None
     ) -> None:
         super().__init__(rules)
-        self._untileable = untileable
+        self._untileable, self._is_cut = untileable, False
         self._plan, self._training = dataclasses.replace(plan, offload=False), training
         self._tiled: dict[str, Block] = {}
 
     def accepted(self, root: Block, partition: Partition) -> Partition:
-        return ENTERED if root is self._untileable and len(partition.spans) == 1 else partition
+        if root is not self._untileable:
+            return partition
+        self._is_cut = sum(span.role is not Role.PLAIN for span in partition.spans) > 1
+        return partition if self._is_cut else ENTERED
 
     def run_blocks(self, blocks: Sequence[Block], x: Any, training: bool) -> Any:
         for block in blocks:
@@ -243,7 +234,7 @@ class PartTiler(Splitter):
     def report(self, whole: Block) -> BlockReport | None:
         """Reports a block as tiled if it was only divided around a layer with its own tiles."""
         reports = [block_reports(x.owner).get(name) for name, x in self._tiled.items()]
-        if not any(x.takes_plan for x in self._tiled.values()) or len(reports) < 2:
+        if not (self._is_cut and any(x.takes_plan for x in self._tiled.values())):
             return None
         if not all(report and report.granularity == "tiled" for report in reports):
             return None

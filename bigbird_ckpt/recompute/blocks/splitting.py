@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.block import Block
@@ -22,7 +23,12 @@ from bigbird_ckpt.recompute.blocks.finding import (
     find_blocks,
 )
 from bigbird_ckpt.recompute.blocks.instructions import Instructions, call_signature
-from bigbird_ckpt.recompute.blocks.recording import NotTraceable, Recording, Unbuilt
+from bigbird_ckpt.recompute.blocks.recording import (
+    NotTraceable,
+    Recording,
+    Unbuilt,
+    runs_only_keras,
+)
 from bigbird_ckpt.recompute.replay.context import get_recompute_context, is_training
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.layer_cache import kept_on
@@ -55,10 +61,19 @@ def is_taken_over() -> bool:
     return _TAKEN_OVER.graph is tf.compat.v1.get_default_graph()
 
 
+def with_tensors(root: Block, args: Sequence[Any]) -> Sequence[Any]:
+    """Converts the arrays that a functional model is given. Other layers get theirs converted."""
+    if not (root.is_layer and runs_only_keras(root.owner)):
+        return args
+    return tf.nest.map_structure(
+        lambda x: tf.convert_to_tensor(x) if isinstance(x, np.ndarray) else x, args
+    )
+
+
 def _description(x: Any, numbers: dict[int, int]) -> object:
-    """`numbers` tells the tensors apart, since one may be given twice."""
+    """`numbers` tells the tensors apart, since one may be given twice. No two objects are equal."""
     if not tf.is_tensor(x):
-        return repr(x)
+        return repr(x) if isinstance(x, bool | int | float | str | None) else object()
     notes = tf.nest.flatten([internals.get_keras_mask(x), internals.get_keras_logits(x)])
     number = numbers.setdefault(id(x), len(numbers))
     return type(x), number, x.dtype, repr(x.shape), *(_description(y, numbers) for y in notes)
@@ -188,13 +203,15 @@ class Splitter:
         self, root: Block, args: Sequence[Any], kwargs: dict[str, Any], is_whole: bool = True
     ) -> Any:
         """Returns `root.function(*args, **kwargs)`, computed block by block."""
+        args = with_tensors(root, args)
         how = self.division_of(root, dataclasses.replace(self._rules, is_whole=is_whole))
         try:
             partition, instructions = _divided(root, args, kwargs, how)
         except (NotTraceable, Unbuilt) as error:
+            _log.debug("Cannot divide %s.", root.name, exc_info=True)
             partition, instructions = self.not_traceable(root, error), None
         partition = self.accepted(root, partition)
-        if instructions is None:
+        if instructions is None or len(partition.spans) == 1:
             whole = dataclasses.replace(
                 root,
                 may_tile=partition.spans[0].role is Role.TILEABLE,

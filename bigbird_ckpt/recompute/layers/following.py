@@ -12,7 +12,7 @@ from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.finding import Partition, Rules
 from bigbird_ckpt.recompute.blocks.recording import Unbuilt
 from bigbird_ckpt.recompute.blocks.schedule import Node, Step, indices, renumbered
-from bigbird_ckpt.recompute.blocks.splitting import PLAIN, Splitter, warn_once
+from bigbird_ckpt.recompute.blocks.splitting import ENTERED, PLAIN, Splitter, warn_once
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
 from bigbird_ckpt.recompute.planning.planner import BudgetError
 from bigbird_ckpt.recompute.planning.workloads import UNDECIDED, weight_bytes
@@ -68,6 +68,9 @@ class Marker(_Counting):
     def division_of(self, root: Block, rules: Rules) -> Rules | Partition:
         if self._calls[-1] in self._plain:
             return PLAIN
+        if rules.members is not None and len(self._calls) > 1:  # The model itself was entered.
+            is_member = id(root.owner) in rules.members
+            return dataclasses.replace(rules, members=None) if is_member else PLAIN
         is_network = 4 * weight_bytes(root.weights) > weight_bytes(self._model.weights)
         is_whole = rules.is_whole or (is_network and len(self._calls) == 1)
         return dataclasses.replace(rules, is_whole=is_whole)
@@ -81,7 +84,7 @@ class Marker(_Counting):
     def not_traceable(self, root: Block, error: BaseException) -> Partition:
         if isinstance(error, Unbuilt):
             raise error
-        return PLAIN
+        return ENTERED  # The step's own trace will show whether its layers can be traced.
 
     def run_blocks(self, blocks: Sequence[Block], x: Any, training: bool) -> Any:
         self._stacks.append(range(len(self.blocks), len(self.blocks) + len(blocks)))

@@ -16,7 +16,12 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.running import PartTiler, by_inner_blocks
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
-from bigbird_ckpt.recompute.blocks.splitting import is_taken_over, taking_over, warn_once
+from bigbird_ckpt.recompute.blocks.splitting import (
+    is_taken_over,
+    taking_over,
+    warn_once,
+    with_tensors,
+)
 from bigbird_ckpt.recompute.graphs.tracing import first_line
 from bigbird_ckpt.recompute.layers import steps, structure
 from bigbird_ckpt.recompute.layers.following import Follower
@@ -218,7 +223,8 @@ def _infer(root: Block, request: Request, args: Sequence[Any], kwargs: dict[str,
     if request.least_tiled is None or not (request.policy.is_tiled or _LOCAL.is_predicting):
         return root.function(*args, **kwargs)
     rules = request.rules(root.owner, tf.executing_eagerly())
-    rules = dataclasses.replace(rules, least_tiled=_SCORES_SHARE * request.least_tiled)
+    least = _SCORES_SHARE * request.least_tiled
+    rules = dataclasses.replace(rules, least_tiled=least, leaves_head=True)
     return PartTiler(LayerPlan("tiled", request.policy.tile_size), rules, False).run(
         root, args, kwargs
     )
@@ -304,7 +310,7 @@ def planned_methods(plain: Any, request: Request) -> dict[str, Callable[..., Any
             return bound(plain.call, self)(*args, **kwargs)
         root = Block.of(self, taking_over(bound(plain.call, self)))
         run = _train if expects_gradient(is_training(kwargs)) else _infer
-        return run(root, request, args, kwargs)
+        return run(root, request, with_tensors(root, args), kwargs)
 
     @internals.unconverted
     def train_step(self: Any, data: Any) -> Any:

@@ -50,6 +50,8 @@ from bigbird_ckpt.recompute.tiling.tile_sizes import device
 
 _log = logging.getLogger(__name__)
 _WORTHWHILE, _LITTLE = 0.97, 0.9  # of the plain step's memory
+_NEGLIGIBLE_SHARE = 0.01  # of the plain step's memory
+_SMALL_STEP = 16 * MIB
 _HEAVY_OUTPUTS = 12  # Under a budget, outputs are worth tiling from this fraction of it.
 _LATER_SHARE = 16  # A model's later calls in one step keep this fraction of what is left.
 SECOND_ORDER = (
@@ -167,10 +169,13 @@ def _trace(
     second_order: frozenset[CallKey] = frozenset(),
 ) -> _Traced:
     layers = [step.model, *internals.sublayers(step.model)]
+    leaves_head = loss_tiling is not None and not loss_tiling.obstacle
     seen: list[tuple[Marker, TiledStep | None]] = []
 
     def marked(tensors: list[tf.Tensor]) -> list[Any]:
-        marker = Marker(step.model, rules, second_order)
+        marker = Marker(
+            step.model, dataclasses.replace(rules, leaves_head=leaves_head), second_order
+        )
         with refusing_unbuilt(layers), _splitting(step.model, marker, loss_tiling) as loss:
             seen.append((marker, loss))
             return step.gradients(tensors)
@@ -199,10 +204,18 @@ def _traced(
 
 
 def _leanest(workload: Workload, request: Request) -> Prediction[Schedule]:
-    """Even the last blocks are recomputed, so that their backward passes too take turns."""
+    """Even the last blocks are recomputed, so that their backward passes too take turns.
+
+    What the user asked for by name is done even if it saves nothing, unless it does harm.
+    """
     policy, is_chosen = request.policy, request.members is not None
-    constraints = Constraints(policy.granularity, policy.tile_size, True, True)
-    best, plain = leanest_schedule(workload, constraints), plain_schedule(workload)
+    share, plain = 0 if is_chosen else _NEGLIGIBLE_SHARE, plain_schedule(workload)
+    best = leanest_schedule(
+        workload, Constraints(policy.granularity, policy.tile_size, True, share)
+    )
+    if policy.is_tiled and plain.memory > _SMALL_STEP:  # Tiles must not keep a group from forming.
+        free = leanest_schedule(workload, Constraints(None, policy.tile_size, True, share))
+        best = free if free.memory < _LITTLE * best.memory else best
     is_tiled = any(x.plan.granularity == "tiled" for node in best.choice for x in steps_of(node))
     is_asked_for = is_chosen or (is_tiled and policy.is_tiled)
     if is_asked_for and best.memory <= plain.memory + NEGLIGIBLE:
@@ -269,7 +282,7 @@ def _advice(
         return None
     if traced.second_order:
         return SECOND_ORDER
-    if request.members is not None or not report.largest:
+    if request.members is not None or not report.largest or report.plain_memory < NEGLIGIBLE:
         return None
     if 2 * total_size(traced.workload.head) < report.plain_memory:
         return (

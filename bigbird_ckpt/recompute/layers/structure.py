@@ -2,17 +2,12 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 from keras import Layer
 
+from bigbird_ckpt.recompute.blocks.block import plain_class
 from bigbird_ckpt.recompute.runtime import internals
-
-
-def plain_class(layer_class: type) -> Any:
-    """Returns the class of which this is a recomputing variant, or else the class itself."""
-    return vars(layer_class).get("_plain_class", layer_class)
 
 
 def is_graph(layer: Layer) -> bool:

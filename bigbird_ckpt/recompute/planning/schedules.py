@@ -38,13 +38,14 @@ class Constraints:
         granularity: "full" allows no tiles, "tiled" takes them wherever they do no harm, and None
             leaves that to the search.
         repeats_once: Whether no block may run more than twice, nor on parts of its batch.
-        recomputes_all: Whether only a negligible block may keep its tensors outside a group.
+        plain_share: A block may stay plain outside a group only if it takes no more than this share
+            of the plain step's memory. None allows that to all.
     """
 
     granularity: str | None = None
     tile_size: int | None = None
     repeats_once: bool = False
-    recomputes_all: bool = False
+    plain_share: float | None = None
 
     def plans(self, block: BlockCosts, size: float) -> list[LayerPlan]:
         """Lists the plans that are worth a look for a block, in a step of `size` bytes."""
@@ -75,7 +76,8 @@ class _Table:
         most: float,
     ) -> None:
         self._workload, self._constraints, self._plans = workload, constraints, plans
-        self._unit = max(most, 1) / _LEVELS
+        self._unit, share = max(most, 1) / _LEVELS, constraints.plain_share
+        self._most_plain = np.inf if share is None else share * plain_schedule(workload).memory
         self._count = len(workload.blocks)
         self._options = functools.lru_cache(256)(self._first_nodes)
         self._group_costs = functools.cache(self._costs_of_group)
@@ -118,8 +120,7 @@ class _Table:
         options: list[_Option] = []
         is_innermost = self._constraints.repeats_once and last is not None
         plans = [plan for plan in self._plans[first] if plan == _PLAIN or not is_innermost]
-        matters = block.incoming and block.under(_PLAIN).peak > self._unit * _LEVELS / 100
-        if self._constraints.recomputes_all and matters and last is None:
+        if block.incoming and block.under(_PLAIN).peak > self._most_plain and last is None:
             plans = [plan for plan in plans if plan != _PLAIN] or plans
         for plan in plans:
             run = as_run(plan, last is not None)
@@ -188,7 +189,7 @@ def fastest_schedule(
         return predict(workload, nodes, nodes)
 
     constraints, plain = constraints or Constraints(), plain_schedule(workload)
-    is_forced = constraints.recomputes_all or constraints.granularity == "tiled"
+    is_forced = constraints.plain_share is not None or constraints.granularity == "tiled"
     if not workload.blocks or (plain.memory <= size and not is_forced):
         return plain
     room = size + workload.gradients

@@ -169,16 +169,6 @@ def end_turn(grads: Sequence[Gradient]) -> None:
         graph._bigbird_ckpt_turn = ends
 
 
-def on_gradient(x: tf.Tensor, visit: Callable[[list[Gradient]], Any]) -> tf.Tensor:
-    """Returns `x`. A tape in a graph passes its gradient through `visit`, which may replace it."""
-    if tf.executing_eagerly() or not (x.dtype.is_floating and internals.is_watched([x])):
-        return x
-    with internals.stop_recording():
-        alias = tf.identity(x)
-    internals.record_operation("Visit", [alias], [x], lambda grad: visit([grad]) or [grad])
-    return alias
-
-
 def _select(ready: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     dtype = tensor.dtype
     if dtype.is_floating or dtype.is_complex or dtype.is_integer or dtype.is_bool:

@@ -256,14 +256,14 @@ class VariablesFollowed(keras.StatelessScope):
         on_assign: Callable[[keras.Variable, tf.Tensor], object],
     ) -> None:
         super().__init__(initialize_variables=False)
-        self._on_read, self._on_assign = on_read, on_assign
+        self.on_read, self.on_assign = on_read, on_assign
 
     def get_current_value(self, variable: keras.Variable) -> Any:
-        self._on_read(variable)
+        self.on_read(variable)
         return variable._value
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
-        self._on_assign(*update)
+        self.on_assign(*update)
 
 
 def op_maker(op: tf.Operation) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:

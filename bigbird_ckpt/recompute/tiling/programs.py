@@ -15,7 +15,9 @@ from bigbird_ckpt.recompute.runtime.gradients import (
     INNER_SOURCE,
     RecomputeError,
     attach_gradient,
+    awaiting_turn,
     delayed_until,
+    end_turn,
     is_differentiable,
 )
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
@@ -101,6 +103,7 @@ class TiledProgram:
         copies, count = list(offloaded.values()), len(outputs)
 
         def backward(given: Gradients) -> Gradients:
+            given = awaiting_turn(given)
             by_output = {
                 n: dense(g) if self._computation.outputs[n].is_activation else g
                 for n, g in zip(floats, given, strict=True)
@@ -120,6 +123,7 @@ class TiledProgram:
                     by_source.update(
                         zip(group, self._backward(*arguments)(*arguments), strict=True)
                     )
+            end_turn([by_source.get(n) for n in groups[0][-1:]])
             variable = {n: back[n] for n in sources}, incoming
             fixed = {n: x for n, x in enumerate(back) if n not in sources}
             results = [by_source.get(n) for n in sources]

@@ -213,7 +213,7 @@ def test_a_gradient_by_the_logits(uncompiled, way, assert_same):
 def test_tf_gradients_by_the_logits_are_refused(uncompiled):
     model = Curious(lambda _, loss, y, weights: tf.gradients(loss, [*weights, y]))
     with pytest.raises(bb.RecomputeError, match="Use a tf.GradientTape"):
-        trained(lambda: model, SPARSE(**LOGITS), True)
+        trained(lambda: model, SPARSE(**LOGITS), True, recomputation={"select": layers.Embedding})
 
 
 def test_a_label_outside_the_vocabulary_is_refused():

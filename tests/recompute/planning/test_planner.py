@@ -33,6 +33,7 @@ def cost(plan):
     tile_size = plan.tile_size or 256
     kept, peak, seconds = {
         None: (390, 440, 3.0),
+        calibration.IN_GROUP.granularity: (390, 440, 3.0),
         "selective": (140, 190, 3.2),
         "full": (0, 440, 3.9),
         "tiled": (0, 40 + tile_size / 8, 4.0 + 16 / tile_size),
@@ -99,7 +100,13 @@ def test_every_kind_of_plan_gets_its_turn():
     assert not policies[4].is_on
 
 
-def test_a_choice_that_measures_too_much_is_passed_over():
+@pytest.fixture
+def long_trials(monkeypatch):
+    """The made-up steps take longer than any that the planner would run for trial."""
+    monkeypatch.setattr(planner, "_LONGEST_TRIAL", 30)
+
+
+def test_a_choice_that_measures_too_much_is_passed_over(long_trials):
     policies = search(6)
 
     def trial(policy):
@@ -109,7 +116,7 @@ def test_a_choice_that_measures_too_much_is_passed_over():
     assert trial(tried.choice) <= 1000 * MIB < trial(trusted.choice)
 
 
-def test_a_trial_that_runs_out_of_memory_is_passed_over_and_other_errors_are_raised():
+def test_a_trial_that_runs_out_of_memory_is_passed_over_and_other_errors_are_raised(long_trials):
     policies = search(6)
     first = planner.choose(policies, 1000 * MIB, lambda policy: MIB).choice
 
@@ -129,7 +136,7 @@ def test_a_trial_that_runs_out_of_memory_is_passed_over_and_other_errors_are_rai
         choice_after(tf.errors.InternalError, "Launch failed.")
 
 
-def test_the_named_budget_is_accepted_after_a_trial_that_missed_the_peak():
+def test_the_named_budget_is_accepted_after_a_trial_that_missed_the_peak(long_trials):
     policies = search(2)
     with pytest.raises(BudgetError) as refusal:
         planner.choose(policies, MIB, lambda policy: policies.predict(policy).memory // 2)

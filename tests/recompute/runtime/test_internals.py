@@ -188,11 +188,17 @@ def test_leave_gradients_unreduced(strategy):
     assert [float(own) for own in variable.value.values] == [-1, -1]
 
 
-def test_functional_models_run_their_graph_in_one_method(x):
-    model = small_model()
-    assert isinstance(model, internals.Functional)
-    [args] = calls((model, internals.RUN_GRAPH), lambda: model(x))
-    np.testing.assert_array_equal(args[0][0], x)
+def test_functional_models_have_one_class():
+    assert isinstance(small_model(), internals.Functional)
+
+
+def test_a_tape_is_told_in_one_place_to_watch_and_to_stop(x):
+    def use():
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+
+    assert calls(internals.WATCH_ON_TAPE, use)[0][1] is x
+    assert len(calls(internals.REMOVE_TAPE, use)) == 1
 
 
 def test_an_outermost_call_clears_losses(x):
@@ -434,13 +440,53 @@ def test_save_losses():
     assert layer.losses == [first]
 
 
-def test_graph_steps():
-    steps = internals.graph_steps(small_model())
-    assert [node.operation.name for node in steps] == ["first", "second"]
+def test_graph_operations():
+    assert {x.name for x in internals.graph_operations(small_model())} == {"first", "second"}
 
 
-def test_pack_outputs():
-    assert internals.pack_outputs(small_model(), [7]) == {"y": 7}
+@pytest.mark.parametrize("mode", ["eager", "function"])
+def test_op_maker(compiled, x):
+    with internals.FuncGraph("recorded").as_default():
+        given = tf.compat.v1.placeholder(tf.float32, [None, 1, 4])
+        makers = [internals.op_maker(y.op) for y in (tf.squeeze(given, 1), tf.cast(given, "half"))]
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            squeezed, halved = (make([x[:, None]])[0] for make in makers)
+            return squeezed, tape.gradient(halved * 3, x)
+
+    squeezed, slope = compiled(step)(x)
+    assert np.array_equal(squeezed, x) and np.all(slope == 3)
+
+
+def test_op_seed_counts():
+    tf.random.set_seed(1)
+    with internals.FuncGraph("drawing").as_default() as graph:
+        internals.op_seed_counts()[graph] = 7
+        assert tf.random.normal([1]).op.inputs[0].op.inputs[0].op.get_attr("seed2") == 7
+    assert internals.op_seed_counts()[graph] == 8
+
+
+def test_variables_followed():
+    variable, seen = keras.Variable([2.0]), []
+    with internals.VariablesFollowed(seen.append, lambda *update: seen.append(float(update[1][0]))):
+        variable.assign(variable * 3)
+    assert seen[0] is variable and seen[-1] == 6 and variable.numpy() == [2]
+
+
+def test_inheriting(x):
+    variable, seen = keras.Variable([2.0]), []
+
+    class Outer(layers.Layer):
+        def call(self, x):
+            with internals.inheriting({"training": True, "autocast": ["float16"]}):
+                seen.append(variable.value.dtype)
+                y = layers.Dropout(0.999)(x)
+            seen.append(variable.value.dtype)
+            return y
+
+    assert not np.any(Outer()(x)) and seen[-2:] == [tf.float16, tf.float32]
 
 
 def test_connected_operations():
@@ -500,10 +546,10 @@ def test_in_symbolic_call():
     assert seen == [True] and not internals.in_symbolic_call()
 
 
-def test_layer_lists():
+def test_a_layers_lists_of_sublayers_are_bookkeeping():
     outer = layers.TimeDistributed(inner := layers.Dense(1))
     lists = {name for name, held in vars(outer).items() if isinstance(held, list) and inner in held}
-    assert lists and lists <= set(internals.LAYER_LISTS)
+    assert lists and all(map(internals.is_bookkeeping, lists))
 
 
 def test_build(x):

@@ -1,0 +1,89 @@
+"""A budget holds, or is refused, whatever the step does."""
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.runtime import memory
+from bigbird_ckpt.recompute.runtime.memory import step_memory
+
+from .forms import MIB, Convolving, built, inputs, memory_of
+
+pytestmark = pytest.mark.xdist_group("memory")
+X = inputs(16, 4096)  # 2 MiB
+
+
+def test_it_holds_after_unfreezing():
+    model = built("flat", Convolving, 9)
+    plain = memory_of(model, X)
+    for layer in model.layers[:-4]:
+        layer.trainable = False
+    bb.enable_recomputation(model, memory_budget="36MiB")
+    assert memory_of(model, X) <= 36 * MIB
+    model.trainable = True
+    assert memory_of(model, X) <= 36 * MIB < plain
+
+
+@pytest.mark.slow
+def test_it_holds_over_three_calls_in_a_loop():
+    plain = memory_of(model := built("flat", Convolving, 6), X, 3)
+    bb.enable_recomputation(model, memory_budget="64MiB")
+    assert memory_of(model, X, 3) <= 64 * MIB < plain / 1.5
+
+
+@pytest.mark.slow
+def test_it_holds_in_a_step_that_xla_compiles():
+    plain = memory_of(model := built("flat", Convolving, 12), X, jit_compile=True)
+    bb.enable_recomputation(model, memory_budget="40MiB")
+    assert memory_of(model, X, jit_compile=True) <= 40 * MIB < plain
+
+
+@pytest.mark.slow
+def test_the_steps_of_recurrent_layers_count():
+    stack = [layers.LSTM(32, return_sequences=True) for _ in range(4)]
+    model, x = keras.Sequential([keras.Input([None, 8]), *stack]), inputs(32, 256)
+    plain = memory_of(model, x)
+    bb.enable_recomputation(model, memory_budget="26MiB")
+    assert memory_of(model, x) <= 26 * MIB < plain
+    with pytest.raises(bb.BudgetError):
+        bb.enable_recomputation(model, memory_budget="6MiB", sample=x)
+
+
+@pytest.mark.slow
+def test_a_step_may_take_a_gradient_by_its_inputs(assert_same):
+    class Adversarial(keras.Model):
+        def train_step(self, x):
+            for sources in (lambda: x, lambda: self.trainable_weights):
+                with tf.GradientTape() as tape:
+                    tape.watch(x)
+                    loss = tf.reduce_mean(tf.sin(self.net(x, training=True)))
+                gradients = tape.gradient(loss, sources())
+                x = x + 100 * gradients if tf.is_tensor(gradients) else x
+            self.optimizer.apply(gradients, self.trainable_weights)
+            return {"loss": loss}
+
+    plain, ours = models = Adversarial(), Adversarial()
+    for model in models:
+        model.net, model.built = built("flat", Convolving, 9), True
+        model.compile("sgd")
+    bb.enable_recomputation(ours, memory_budget="36MiB")
+    assert_same(*([model.train_on_batch(X), model.get_weights()] for model in models))
+    assert (
+        step_memory(lambda: ours.train_on_batch(X))
+        <= 36 * MIB
+        < step_memory(lambda: plain.train_on_batch(X))
+    )
+
+
+@pytest.mark.slow
+def test_without_an_allocators_count_the_graphs_decide(monkeypatch):
+    plain = memory_of(model := built("flat", Convolving, 9), X)
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "_is_counted", lambda _: False)
+        patch.setattr(memory.heap, "_glibc", lambda: None)
+        bb.enable_recomputation(model, memory_budget="36MiB", sample=X)
+        report = bb.check_recomputation(model, X)
+    assert memory_of(model, X) <= 36 * MIB < plain
+    assert 0.6 * plain < report.plain_bytes < 1.4 * plain
