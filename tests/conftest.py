@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 from pathlib import Path
@@ -32,6 +33,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from bigbird_ckpt import cli
 from bigbird_ckpt.pretrained.archive import Archive, list_archives
+from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.replay.region import Region
 from bigbird_ckpt.recompute.runtime import capacity
 from bigbird_ckpt.recompute.tiling import compiled as compiled_regions
@@ -266,13 +268,18 @@ def words():
     )
 
 
+def _is_in_trial():
+    return threading.current_thread().name.startswith(trials.THREAD)
+
+
 @pytest.fixture
 def replays(monkeypatch):
-    """Collects the names of the regions that run again, as they do."""
+    """Collects the names of the regions that run again, as they do, but not in the planner."""
     names, replay = [], Region._replay
 
     def noted(region, *arguments):
-        names.append(region._name)
+        if not _is_in_trial():
+            names.append(region._name)
         return replay(region, *arguments)
 
     monkeypatch.setattr(Region, "_replay", noted)
@@ -287,7 +294,8 @@ def note_backward_passes(monkeypatch, replays):
         attach = module.differentiable_again
 
         def noted(results, replay, variable, constants, *others):
-            if "labels" not in constants:  # The vocabulary loss is tiled under any policy.
+            # The vocabulary loss is tiled under any policy.
+            if "labels" not in constants and not _is_in_trial():
                 replays.append(label)
             return attach(results, replay, variable, constants, *others)
 

@@ -17,7 +17,7 @@ from bigbird_ckpt.recompute.blocks.finding import Partition, Role, Rules
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.blocks.selective import recomputing_modules
-from bigbird_ckpt.recompute.blocks.splitting import ENTERED, Splitter
+from bigbird_ckpt.recompute.blocks.splitting import ENTERED, Splitter, taking_over
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.examples import divide_examples
 from bigbird_ckpt.recompute.graphs.heads import divide_block, note_origins
@@ -104,7 +104,8 @@ def by_inner_blocks(block: Block, plan: LayerPlan, training: bool) -> Callable[.
     """Returns the block's function, in which each block inside it runs under the plan."""
 
     def run(layer: keras.Layer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        inner = dataclasses.replace(Block.of(layer, function), falls_back=block.falls_back)
+        inner = Block.of(layer, taking_over(function))
+        inner = dataclasses.replace(inner, falls_back=block.falls_back)
         return run_block(inner, dataclasses.replace(plan, offload=False), args, kwargs, training)
 
     return parts.with_inner_blocks(block.function, parts.inner_blocks(block.layers), run)

@@ -39,7 +39,7 @@ from bigbird_ckpt.recompute.planning.plan_store import PlanStore, Shapes, guesse
 from bigbird_ckpt.recompute.replay.context import is_training, may_recompute
 from bigbird_ckpt.recompute.replay.watching import expects_gradient, is_watching
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.structures import tensors_in
+from bigbird_ckpt.recompute.runtime.structures import by_id, tensors_in
 
 _log = logging.getLogger(__name__)
 _SHORT = 64  # stands in for an unknown length, if a model does not take a long one
@@ -184,23 +184,27 @@ def _note_pending(model: keras.Layer, plan: StepPlan, result: Any) -> None:
         _LOCAL.pending.add(call)
 
 
-def _is_differentiated_twice(tensors: Sequence[tf.Tensor]) -> bool:
-    """Guesses whether a tape was told to watch an input that can be differentiated twice.
+def _watchers(tensors: Sequence[tf.Tensor]) -> int:
+    return 2 if internals.is_watched_twice(tensors) else int(internals.is_watched(list(tensors)))
+
+
+def _is_differentiated_twice(model: keras.Layer, inputs: Sequence[tf.Tensor]) -> bool:
+    """Guesses that from two tapes, of which one was told to watch what leads to an input.
 
     That is how a gradient penalty or a differential equation begins. A GAN also has two tapes, but
     they watch only weights. An eager tensor does not show where it comes from.
     """
-    pending = [x for x in tensors if x.dtype.is_floating and internals.is_watched_twice([x])]
-    seen: set[int] = set()
+    pending = [x for x in inputs if x.dtype.is_floating and _watchers([x])]
+    weights = model.trainable_weights[:1] if pending else []
+    if _watchers([*pending, *map(internals.stored_value, weights)]) < 2:
+        return False
+    seen = set(by_id(pending))
     for x in pending:
-        if not tf.is_symbolic_tensor(x):
+        if not tf.is_symbolic_tensor(x) or _watchers([x]) > _watchers(list(x.op.inputs)):
             return True
-        sources = [y for y in x.op.inputs if internals.is_watched_twice([y])]
-        if not sources:
-            return True
-        fresh = {internals.tensor_id(y): y for y in sources if y.dtype.is_floating}
-        pending += [y for key, y in fresh.items() if key not in seen]
-        seen.update(fresh)
+        sources = by_id(y for y in x.op.inputs if y.dtype.is_floating and _watchers([y]))
+        pending += [y for key, y in sources.items() if key not in seen]
+        seen.update(sources)
     return False
 
 
@@ -232,7 +236,7 @@ def _infer(root: Block, request: Request, args: Sequence[Any], kwargs: dict[str,
 
 def _train(root: Block, request: Request, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     model, has_budget = root.owner, bool(request.policy.memory_budget)
-    if _is_differentiated_twice(tensors_in([args, kwargs])) and not is_watching():
+    if not is_watching() and _is_differentiated_twice(model, tensors_in([args, kwargs])):
         if has_budget:
             raise planner.BudgetError(
                 "Cannot keep memory_budget in a loop that may differentiate the model's gradients. "

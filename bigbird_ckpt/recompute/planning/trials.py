@@ -18,6 +18,7 @@ from bigbird_ckpt.recompute.runtime.gradients import let_go_of
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
 
 _T = TypeVar("_T")
+THREAD = "bigbird_ckpt trial"  # the start of the name of each thread that runs one
 
 
 def isolated(function: Callable[[], _T]) -> _T:
@@ -33,7 +34,7 @@ def isolated(function: Callable[[], _T]) -> _T:
             warnings.simplefilter("ignore")
             return function()
 
-    with python_randomness_kept(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+    with python_randomness_kept(), concurrent.futures.ThreadPoolExecutor(1, THREAD) as pool:
         return pool.submit(contextvars.copy_context().run, run).result()
 
 

@@ -79,7 +79,6 @@ def check(request, assert_same, repeats):
                 train(prepared(recipe, mode), recipe)
             return
         plain, model = plain_results(recipe), prepared(recipe, mode)
-        repeats.clear()  # of the planner's trials
         ours = train(model, recipe)
         tf.nest.assert_same_structure(ours, plain)
         for name in plain:

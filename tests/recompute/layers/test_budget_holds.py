@@ -54,22 +54,25 @@ def test_the_steps_of_recurrent_layers_count():
 @pytest.mark.slow
 def test_a_step_may_take_a_gradient_by_its_inputs(assert_same):
     class Adversarial(keras.Model):
-        def train_step(self, x):
-            for sources in (lambda: x, lambda: self.trainable_weights):
-                with tf.GradientTape() as tape:
-                    tape.watch(x)
-                    loss = tf.reduce_mean(tf.sin(self.net(x, training=True)))
-                gradients = tape.gradient(loss, sources())
-                x = x + 100 * gradients if tf.is_tensor(gradients) else x
-            self.optimizer.apply(gradients, self.trainable_weights)
-            return {"loss": loss}
+        def slopes(self, x, sources):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = tf.reduce_mean(tf.sin(self.net(x, training=True)))
+            return tape.gradient(loss, sources)
+
+        def train_step(self, data):
+            x, weights = data[0], self.trainable_weights
+            self.optimizer.apply(self.slopes(x + 100 * self.slopes(x, x), weights), weights)
+            return {}
 
     plain, ours = models = Adversarial(), Adversarial()
     for model in models:
         model.net, model.built = built("flat", Convolving, 9), True
         model.compile("sgd")
     bb.enable_recomputation(ours, memory_budget="36MiB")
-    assert_same(*([model.train_on_batch(X), model.get_weights()] for model in models))
+    for model in models:
+        model.train_on_batch(X)
+    assert_same(ours.get_weights(), plain.get_weights())
     assert (
         step_memory(lambda: ours.train_on_batch(X))
         <= 36 * MIB

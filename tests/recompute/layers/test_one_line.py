@@ -83,7 +83,6 @@ GLUE = {
     "a layer for one use": lambda self, x: layers.Add()([x, layers.ReLU()(x)]),
     "a look-up": lambda self, x: x + tf.gather(self.table, tf.range(tf.shape(x)[1]) % 3),
     "a branch": lambda self, x: tf.cond(x[0, 0, 0] > 0, lambda: x, lambda: -x),
-    "a global mode": in_a_mode,
     "an added loss": with_a_loss,
     "a Python counter": counting,
     "a weight that it assigns": with_state,
@@ -121,6 +120,14 @@ def test_a_models_own_code_gives_the_same_training(glue, assert_same, replays):
 
     assert_same(trained(bb.enable_recomputation), trained(lambda model: None))
     assert replays
+
+
+def test_a_layer_is_never_called_without_the_mode_that_its_caller_sets():
+    model, x = Glued(in_a_mode), inputs(4, 16)
+    model(x)
+    bb.enable_recomputation(model)
+    with pytest.raises(bb.RecomputeError, match="layer 'scaling.*computed something else"):
+        stepper(model)(x)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -207,8 +214,8 @@ def penalty(model, x):
 @pytest.mark.parametrize("granularity", [None, "full", "tiled"])
 def test_a_call_whose_gradient_is_differentiated_runs_plainly(granularity, recomputations):
     class Penalized(keras.Model):
-        def train_step(self, x):
-            self.optimizer.apply(penalty(self.net, x), self.net.trainable_weights)
+        def train_step(self, data):
+            self.optimizer.apply(penalty(self.net, data[0]), self.net.trainable_weights)
             return {}
 
     model = Penalized()
