@@ -56,8 +56,9 @@ def step_of(name: str, way: Any) -> Step:
 
 
 def keras_step(name: str, way: Any) -> Step:
+    import keras
     import tensorflow as tf
-    from budget_models import MODELS, with_remat
+    from budget_models import MODELS, regions_made_by
 
     import bigbird_ckpt
     from bigbird_ckpt.recompute.layers.steps import gradients_of_step
@@ -65,7 +66,7 @@ def keras_step(name: str, way: Any) -> Step:
 
     model, x = MODELS[name]()
     if way == "keras.remat":
-        model = with_remat(model)
+        bigbird_ckpt.enable_recomputation(model, granularity="full")
     elif way != "plain":
         budget = None if way == "plain call" else int(way * MIB)
         bigbird_ckpt.enable_recomputation(model, memory_budget=budget, sample=budget and x)
@@ -79,6 +80,9 @@ def keras_step(name: str, way: Any) -> Step:
             loss = tf.add_n([tf.reduce_mean(tf.square(y)) for y in outputs])
         return tape.gradient(loss, model.trainable_weights)
 
+    if way == "keras.remat":
+        with regions_made_by(keras.remat):
+            gradients.get_concrete_function(x)
     return lambda: (results := gradients(x), tensor_bytes(results))
 
 

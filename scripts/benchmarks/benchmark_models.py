@@ -1,7 +1,7 @@
 """Recomputation on Keras models from elsewhere: same training, less memory, and at what cost.
 
 Each model is fitted for 20 steps plainly, with `enable_recomputation`, and with
-`tf.recompute_grad` around the same regions. Needs keras-hub. All weights are random.
+`tf.recompute_grad` around the regions of `granularity="full"`. Needs keras-hub. All weights are random.
 """
 
 import argparse
@@ -9,9 +9,7 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import benchmark_case
 import numpy as np
@@ -52,27 +50,13 @@ def build(name: str) -> tuple[Any, tuple[int, ...]]:
     return keras.Sequential([keras.Input(shape[1:]), *stack, *head]), shape
 
 
-@contextlib.contextmanager
-def regions(way: str) -> Iterator[None]:
-    """For that way, makes each of our regions a `tf.recompute_grad`, which takes only tensors."""
+def regions(way: str) -> contextlib.AbstractContextManager[None]:
+    """For that way, makes each of our regions a `tf.recompute_grad`."""
     import tensorflow as tf
+    from budget_models import regions_made_by
 
-    from bigbird_ckpt.recompute.layers import layer_classes, segments
-
-    def run_region(function: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
-        def flat(*tensors: Any) -> Any:
-            result = function(*tf.nest.pack_sequence_as(args, tensors), **kwargs)
-            layout[:] = [tf.nest.map_structure(lambda _: 0, result)]
-            return tf.nest.flatten(result)
-
-        layout: list[Any] = []
-        outputs = tf.recompute_grad(flat)(*tf.nest.flatten(args))
-        return tf.nest.pack_sequence_as(layout[0], outputs)
-
-    with contextlib.ExitStack() as stack:
-        for module in (layer_classes, segments) if way == "tf.recompute_grad" else ():
-            stack.enter_context(mock.patch.object(module, "run_region", run_region))
-        yield
+    is_peer = way == "tf.recompute_grad"
+    return regions_made_by(tf.recompute_grad) if is_peer else contextlib.nullcontext()
 
 
 def prepare(name: str, way: str) -> tuple[Any, np.ndarray, np.ndarray, benchmark_case.Step]:
@@ -86,7 +70,7 @@ def prepare(name: str, way: str) -> tuple[Any, np.ndarray, np.ndarray, benchmark
     keras.utils.set_random_seed(0)
     model, shape = build(name)
     if way != "plain":
-        bigbird_ckpt.enable_recomputation(model)
+        bigbird_ckpt.enable_recomputation(model, granularity="full" if "tf." in way else None)
     rng, size = np.random.default_rng(0), shape[0]
     x = rng.uniform(0, 255 if len(shape) == 4 else 1, (STEPS * size, *shape[1:])).astype("float32")
     y = rng.integers(0, 4, len(x))

@@ -1,18 +1,20 @@
 """Varied Keras models with random weights, each with a batch, for `benchmark_budgets.py`."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from bigbird_ckpt import RecomputePolicy
-from bigbird_ckpt.recompute.blocks.running import run_block
-from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
-from bigbird_ckpt.recompute.layers import segments
+from bigbird_ckpt.recompute.blocks import running, stacks
+from bigbird_ckpt.recompute.planning import trials
+from bigbird_ckpt.recompute.replay import region
+from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
 
 Example = tuple[keras.Model, Any]
 _RANDOM = np.random.default_rng(0)
@@ -174,37 +176,35 @@ def mixer() -> Example:
     return keras.Model(inputs, x), tf.constant(_RANDOM.random((8, 256, 16), "float32"))
 
 
-def with_remat(model: keras.Model) -> Any:
-    """Returns the model's call with `keras.remat` around the regions of the plain call."""
-    names = [layer.name for layer in model.layers]
-    policy = RecomputePolicy(
-        "tiled" if any(isinstance(x, TransformerBlock) for x in model.layers) else "full"
-    )
-    regions = segments._segments(model, names, policy)
+@contextlib.contextmanager
+def regions_made_by(checkpoint: Callable[..., Any]) -> Iterator[None]:
+    """Has another library's `checkpoint`, which takes only tensors, make each of our regions.
 
-    def run_region(region: Any, keys: list[int], *tensors: Any) -> list[Any]:
-        block, values = (
-            segments.block_of(model, region, trained),
-            dict(zip(keys, tensors, strict=True)),
-        )
-        results = run_block(block, LayerPlan(), [values], {}, True)
-        return [results[key] for key in sorted(region.keep)]
+    The planner is left alone, so that the regions are those which it chooses for ours.
+    """
 
-    def call(x: Any, training: bool) -> Any:
-        values = {id(model.inputs[0]): x}
-        for region in regions:
-            run = functools.partial(run_region, region, list(values))
-            has_floats = any(y.dtype.is_floating for y in values.values())
-            results = (keras.remat(run) if has_floats else run)(*values.values())
-            values = dict(zip(sorted(region.keep), tf.nest.flatten(results), strict=True))
-        return values[id(model.outputs[0])]
+    def run_region(function: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> Any:
+        if threading.current_thread().name.startswith(trials.THREAD):
+            return region.run_region(function, args, kwargs, *more, **options)
+        layout: list[Any] = []
 
-    def trained(operation: Any) -> Any:
-        is_layer = isinstance(operation, layers.Layer)
-        return functools.partial(operation, training=True) if is_layer else operation
+        def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            given = iter(tensors)
+            filled = map_tensors(
+                lambda x: next(given) if x.dtype.is_floating else x, (args, kwargs)
+            )
+            layout[:] = [function(*filled[0], **filled[1])]
+            return tensors_in(layout)
 
-    call.trainable_weights = model.trainable_weights  # type: ignore[attr-defined]
-    return call
+        floats = [x for x in tensors_in([args, kwargs]) if x.dtype.is_floating]
+        outputs = iter(tf.nest.flatten((checkpoint(flat) if floats else flat)(*floats)))
+        return map_tensors(lambda _: next(outputs), layout[0])
+
+    with (
+        mock.patch.object(running, "run_region", run_region),
+        mock.patch.object(stacks, "run_region", run_region),
+    ):
+        yield
 
 
 MODELS: dict[str, Callable[[], Example]] = {
