@@ -1,7 +1,8 @@
 """Recomputation on Keras models from elsewhere: same training, less memory, and at what cost.
 
 Each model is fitted for 20 steps plainly, with `enable_recomputation`, and with
-`tf.recompute_grad` around the regions of `granularity="full"`. Needs keras-hub. All weights are random.
+`tf.recompute_grad` around the regions of `granularity="full"`. Needs keras-hub. All weights are
+random.
 """
 
 import argparse

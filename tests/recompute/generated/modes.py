@@ -69,6 +69,11 @@ def lengthened(recipe):
     return dataclasses.replace(recipe, length=recipe.length + 256, steps_per_execution=1)
 
 
+def longer(recipe):
+    """Some of these get tiles, and nearly all save enough to be recomputed."""
+    return dataclasses.replace(recipe, length=recipe.length + 256)
+
+
 def has_blocks(recipe):
     return recipe.form not in FORMS_WITHOUT_BLOCKS
 
@@ -86,7 +91,7 @@ def mixing_of_examples(recipe):
 
 MODES = {
     "tiled": Mode(tiled),
-    "default": Mode(lambda model, recipe: bb.enable_recomputation(model)),
+    "default": Mode(lambda model, recipe: bb.enable_recomputation(model), adapt=longer),
     "selective": Mode(selective, suits=has_attention_in_each_region),
     "groups": grouped("full"),
     "tiled groups": grouped("tiled"),

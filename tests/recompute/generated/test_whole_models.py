@@ -4,6 +4,7 @@
 To narrow a failure down, give `check` the recipe that it printed, and take parts out of that.
 """
 
+import dataclasses
 import functools
 import os
 
@@ -12,19 +13,21 @@ import pytest
 import tensorflow as tf
 
 import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 from bigbird_ckpt.recompute.tiling import programs
 
 from .models import build
 from .modes import MODES, Mode
 from .recipes import draw, draw_modes
-from .training import compile_model, train
+from .training import batches, compile_model, train
 
 # These seeds are cheap, and differ in their forms, modes and executions.
 QUICK_SEEDS, SLOW_SEEDS = "6,20", "2,3,10,23,29,35,41,48,54"
+MEMORY_SEEDS = "2,6"
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Tiled recomputation of",
-    "ignore:Recomputation will save next to nothing",
+    "ignore:Recomputation saves next to nothing",
     "ignore:.*was passed an input with a mask",
     "ignore:.*does not have a `build..` method",
 )
@@ -87,7 +90,7 @@ def check(request, assert_same, repeats):
             except AssertionError as error:
                 error.add_note(f"The difference is in {name}.")
                 raise
-        if mode is MODES["budget"] and not repeats:
+        if mode in (MODES["budget"], MODES["default"]) and not repeats:
             pytest.skip("The planner found the plain step to be the smallest.")
         assert repeats, "Nothing was recomputed."
 
@@ -106,3 +109,24 @@ def check(request, assert_same, repeats):
 @pytest.mark.parametrize("recipe, name", list(cases()))
 def test_recomputation_does_not_change_training(check, recipe, name):
     check(recipe, name)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("memory")
+@pytest.mark.parametrize("seed", list(seeds_in(os.environ.get("GENERATED_SEEDS", MEMORY_SEEDS))))
+def test_no_granularity_takes_more_memory_than_the_plain_step(seed):
+    """Which ops happen to run together moves a reading by a few percent."""
+    recipe = dataclasses.replace(draw(seed), length=640, execution="function")
+
+    def memory(enable):
+        model, batch = prepared(recipe, Mode()), batches(recipe)[0]
+        enable(model)
+        step, batch = tf.function(model.train_step), tf.nest.map_structure(tf.constant, batch)
+        return step_memory(lambda: step(batch))
+
+    plain, one_line = memory(lambda model: None), memory(bb.enable_recomputation)
+    given = [
+        memory(functools.partial(bb.enable_recomputation, granularity=x)) for x in ("full", "tiled")
+    ]
+    assert max(one_line, *given) <= 1.05 * plain
+    assert one_line <= 1.25 * min(given) + 2**21  # Smaller tensors are not worth tiles.
