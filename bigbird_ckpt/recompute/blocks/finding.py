@@ -63,10 +63,12 @@ class Partition:
 
     Attributes:
         layers: The classes of the layers that it calls, in order. The spans suit any such call.
+        obstacle: If its own code runs as it is and keeps all that it makes, the reason.
     """
 
     spans: tuple[Span, ...]
     layers: tuple[str, ...] = ()
+    obstacle: str = ""
 
     @property
     def is_entered(self) -> bool:
@@ -191,6 +193,8 @@ class _Finder:
 
     def _is_entered(self, call: Call) -> bool:
         """Tells whether a call that cannot be cut had better have its layers treated one by one."""
+        if call.leaks:  # No region may hold its own code.
+            return True
         in_layers = sum(self._made(child.ops) for child in call.children)
         if takes_plan(call.layer) or 4 * in_layers <= self._made(call.ops):
             return False
@@ -231,7 +235,7 @@ class _Finder:
         call, members = self._closed.get(piece), self._rules.members
         if call is None or call is self._recording.root:
             return None
-        if members is None:
+        if members is None or (call.leaks and id(call.layer) in members):
             return Role.ENTERED if self._is_entered(call) else None
         return (
             Role.PLAIN if hasattr(call.layer, "weights") and id(call.layer) not in members else None
@@ -402,7 +406,10 @@ class _Finder:
 
 def find_blocks(recording: Recording, rules: Rules) -> Partition:
     """Divides a recorded call into spans."""
-    return Partition(tuple(_Finder(recording, rules).spans()), called_layers(recording))
+    spans, root = tuple(_Finder(recording, rules).spans()), recording.root
+    is_entered = spans == (Span(0, Role.ENTERED),)
+    obstacle = (root.obstacle or "the step runs eagerly") if is_entered else ""
+    return Partition(spans, called_layers(recording), obstacle)
 
 
 def called_layers(recording: Recording) -> tuple[str, ...]:

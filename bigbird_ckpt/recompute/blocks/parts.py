@@ -8,8 +8,8 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.interception import RunLayer, intercepting
+from bigbird_ckpt.recompute.replay.python_state import private_streams
 from bigbird_ckpt.recompute.replay.region import run_region
-from bigbird_ckpt.recompute.replay.undo import python_randomness_kept
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
@@ -41,7 +41,7 @@ def replay_obstacle(
     given = tensors_in([args, kwargs])
     autocast, call, _ = internals.copy_keras_scopes()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(python_randomness_kept())
+        stack.enter_context(private_streams())
         for x in given:  # attention layers remove the masks of their inputs
             stack.callback(internals.set_keras_mask, x, internals.get_keras_mask(x))
         stack.enter_context(hooks.suspended())

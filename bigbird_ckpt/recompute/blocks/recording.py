@@ -16,9 +16,11 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.block import Block, plain_class, takes_plan
 from bigbird_ckpt.recompute.graphs.tracing import first_line, refusing_variables
-from bigbird_ckpt.recompute.replay import effects, undo
+from bigbird_ckpt.recompute.replay import effects
+from bigbird_ckpt.recompute.replay.bindings import closure_values
 from bigbird_ckpt.recompute.replay.context import get_recompute_context, recomputation_switch
 from bigbird_ckpt.recompute.replay.logits import logits_of
+from bigbird_ckpt.recompute.replay.python_state import python_state_kept
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.frozen import handle_ids
 from bigbird_ckpt.recompute.runtime.gradients import let_go_of
@@ -27,6 +29,11 @@ from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensor
 
 _KERAS_OWN = (internals.Functional.call, keras.Sequential.call)
 _LEAVES = (numbers.Number, str, type(None))
+# These depend on their arguments alone, but their ops cannot be made again one by one.
+_FUNCTIONS = [
+    *((tf.nn, "silu"), (tf, "print")),
+    *((tf.debugging, name) for name in dir(tf.debugging) if name.startswith("assert_")),
+]
 _READS = ("ReadVariableOp", "ResourceGather")
 
 
@@ -91,6 +98,7 @@ class Call:
         ops: The places of its ops in the graph, those of the calls inside it included.
         events: Its start and its end, numbered among those of all calls.
         obstacle: Why its own ops cannot be made again without its code, or "" if they can.
+        leaks: Whether it hands tensors on through a Python object, such as a global list.
     """
 
     layer: Any
@@ -101,6 +109,7 @@ class Call:
     result: Any = None
     children: list["Call"] = dataclasses.field(default_factory=list)
     obstacle: str = ""
+    leaks: bool = False
 
     def descendants(self) -> Iterator["Call"]:
         """Yields the calls inside it, at any depth, in the order in which they start."""
@@ -135,7 +144,7 @@ class Recording:
         variables: By the name of an op that reads a weight, that weight.
         seeds: By the place of each random op, the number of seeds that were made up until then.
         custom_gradients: The places of the ops that have a gradient of the user's own.
-        draws_in_python: Whether the call drew from Python's or NumPy's random streams.
+        made_variables: Whether the call made a variable, so that the next one may differ.
 
     Raises:
         NotTraceable: The call raised.
@@ -153,25 +162,25 @@ class Recording:
         self._read: dict[int, keras.Variable] = {}
         self._open: list[Call] = []
         self._events, self._context = 0, get_recompute_context()
-        self._is_eager = tf.executing_eagerly()
+        self._is_eager, self.made_variables = tf.executing_eagerly(), False
         counts = internals.op_seed_counts()
         counts[self._graph] = counts.get(tf.compat.v1.get_default_graph(), 0)
-        model = block.owner if isinstance(block.owner, keras.Layer) else None
-        with undo.python_randomness_kept(model), undo.attributes_kept(block.all_layers) as changed:
-            streams = undo.stream_states(model)
+        with python_state_kept(block.all_layers) as changes:
+            self._changes = changes
             try:
                 self._trace(args, kwargs)
             except Exception as error:
                 raise NotTraceable(first_line(error)) from error
             finally:
                 let_go_of(self._graph)
-            self.draws_in_python = streams != undo.stream_states(model)
         self.tensors = by_id(y for op in self.ops for y in op.outputs)
         self.outside |= {tensor_id(inner): x for x, inner in self._graph.captures}
         self._find_weights()
         for call in (self.root, *self.root.descendants()):
-            if id(call.layer) in changed:
-                call.obstacle = "it changes its attributes"
+            inside = (call, *call.descendants())
+            call.leaks = any(x.leaks or id(x.layer) in changes.leaking for x in inside)
+            if id(call.layer) in changes.layers:
+                call.obstacle = "it changes Python objects"
             call.obstacle = call.obstacle or self._obstacle(call)
 
     def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -190,8 +199,9 @@ class Recording:
                 (graph, internals.CREATE_OP, self._on_op),
                 (keras.Layer, "__call__", self._on_call),
                 (keras.Operation, "__call__", self._on_operation),
-                (tf.nn, "silu", self._on_function),
+                *((*place, functools.partial(self._on_function, *place)) for place in _FUNCTIONS),
                 (keras.Layer, "add_loss", self._on_loss),
+                (*internals.READ_LOSSES, self._on_reading_losses),
                 (*internals.GRAPH_CUSTOM_GRADIENT, self._on_custom_gradient),
                 *((*place, self._on_tape) for place in tape_uses),
             )
@@ -209,7 +219,7 @@ class Recording:
             if tf.compat.v1.get_default_graph() is not self._graph or self._is_in_region():
                 return function(*args, **kwargs)
             tf.no_op()  # It shows any device or control input that the caller gives its ops.
-        start, asked = len(self.ops), self._switch.asked
+        start, asked, draws = len(self.ops), self._switch.asked, self._changes.draws
         call = Call(
             *(layer, self._slots((args, kwargs)), internals.inherited_arguments()),
             *(range(start, start), range(self._events, self._events)),
@@ -229,6 +239,8 @@ class Recording:
         call.result, self._events = self._slots(result), self._events + 1
         if self._switch.asked > asked:
             call.obstacle, self._switch.asked = "it makes regions of its own", asked
+        if self._changes.draws > draws:
+            call.obstacle, self._changes.draws = "it draws from Python's or NumPy's stream", draws
         return result
 
     @staticmethod
@@ -273,12 +285,20 @@ class Recording:
             return proceed(op, *args, **kwargs)
         return self._noted(op, functools.partial(proceed, op), args, kwargs)
 
-    def _on_function(self, proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
-        """Treats the one activation that has a custom gradient like a layer."""
-        return self._noted(silu, proceed, args, kwargs)
+    def _on_function(
+        self, module: Any, name: str, proceed: hooks.Hook, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        def call_again(*args: Any, **kwargs: Any) -> Any:
+            return getattr(module, name)(*args, **kwargs)
+
+        return self._noted(call_again, proceed, args, kwargs)
 
     def _on_read(self, variable: keras.Variable) -> None:
         self._read[id(variable)] = variable
+        if not internals.has_value(variable):  # Keras makes its global seeds when first asked.
+            self.made_variables = True
+            with tf.init_scope(), internals.keras_scopes([None] * 3), keras.StatelessScope():
+                pass
 
     def _on_assign(self, variable: keras.Variable, value: tf.Tensor) -> None:
         self._mark(value, variable.assign)
@@ -286,6 +306,11 @@ class Recording:
     def _on_loss(self, _: hooks.Hook, layer: keras.Layer, losses: Any) -> None:
         for loss in tf.nest.flatten(losses):
             self._mark(loss, lambda x: layer.add_loss(x))
+
+    def _on_reading_losses(self, proceed: hooks.Hook, layer: keras.Layer) -> Any:
+        self._open[-1].obstacle = "it reads the losses that layers have added"
+        self._open[-1].leaks = True
+        return proceed(layer)
 
     def _mark(self, x: tf.Tensor, action: Callable[[tf.Tensor], object]) -> None:
         if tf.compat.v1.get_default_graph() is self._graph:
@@ -295,8 +320,16 @@ class Recording:
         self._open[-1].obstacle = "it uses a gradient tape"
         return proceed(*args)
 
-    def _on_custom_gradient(self, proceed: hooks.Hook, function: Any, *args: Any) -> Any:
-        start, result = len(self.ops), proceed(function, *args)
+    def _on_custom_gradient(
+        self, proceed: hooks.Hook, function: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """A function with a gradient of its own is called again, like a layer."""
+        start = len(self.ops)
+        if any(map(tf.is_symbolic_tensor, closure_values(function))):
+            result = proceed(function, args, kwargs)
+        else:
+            again = tf.custom_gradient(function)
+            result = self._noted(again, lambda *a, **k: proceed(function, a, k), args, kwargs)
         if not getattr(function, "__module__", "").startswith(("keras.", "tensorflow.")):
             self.custom_gradients.update(range(start, len(self.ops)))
         return result
@@ -321,8 +354,8 @@ class Recording:
 
     def _obstacle(self, call: Call) -> str:
         """Allows only what is known to come out the same when the ops are made again."""
-        if takes_plan(call.layer) or (self.draws_in_python and not runs_only_keras(call.layer)):
-            return "it has tiles of its own, or random numbers from Python"
+        if takes_plan(call.layer):
+            return "it has tiles of its own"
         if not all(isinstance(x, (Slot, *_LEAVES)) for x in tf.nest.flatten(call.result)):
             return "it returns an object that may hold tensors"
         known = {*keys_in(call.arguments), *self.outside}
@@ -333,7 +366,7 @@ class Recording:
                     return "a layer inside it gets a tensor that is not among its arguments"
                 reads, made = keys_in(part.arguments), keys_in(part.result)
             elif not self._can_be_made_again(op := self.ops[part]):
-                return f"of its op {op.name!r}"
+                return f"it has the op {op.name!r}, which cannot be made again apart from its code"
             else:
                 reads, made = self.reads(part), list(map(tensor_id, op.outputs))
             if not known.issuperset(key for key in reads if key in self.tensors):
@@ -350,11 +383,6 @@ class Recording:
         is_random = "seed2" in op.node_def.attr and not self._is_eager  # Eager ops get other seeds.
         is_known = is_random or effects.effect_of(op.type) is effects.Effect.PURE
         return is_plain and is_known and op.device == self._device and op.type != "PyFuncStateless"
-
-
-def silu(*args: Any, **kwargs: Any) -> tf.Tensor:
-    """Calls whatever `tf.nn.silu` is at the time."""
-    return tf.nn.silu(*args, **kwargs)
 
 
 def _read(variable: keras.Variable, batch_dims: int, *indices: tf.Tensor) -> tf.Tensor:

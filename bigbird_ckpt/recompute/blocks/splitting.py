@@ -103,7 +103,8 @@ def _divided(
 def _divide(
     root: Block, args: Sequence[Any], kwargs: dict[str, Any], how: Rules | Partition
 ) -> _Division:
-    recording = Recording(root, args, kwargs)
+    if (recording := Recording(root, args, kwargs)).made_variables:
+        recording = Recording(root, args, kwargs)
     partition = how if isinstance(how, Partition) else find_blocks(recording, how)
     for call in (recording.root, *recording.root.descendants()):
         if call.obstacle and call.children:
@@ -119,8 +120,9 @@ def _divide(
         return partition, instructions
     if _repeats(root, instructions, args, kwargs):
         return partition, instructions
-    _log.debug("The layers of %s depend on the code between them.", root.name)
-    return _divide(root, args, kwargs, dataclasses.replace(how, may_copy_code=False))
+    uncut, others = _divide(root, args, kwargs, dataclasses.replace(how, may_copy_code=False))
+    obstacle = "its layers depend on something that it sets for them" if uncut.obstacle else ""
+    return dataclasses.replace(uncut, obstacle=obstacle), others
 
 
 def _repeats(

@@ -166,6 +166,9 @@ def _trace(
     def refuse_tape(*_: Any) -> None:
         raise NotTileable("it takes a gradient of its own")
 
+    def refuse_losses(*_: Any) -> None:
+        raise NotTileable("it reads the losses that layers have added")
+
     reads: dict[
         int, tuple[tf.Tensor, tf.Tensor]
     ] = {}  # a handle, and the placeholder for its value
@@ -195,6 +198,7 @@ def _trace(
             hooks.hooked(keras.layers.Layer, "add_loss", add_loss),
             hooks.hooked(*internals.MAYBE_BUILD, build_outside),
             hooks.hooked(*internals.NEW_TAPE, refuse_tape),
+            hooks.hooked(*internals.READ_LOSSES, refuse_losses),
             equivalent_forms(),
             hooks.hooked(graph, internals.CREATE_OP, read_as_input),
             variables := internals.VariablesAsTensors(graph),

@@ -56,6 +56,7 @@ class Marker(_Counting):
 
     Attributes:
         blocks: For each block so far, the call that it belongs to.
+        obstacles: For each layer whose own code could not be cut, its name and the reason.
     """
 
     def __init__(self, model: keras.Layer, rules: Rules, plain: Collection[CallKey]) -> None:
@@ -64,6 +65,7 @@ class Marker(_Counting):
         self._partitions: dict[CallKey, Partition] = {}
         self._stacks: list[range] = []
         self.blocks: list[CallKey] = []
+        self.obstacles: list[tuple[str, str]] = []
 
     def division_of(self, root: Block, rules: Rules) -> Rules | Partition:
         if self._calls[-1] in self._plain:
@@ -77,6 +79,7 @@ class Marker(_Counting):
 
     def accepted(self, root: Block, partition: Partition) -> Partition:
         self._partitions[self._calls[-1]] = partition
+        self.obstacles += [(root.name, partition.obstacle)] if partition.obstacle else []
         if len(partition.spans) > _MANY_SPANS:  # The step's trace can reuse the recording's memory.
             gc.collect()
         return partition
@@ -84,7 +87,8 @@ class Marker(_Counting):
     def not_traceable(self, root: Block, error: BaseException) -> Partition:
         if isinstance(error, Unbuilt):
             raise error
-        return ENTERED  # The step's own trace will show whether its layers can be traced.
+        # The step's own trace will show whether its layers can be traced.
+        return dataclasses.replace(ENTERED, obstacle=f"it cannot be recorded ({error})")
 
     def run_blocks(self, blocks: Sequence[Block], x: Any, training: bool) -> Any:
         self._stacks.append(range(len(self.blocks), len(self.blocks) + len(blocks)))

@@ -19,10 +19,11 @@ from bigbird_ckpt.recompute.blocks.recording import Unbuilt, refusing_unbuilt
 from bigbird_ckpt.recompute.blocks.schedule import Group, Node
 from bigbird_ckpt.recompute.blocks.schedule import steps as steps_of
 from bigbird_ckpt.recompute.blocks.splitting import Splitter, taken_over
+from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.layers import steps
 from bigbird_ckpt.recompute.layers.following import CallKey, CallPlan, Follower, Marker
 from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, TiledStep, tiling_loss
-from bigbird_ckpt.recompute.planning import planner
+from bigbird_ckpt.recompute.planning import planner, trials
 from bigbird_ckpt.recompute.planning.cost_model import (
     HeldTensor,
     Prediction,
@@ -43,7 +44,7 @@ from bigbird_ckpt.recompute.planning.step_reports import StepReport, step_report
 from bigbird_ckpt.recompute.planning.workloads import UNDECIDED, SecondOrder, trace_workload
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import recomputation_switch
-from bigbird_ckpt.recompute.replay.undo import attributes_kept
+from bigbird_ckpt.recompute.replay.python_state import python_state_kept
 from bigbird_ckpt.recompute.runtime import heap, internals
 from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.recompute.tiling.tile_sizes import device
@@ -51,7 +52,7 @@ from bigbird_ckpt.recompute.tiling.tile_sizes import device
 _log = logging.getLogger(__name__)
 _WORTHWHILE, _LITTLE = 0.97, 0.9  # of the plain step's memory
 _NEGLIGIBLE_SHARE = 0.01  # of the plain step's memory
-_SMALL_STEP = 16 * MIB
+_TINY_STEP, _SMALL_STEP = MIB // 16, 16 * MIB
 _HEAVY_OUTPUTS = 12  # Under a budget, outputs are worth tiling from this fraction of it.
 _LATER_SHARE = 16  # A model's later calls in one step keep this fraction of what is left.
 SECOND_ORDER = (
@@ -181,7 +182,8 @@ def _trace(
             return step.gradients(tensors)
 
     try:
-        workload = trace_workload(marked, sample, most_to_run, _log.debug, UNDECIDED)
+        with python_state_kept(layers):
+            workload = trace_workload(marked, sample, most_to_run, _log.debug, UNDECIDED)
     except SecondOrder as found:
         plain = second_order | {seen[-1][0].blocks[found.args[0]]}
         return _trace(step, sample, rules, loss_tiling, most_to_run, plain)
@@ -203,7 +205,9 @@ def _traced(
     return whole if total_size(whole.workload.head) + NEGLIGIBLE < head else traced
 
 
-def _leanest(workload: Workload, request: Request) -> Prediction[Schedule]:
+def _leanest(
+    workload: Workload, request: Request, plain_bytes: Callable[[], int]
+) -> Prediction[Schedule]:
     """Even the last blocks are recomputed, so that their backward passes too take turns.
 
     What the user asked for by name is done even if it saves nothing, unless it does harm.
@@ -218,9 +222,24 @@ def _leanest(workload: Workload, request: Request) -> Prediction[Schedule]:
         best = free if free.memory < _LITTLE * best.memory else best
     is_tiled = any(x.plan.granularity == "tiled" for node in best.choice for x in steps_of(node))
     is_asked_for = is_chosen or (is_tiled and policy.is_tiled)
+    if 2 * best.memory < plain.memory:
+        return best
+    # Adding up the blocks overstates a plain step, so its own graph decides the closer cases.
+    plain = dataclasses.replace(plain, memory=min(plain.memory, plain_bytes()))
     if is_asked_for and best.memory <= plain.memory + NEGLIGIBLE:
         return best
     return best if best.memory < _WORTHWHILE * plain.memory else plain
+
+
+def _plain_bytes(step: TrainingStep, sample: Sequence[Any], loss_tiling: LossTiling | None) -> int:
+    """Estimates the step in which no block is recomputed, from the graph of both its passes."""
+
+    def plainly(tensors: list[tf.Tensor]) -> list[Any]:
+        with _splitting(step.model, Follower({}, False), loss_tiling):
+            return step.gradients(tensors)
+
+    with python_state_kept([step.model, *internals.sublayers(step.model)]):
+        return liveness.peak_bytes(trials.isolated(lambda: trials.traced(plainly, sample)).graph)
 
 
 def _leaving_room(workload: Workload, held: int, size: float) -> Prediction[Schedule]:
@@ -282,8 +301,13 @@ def _advice(
         return None
     if traced.second_order:
         return SECOND_ORDER
-    if request.members is not None or not report.largest or report.plain_memory < NEGLIGIBLE:
+    if request.members is not None or not report.largest or report.plain_memory < _TINY_STEP:
         return None
+    for name, obstacle in traced.marker.obstacles[:1]:
+        remedy = (
+            "Run the step in a tf.function" if step.is_eager else "Move that into a small layer"
+        )
+        return f"no region can hold the code of {name}, because {obstacle}. {remedy}."
     if 2 * total_size(traced.workload.head) < report.plain_memory:
         return (
             f"most of its step's memory is held by {report.largest[0].layer}, whose replay would "
@@ -330,13 +354,16 @@ def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPl
     if budget is not None:
         best = _within(budget, traced, step, sample)
     else:
-        best = _leanest(traced.workload, request)
+        plain_bytes = functools.cache(lambda: _plain_bytes(step, sample, traced.loss_tiling))
+        best = _leanest(traced.workload, request, plain_bytes)
         if not request.policy.is_on and _has_idle_tiles(traced.workload, best):
             uncut = dataclasses.replace(rules, least_tiled=None)
             finer = _trace(step, sample, uncut, traced.loss_tiling, 0, traced.second_order)
-            if (other := _leanest(finer.workload, request)).memory < best.memory:
+            if (other := _leanest(finer.workload, request, plain_bytes)).memory < best.memory:
                 traced, best = finer, other
     report = step_report(traced.workload, best)
+    if best.choice == plain_schedule(traced.workload).choice:
+        report = dataclasses.replace(report, plain_memory=best.memory)
     _log.debug("The plan for %r:\n%s", model.name, report)
     schedule = list(map(_offloaded, best.choice)) if request.policy.offload else best.choice
     loss_tiling = request.loss_tiling(budget) if step.is_eager else traced.loss_tiling
@@ -351,10 +378,6 @@ def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPl
     )
 
 
-def _attributes_kept(model: keras.Layer) -> contextlib.AbstractContextManager[Any]:
-    return attributes_kept([model, *internals.sublayers(model)])
-
-
 def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPlan:
     """Plans a step for a sample of tensors or `tf.TensorSpec`s. The model is left as it was.
 
@@ -363,7 +386,7 @@ def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> St
     """
 
     def attempt() -> StepPlan:
-        with _attributes_kept(step.model):
+        with steps.outside_the_step(step.model):
             return _plan(step, sample, request)
 
     def building(tensors: list[tf.Tensor]) -> None:
@@ -371,15 +394,13 @@ def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> St
             step.gradients(tensors)
 
     try:
+        with contextlib.suppress(Unbuilt):
+            return attempt()
         with steps.outside_the_step(step.model):
-            with contextlib.suppress(Unbuilt):
-                return attempt()
-            with _attributes_kept(step.model):
-                steps.make_variables(building, sample)
-            try:
-                return attempt()
-            except Unbuilt:
-                raise ValueError("The step makes a new layer each time that it runs.") from None
+            steps.make_variables(building, sample)
+        return attempt()
+    except Unbuilt:
+        raise ValueError("The step makes new variables each time that it runs.") from None
     finally:
         heap.release()  # the graphs that were traced
 
@@ -387,13 +408,11 @@ def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> St
 def examined(plan: StepPlan) -> StepReport:
     """Returns a plan's report, with a measurement if its step can be run for trial.
 
-    The plain step that it is compared with holds its outputs whole.
+    The plain step that it is compared with is traced whole, with an untiled loss.
     """
     step, report = plan.step, plan.report
-    with steps.outside_the_step(step.model), _attributes_kept(step.model):
-        if plan.loss_tiling and not plan.loss_tiling.obstacle:
-            whole = _trace(step, plan.sample, Rules(None, True), None, 0).workload
-            report = dataclasses.replace(report, plain_memory=plain_schedule(whole).memory)
+    with steps.outside_the_step(step.model):
+        report = dataclasses.replace(report, plain_memory=_plain_bytes(step, plan.sample, None))
         trial = functools.partial(_trial, step, plan.sample, plan.calls, plan.loss_tiling)
         measured = report.measured or planner.measured_if_safe(trial, report.estimate)
     return dataclasses.replace(report, measured=measured)

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.planning import trials
-from bigbird_ckpt.recompute.replay.undo import own_streams_kept
+from bigbird_ckpt.recompute.replay.python_state import python_state_kept
 from bigbird_ckpt.recompute.runtime import hooks, internals
 
 Gradients = list[tuple[keras.Variable, Any]]
@@ -46,11 +46,13 @@ def gradients_of_call(
 
 @contextlib.contextmanager
 def outside_the_step(model: keras.Layer) -> Iterator[None]:
-    """Leaves the present trace and Keras' scopes, then restores added losses and random streams."""
+    """Leaves the present trace and Keras' scopes, then restores added losses and Python's state."""
     with contextlib.ExitStack() as stack:
         for layer in (model, *internals.sublayers(model)):
             stack.callback(internals.save_losses(layer))
-        stack.enter_context(own_streams_kept(model))
+        stack.enter_context(
+            python_state_kept([model, *internals.sublayers(model)], with_seeds=False)
+        )
         stack.enter_context(tf.init_scope())
         stack.enter_context(hooks.suspended())
         stack.enter_context(internals.keras_scopes([None] * 3))

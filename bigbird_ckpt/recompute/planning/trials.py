@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.reports import reports_kept
 from bigbird_ckpt.recompute.replay import effects
-from bigbird_ckpt.recompute.replay.undo import Irreversible, Undo, python_randomness_kept
+from bigbird_ckpt.recompute.replay.python_state import private_streams
+from bigbird_ckpt.recompute.replay.undo import Irreversible, Undo
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import let_go_of
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
@@ -29,12 +30,12 @@ def isolated(function: Callable[[], _T]) -> _T:
     ranks = current_ranks()
 
     def run() -> _T:
-        keras.random.normal([])  # Keras makes this thread's seed generator, outside any trace
-        with simulated_rank(ranks.size), reports_kept(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return function()
+        with private_streams(), simulated_rank(ranks.size), reports_kept():
+            keras.random.normal([])  # Keras makes this thread's seed generator, outside any trace
+            with warnings.catch_warnings(action="ignore"):
+                return function()
 
-    with python_randomness_kept(), concurrent.futures.ThreadPoolExecutor(1, THREAD) as pool:
+    with concurrent.futures.ThreadPoolExecutor(1, THREAD) as pool:
         return pool.submit(contextvars.copy_context().run, run).result()
 
 
@@ -60,7 +61,7 @@ def traced(function: Callable[..., Any], *arguments: Any, compiled: bool = False
             result = function(*arguments)
         graph = tf.compat.v1.get_default_graph()  # It still computes what it would have assigned.
         values = filter(tf.is_symbolic_tensor, scope.state_mapping.values())
-        graph.control_outputs += [x.op for x in values if x.graph is graph]
+        graph.control_outputs += [tf.identity(x).op for x in values if x.graph is graph]
         let_go_of(graph)
         return result
 

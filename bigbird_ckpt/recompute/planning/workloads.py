@@ -31,6 +31,7 @@ from bigbird_ckpt.recompute.planning.cost_model import (
     total_size,
 )
 from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
+from bigbird_ckpt.recompute.replay.logits import logits_of
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, tensor_id
@@ -57,6 +58,7 @@ class _Visit:
         in_stack: The number of the call of `run_stack` that made it, or None.
         follows: Whether its first argument is the previous block's result.
         backward: The number of ops before each of its backward passes, and the gradients it got.
+        handed_out: The ids of its results, of their logits, and of the losses that it adds.
     """
 
     call: BlockCall
@@ -67,6 +69,16 @@ class _Visit:
     in_stack: int | None
     follows: bool
     backward: list[tuple[int, list[tf.Tensor]]]
+    handed_out: set[int]
+
+    @property
+    def is_read_inside(self) -> bool:
+        """Whether a later op may need the gradient of a tensor that it left in an attribute."""
+        inside = set(self.ops)
+        floats = (y for op in self.ops if op.inputs for y in op.outputs if y.dtype.is_floating)
+        inner = (y for y in floats if tensor_id(y) not in self.handed_out)
+        readers = (op for y in inner if y.op.type != "StopGradient" for op in y.consumers())
+        return any(op not in inside and op.type != "StopGradient" for op in readers)
 
 
 class _Recorder:
@@ -123,9 +135,15 @@ class _Recorder:
         given = by_id(filter(tf.is_symbolic_tensor, tensors_in([args, kwargs])))
         masks = {key: get_keras_mask(x) for key, x in given.items()}
         arguments, scopes = map_tensors(lambda x: x, (args, kwargs)), internals.copy_keras_scopes()
+        handed_out: list[tf.Tensor] = []
+
+        def add_loss(proceed: hooks.Hook, layer: keras.Layer, loss: Any) -> None:
+            handed_out.extend(tensors_in(loss))
+            proceed(layer, loss)
+
         start, self._is_inside = len(graph.get_operations()), True
         try:
-            with internals.stop_recording():
+            with internals.stop_recording(), hooks.hooked(keras.Layer, "add_loss", add_loss):
                 result = proceed(block, LayerPlan(), args, kwargs, training)
         finally:
             self._is_inside = False
@@ -143,11 +161,24 @@ class _Recorder:
             any(is_batch_statistic(op.type, op.inputs) for op in ops),
         )
         backward: list[tuple[int, list[tf.Tensor]]] = []
+        handed_out += tensors_in([result, list(map(logits_of, tensors_in(result)))])
         result = self._with_stand_in(result, given, watched, weights, backward)
         follows = bool(self.visits and args) and args[0] is self.visits[-1].result
         end = len(graph.get_operations())
         self.schedule.append(Step(len(self.visits), plan))
-        self.visits.append(_Visit(call, start, end, ops, result, self._stack, follows, backward))
+        self.visits.append(
+            _Visit(
+                call,
+                start,
+                end,
+                ops,
+                result,
+                self._stack,
+                follows,
+                backward,
+                set(by_id(handed_out)),
+            )
+        )
         return result
 
     def _with_stand_in(
@@ -285,6 +316,10 @@ def _costs(call: BlockCall, ops: list[tf.Operation], most_to_run: float, progres
     return under
 
 
+def _only_plain(under: Callable[[LayerPlan], Cost], plan: LayerPlan) -> Cost:
+    return under(plan) if plan.granularity is None else IMPOSSIBLE
+
+
 def trace_workload(
     step: Callable[[Any], Any],
     sample: Any,
@@ -329,6 +364,8 @@ def trace_workload(
             signature = f"{call.signature} forward"
             call = dataclasses.replace(call, differentiated=set(), weights=[], signature=signature)
         under = distinct.setdefault(call.signature, _costs(call, visit.ops, most_to_run, progress))
+        if only and visit.backward and visit.is_read_inside:
+            under = functools.partial(_only_plain, under)
         first = next((call.spec_of(x).shape[0] for x in call.inputs if x.shape.rank), 1)
         blocks.append(
             BlockCosts(

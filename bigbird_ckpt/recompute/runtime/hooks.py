@@ -27,6 +27,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class _Local(threading.local):
     def __init__(self) -> None:
         self.chains: dict[_Key, Callable[..., Any]] = {}
+        self.lasting: list[_Key] = []
 
 
 @dataclasses.dataclass
@@ -62,9 +63,21 @@ def hooked(owner: Any, name: str, hook: Hook) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def lasting(owner: Any, name: str, hook: Hook) -> Iterator[None]:
+    """Like `hooked`, but `suspended` leaves the hook on."""
+    _LOCAL.lasting.append((id(owner), name))
+    try:
+        with hooked(owner, name, hook):
+            yield
+    finally:
+        _LOCAL.lasting.pop()
+
+
+@contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Turns off this thread's hooks during the block."""
-    chains, _LOCAL.chains = _LOCAL.chains, {}
+    chains = _LOCAL.chains
+    _LOCAL.chains = {key: chains[key] for key in _LOCAL.lasting}
     try:
         yield
     finally:
@@ -101,7 +114,9 @@ def _acquire(owner: Any, name: str, key: _Key) -> _Patch:
     with _LOCK:
         if key not in _PATCHES:
             original = getattr(owner, name)
-            _PATCHES[key] = _Patch(original, inherited=inspect.ismethod(original))
+            _PATCHES[key] = _Patch(
+                original, inspect.ismethod(original) and not inspect.ismodule(owner)
+            )
 
             def dispatch(*args: Any, **kwargs: Any) -> Any:
                 return _LOCAL.chains.get(key, original)(*args, **kwargs)

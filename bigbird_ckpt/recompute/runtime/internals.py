@@ -75,6 +75,7 @@ CALL_FUNCTION = (concrete_function.ConcreteFunction, "_call_flat")
 READ_MASK = (masking, "get_tensor_attr")
 MAYBE_BUILD = (keras.layers.Layer, "_maybe_build")
 _LAYER_LISTS = ("_layers", "_self_tracked_trackables")  # where a layer lists all its sublayers
+READ_LOSSES = (keras.layers.Layer, "_get_own_losses")
 CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
 # What Keras' own layers multiply with, and what its steps call for the compiled loss and metrics.
 KERAS_MATMUL = (keras_ops, "matmul")
@@ -241,10 +242,11 @@ class VariablesAsTensors(keras.StatelessScope):
 
 
 class VariablesUnchanged(keras.StatelessScope):
-    """Drops all assignments. Unlike Keras' own scope, it gives regularizers the stored weights."""
+    """Drops all assignments. Unlike Keras' own scope, it always gives a trained weight itself."""
 
     def get_current_value(self, variable: keras.Variable) -> Any:
-        return self.state_mapping.get(id(variable), variable._value)
+        assigned = {} if variable.trainable else self.state_mapping
+        return assigned.get(id(variable), variable._value)
 
 
 class VariablesFollowed(keras.StatelessScope):
@@ -482,6 +484,11 @@ def layer_attributes(layer: keras.layers.Layer) -> dict[str, Any]:
     return {name: getattr(layer, name) for name in common} | {
         name: value for name, value in vars(layer).items() if not is_bookkeeping(name)
     }
+
+
+def has_value(variable: keras.Variable) -> bool:
+    """Is False for a variable that was made in a stateless scope, until such a scope ends."""
+    return variable._value is not None
 
 
 def stored_value(variable: keras.Variable) -> tf.Tensor:

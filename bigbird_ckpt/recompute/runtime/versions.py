@@ -27,7 +27,7 @@ PRIVATE_NAMES = {
     "keras.src.layers.layer": (
         "CallSpec current_call_ctx entry_layer _allow_non_tensor_positional_args "
         "_assert_input_compatibility _call_context_args _call_signature _clear_losses "
-        "_check_quantize_args "
+        "_check_quantize_args _get_own_losses "
         "_convert_input_args _flatten_layers _is_quantized _layers _loss_ids _losses _maybe_build "
         "_obj_type _open_name_scope _tracker"
     ),

@@ -51,6 +51,13 @@ def test_the_steps_of_recurrent_layers_count():
         bb.enable_recomputation(model, memory_budget="6MiB", sample=x)
 
 
+def test_a_stateful_recurrent_layer_is_planned():
+    recurrent = layers.LSTM(4, stateful=True)
+    model = keras.Sequential([keras.Input([6, 8], batch_size=2), recurrent])
+    bb.enable_recomputation(model, memory_budget="1GiB", sample=inputs(2, 6))
+    assert not any(state.numpy().any() for state in recurrent.states)
+
+
 @pytest.mark.slow
 def test_a_step_may_take_a_gradient_by_its_inputs(assert_same):
     class Adversarial(keras.Model):

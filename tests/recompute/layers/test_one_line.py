@@ -1,6 +1,8 @@
 """The one line: it plans from sizes, changes no result, and says when it can save nothing."""
 
 import logging
+import threading
+import types
 import warnings
 
 import keras
@@ -35,6 +37,14 @@ def test_every_form_of_a_model_takes_the_same_memory(piece, depth, shape, share)
 
 class Mode:
     scale = 1.0
+
+
+SHELF = []
+
+
+class Taking(layers.Layer):
+    def call(self, x):
+        return tf.sin(x) * SHELF[0]
 
 
 class Scaling(layers.Layer):
@@ -75,6 +85,25 @@ def with_a_tape(self, x):
     return tape.gradient(y, x)
 
 
+def reading_losses(self, x):
+    self.add_loss(tf.reduce_mean(x**2))
+    return x / sum(self.losses)
+
+
+def through_a_list(self, x):
+    SHELF[:] = [x]
+    return self.taking(x)
+
+
+def through_an_object(self, x):
+    self.notes.calls += 1
+    return x / self.notes.calls
+
+
+def checking(self, x):
+    return tf.debugging.assert_all_finite(x, "x")
+
+
 # What a model's own code does between its layers.
 GLUE = {
     "a random op": lambda self, x: x + tf.random.normal(tf.shape(x)),
@@ -88,7 +117,17 @@ GLUE = {
     "a weight that it assigns": with_state,
     "a custom gradient": reversing,
     "a tape": with_a_tape,
+    "Keras' global seeds": lambda self, x: x + keras.random.normal(x.shape),
+    "a weight that a layer assigns": lambda self, x: self.normalized(x, training=True),
+    "a check": checking,
+    "the losses so far": reading_losses,
+    "a global list": through_a_list,
+    "an object of its own": through_an_object,
 }
+
+# These keep a region from holding that code.
+UNCUT = {"NumPy's stream", "a branch", "a Python counter", "a tape", "the losses so far"}
+UNCUT |= {"a global list", "an object of its own"}
 
 
 class Glued(keras.Model):
@@ -96,6 +135,9 @@ class Glued(keras.Model):
         keras.utils.set_random_seed(0)
         super().__init__()
         self.glue, self.count, self.scaling = glue, 0, Scaling()
+        self.taking, self.notes = Taking(), types.SimpleNamespace(calls=0)
+        self.normalized = layers.SpectralNormalization(layers.Dense(8))
+        self.normalized.build([None, None, 8])
         self.seeds = keras.random.SeedGenerator(1)
         self.mean = self.add_weight(shape=(), trainable=False)
         self.table = self.add_weight(shape=(3, 8))
@@ -107,9 +149,8 @@ class Glued(keras.Model):
         return x
 
 
-@pytest.mark.filterwarnings("ignore:Recomputation saves next", "ignore:Gradients do not exist")
 @pytest.mark.parametrize("glue", GLUE)
-def test_a_models_own_code_gives_the_same_training(glue, assert_same, replays):
+def test_a_models_own_code_gives_the_same_training(glue, assert_same, replays, recwarn):
     def trained(enable):
         model, x = Glued(GLUE[glue]), inputs(4, 16)
         model(x)
@@ -119,7 +160,28 @@ def test_a_models_own_code_gives_the_same_training(glue, assert_same, replays):
         return losses, model.count, [v.numpy() for v in model.variables]
 
     assert_same(trained(bb.enable_recomputation), trained(lambda model: None))
-    assert replays
+    told = [str(w.message) for w in recwarn if "ecomput" in str(w.message)]
+    if glue in UNCUT:
+        assert all("Move that into a small layer" in message for message in told)
+        assert replays or told
+    else:
+        assert replays and not told
+
+
+def test_planning_leaves_alone_what_another_thread_draws():
+    drawn = []
+
+    def loading(self, x):
+        thread = threading.Thread(target=lambda: drawn.append(np.random.uniform()))
+        thread.start()
+        thread.join()
+        return x
+
+    model, x = Glued(loading), inputs(4, 16)
+    model(x)
+    bb.enable_recomputation(model)
+    stepper(model)(x)
+    assert len(set(drawn)) == len(drawn) > 4
 
 
 def test_a_layer_is_never_called_without_the_mode_that_its_caller_sets():

@@ -475,6 +475,18 @@ def test_variables_followed():
     assert seen[0] is variable and seen[-1] == 6 and variable.numpy() == [2]
 
 
+def test_losses_are_read_in_one_place():
+    layer = layers.Identity()
+    assert calls(internals.READ_LOSSES, lambda: layer.losses)[0][0] is layer
+
+
+def test_has_value():
+    with keras.StatelessScope():
+        variable = keras.Variable("zeros", [1])
+        assert not internals.has_value(variable)
+    assert internals.has_value(variable)
+
+
 def test_inheriting(x):
     variable, seen = keras.Variable([2.0]), []
 
