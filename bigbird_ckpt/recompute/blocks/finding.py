@@ -29,9 +29,11 @@ from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
+from bigbird_ckpt.recompute.runtime.memory import weight_bytes
 
 _UNKNOWN_SIZE = 256
 _SHARES = 64  # A stretch that makes less than one such share of all bytes is not cut further.
+_SMALL_WEIGHTS = 2**20  # bytes
 _STACK = 0.6  # of its bytes, at most, is what a stack holds when its blocks are recomputed
 _NEIGHBOURS = ("Conv", "Pool", "Resize")  # in the names of ops that read neighbouring positions
 
@@ -354,6 +356,12 @@ class _Finder:
         ops = self._ops_of(first, last)
         largest = max((self._size(y) for n in ops for y in self._ops[n].outputs), default=0)
         if largest < (self._rules.least_tiled or 1) or not self._has(_multiplies, first, last):
+            return False
+        read = (self._recording.variables.get(self._ops[n].name) for n in ops)
+        trained = weight_bytes([w for w in read if w is not None and w.trainable])
+        if trained > max(
+            self._made(ops), _SMALL_WEIGHTS
+        ):  # Tiles hold all those gradients at once.
             return False
         attends = any(map(self._attends, range(first, last)))
         leaving = self._crossing[last] - self._crossing[first : last + 1].min()

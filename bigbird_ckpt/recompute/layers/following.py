@@ -15,8 +15,9 @@ from bigbird_ckpt.recompute.blocks.schedule import Node, Step, indices, renumber
 from bigbird_ckpt.recompute.blocks.splitting import ENTERED, PLAIN, Splitter, warn_once
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
 from bigbird_ckpt.recompute.planning.planner import BudgetError
-from bigbird_ckpt.recompute.planning.workloads import UNDECIDED, weight_bytes
+from bigbird_ckpt.recompute.planning.workloads import UNDECIDED
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
+from bigbird_ckpt.recompute.runtime.memory import weight_bytes
 
 _MANY_SPANS = 16
 CallKey = tuple[int, int]  # a layer's id, and the number of its earlier calls in the step

@@ -51,6 +51,7 @@ from bigbird_ckpt.recompute.tiling.tile_sizes import device
 
 _log = logging.getLogger(__name__)
 _WORTHWHILE, _LITTLE = 0.97, 0.9  # of the plain step's memory
+_CLEARLY = 0.8  # of one estimate, below which another is trusted to be leaner
 _NEGLIGIBLE_SHARE = 0.01  # of the plain step's memory
 _TINY_STEP, _SMALL_STEP = MIB // 16, 16 * MIB
 _HEAVY_OUTPUTS = 12  # Under a budget, outputs are worth tiling from this fraction of it.
@@ -82,7 +83,11 @@ class Request:
         """An eager step runs the user's code each time, so no recording may replace that code."""
         inside = internals.sublayers(model)
         members = frozenset(id(x) for x in inside if x.name in (self.members or ()))
-        return Rules(self.least_tiled, not is_eager, None if self.members is None else members)
+        # What would be tiled makes a good block without tiles too.
+        least = (
+            Request(RecomputePolicy()).least_tiled if self.least_tiled is None else self.least_tiled
+        )
+        return Rules(least, not is_eager, None if self.members is None else members)
 
     def loss_tiling(self, budget: int | None = None) -> LossTiling | None:
         """Says from which size the head and the loss run in tiles."""
@@ -337,11 +342,10 @@ def _offloaded(node: Node) -> Node:
 
 def _has_idle_tiles(workload: Workload, best: Prediction[Schedule]) -> bool:
     """Tells whether a block that was left uncut for its tiles is recomputed without them."""
-    alone = (x for x in best.choice if not isinstance(x, Group) and x.plan.granularity != "tiled")
-    peaks = (
-        workload.cost(x.index, x.plan).peak for x in alone if workload.blocks[x.index].may_tile
-    )
-    return 2 * max(peaks, default=0) > best.memory + workload.gradients
+    untiled = (x for node in best.choice for x in steps_of(node) if x.plan.granularity != "tiled")
+    large = (x for x in untiled if workload.blocks[x.index].may_tile)
+    peak = max((workload.cost(x.index, x.plan).peak for x in large), default=0)
+    return 2 * peak > best.memory + workload.gradients
 
 
 def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPlan:
@@ -356,10 +360,12 @@ def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPl
     else:
         plain_bytes = functools.cache(lambda: _plain_bytes(step, sample, traced.loss_tiling))
         best = _leanest(traced.workload, request, plain_bytes)
-        if not request.policy.is_on and _has_idle_tiles(traced.workload, best):
+        if not request.policy.is_tiled and _has_idle_tiles(traced.workload, best):
             uncut = dataclasses.replace(rules, least_tiled=None)
             finer = _trace(step, sample, uncut, traced.loss_tiling, 0, traced.second_order)
-            if (other := _leanest(finer.workload, request, plain_bytes)).memory < best.memory:
+            if (
+                other := _leanest(finer.workload, request, plain_bytes)
+            ).memory < _CLEARLY * best.memory:
                 traced, best = finer, other
     report = step_report(traced.workload, best)
     if best.choice == plain_schedule(traced.workload).choice:

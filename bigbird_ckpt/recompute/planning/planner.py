@@ -6,6 +6,7 @@ import gc
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +15,11 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.planning.cost_model import Choice, Prediction
-from bigbird_ckpt.recompute.planning.workloads import weight_bytes
 from bigbird_ckpt.recompute.replay.undo import Irreversible
 from bigbird_ckpt.recompute.runtime import capacity, device_errors, internals
 from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
-from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory
+from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory, weight_bytes
 
 # Given bytes of step memory, a search returns the fastest choice predicted to stay within them, or
 # else the leanest of all.
@@ -52,7 +52,9 @@ class BudgetError(ValueError):
 
     def __init__(self, message: str, smallest: int = 0) -> None:
         super().__init__(message)
-        self.smallest = smallest
+        # Keras raises an error in a layer's call anew, from its message alone.
+        named = re.search(r" (\d+)MiB", message)
+        self.smallest = smallest or (int(named[1]) * MIB if named else 0)
 
 
 def needed(prediction: Prediction[Any]) -> int:

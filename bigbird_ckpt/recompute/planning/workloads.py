@@ -35,7 +35,7 @@ from bigbird_ckpt.recompute.replay.logits import logits_of
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, tensor_id
-from bigbird_ckpt.recompute.runtime.memory import tensor_bytes
+from bigbird_ckpt.recompute.runtime.memory import tensor_bytes, weight_bytes
 from bigbird_ckpt.recompute.runtime.ranks import current_ranks, simulated_rank
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
@@ -78,7 +78,8 @@ class _Visit:
         floats = (y for op in self.ops if op.inputs for y in op.outputs if y.dtype.is_floating)
         inner = (y for y in floats if tensor_id(y) not in self.handed_out)
         readers = (op for y in inner if y.op.type != "StopGradient" for op in y.consumers())
-        return any(op not in inside and op.type != "StopGradient" for op in readers)
+        used = (op for op in readers if any(y.consumers() for y in op.outputs))
+        return any(op not in inside and op.type != "StopGradient" for op in used)
 
 
 class _Recorder:
@@ -381,8 +382,3 @@ def trace_workload(
     ranks = current_ranks().size if current_ranks().distributes else 1
     head, gradients = analysis.before[-1], tensor_bytes(graph.outputs)
     return Workload(blocks, head, gradients, seconds, ranks, schedule=recorders[-1].schedule)
-
-
-def weight_bytes(weights: Sequence[keras.Variable]) -> int:
-    """Returns the size of the variables."""
-    return sum(math.prod(w.shape) * tf.as_dtype(w.dtype).size for w in weights)

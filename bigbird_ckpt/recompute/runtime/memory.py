@@ -1,11 +1,12 @@
 """Measuring how much memory a step takes, on a GPU or in this process."""
 
 import contextlib
+import math
 import pathlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import psutil
@@ -37,6 +38,11 @@ def tensor_bytes(structure: Any) -> int:
     leaves = tf.nest.flatten(structure, expand_composites=True)
     tensors = (x for x in leaves if isinstance(x, tf.Tensor))
     return sum((x.shape.num_elements() or 0) * x.dtype.size for x in tensors)
+
+
+def weight_bytes(weights: Iterable[Any]) -> int:
+    """Returns the size of the variables."""
+    return sum(math.prod(w.shape) * tf.as_dtype(w.dtype).size for w in weights)
 
 
 def step_memory(step: Callable[[], Any], warm_up: bool = True, most_runs: int = 20) -> int:

@@ -14,11 +14,12 @@ from bigbird_ckpt.config.settings import Settings
 from bigbird_ckpt.optimizers.registry import optimizer_entry
 from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.planning.cost_model import predict
-from bigbird_ckpt.recompute.planning.workloads import Progress, weight_bytes
+from bigbird_ckpt.recompute.planning.workloads import Progress
 from bigbird_ckpt.recompute.policies.budgets import PolicySearch
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.runtime import heap, hooks
 from bigbird_ckpt.recompute.runtime.capacity import MIB
+from bigbird_ckpt.recompute.runtime.memory import weight_bytes
 from bigbird_ckpt.recompute.runtime.ranks import Ranks, simulated_rank
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 from bigbird_ckpt.training.sizing import footprint

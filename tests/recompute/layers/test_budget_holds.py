@@ -51,6 +51,13 @@ def test_the_steps_of_recurrent_layers_count():
         bb.enable_recomputation(model, memory_budget="6MiB", sample=x)
 
 
+def test_a_refusal_in_a_loop_of_ones_own_names_the_smallest_budget():
+    bb.enable_recomputation(model := built("flat", Convolving, 1), memory_budget="1KiB")
+    with pytest.raises(bb.BudgetError) as refusal:
+        memory_of(model, X[:2])
+    assert f"would is {refusal.value.smallest // MIB}MiB" in str(refusal.value)
+
+
 def test_a_stateful_recurrent_layer_is_planned():
     recurrent = layers.LSTM(4, stateful=True)
     model = keras.Sequential([keras.Input([6, 8], batch_size=2), recurrent])

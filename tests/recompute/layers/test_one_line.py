@@ -42,9 +42,10 @@ class Mode:
 SHELF = []
 
 
-class Taking(layers.Layer):
+class Shelving(layers.Layer):
     def call(self, x):
-        return tf.sin(x) * SHELF[0]
+        SHELF.append(tf.sin(x))
+        return tf.tanh(SHELF[-1])
 
 
 class Scaling(layers.Layer):
@@ -91,8 +92,7 @@ def reading_losses(self, x):
 
 
 def through_a_list(self, x):
-    SHELF[:] = [x]
-    return self.taking(x)
+    return self.shelving(x) * SHELF.pop()
 
 
 def through_an_object(self, x):
@@ -135,7 +135,7 @@ class Glued(keras.Model):
         keras.utils.set_random_seed(0)
         super().__init__()
         self.glue, self.count, self.scaling = glue, 0, Scaling()
-        self.taking, self.notes = Taking(), types.SimpleNamespace(calls=0)
+        self.shelving, self.notes = Shelving(), types.SimpleNamespace(calls=0)
         self.normalized = layers.SpectralNormalization(layers.Dense(8))
         self.normalized.build([None, None, 8])
         self.seeds = keras.random.SeedGenerator(1)

@@ -784,10 +784,13 @@ def test_gradient_sources(x):
 def test_variables_unchanged():
     layer = keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer="l2")
     layer.build((None, 2))
+    state = keras.Variable([0.0], trainable=False)
     with internals.VariablesUnchanged():
-        layer.bias.assign([5.0])
-        assert float(layer.bias[0]) == 5 and float(layer.losses[0]) == pytest.approx(0.02)
-    assert float(layer.bias[0]) == 0
+        for variable in (layer.bias, state):
+            variable.assign([5.0])
+        assert float(state[0]) == 5 and float(layer.losses[0]) == pytest.approx(0.02)
+        assert isinstance(layer.bias.value, tf.Variable)
+    assert float(layer.bias[0]) == float(state[0]) == 0
 
 
 def test_separate_traces():
