@@ -175,7 +175,7 @@ def _trace(
     second_order: frozenset[CallKey] = frozenset(),
 ) -> _Traced:
     layers = [step.model, *internals.sublayers(step.model)]
-    leaves_head = loss_tiling is not None and not loss_tiling.obstacle
+    leaves_head = loss_tiling is not None or rules.least_tiled != 0
     seen: list[tuple[Marker, TiledStep | None]] = []
 
     def marked(tensors: list[tf.Tensor]) -> list[Any]:
@@ -219,18 +219,22 @@ def _leanest(
     """
     policy, is_chosen = request.policy, request.members is not None
     share, plain = 0 if is_chosen else _NEGLIGIBLE_SHARE, plain_schedule(workload)
+    # The loss's memory is the least certain estimate, and must not hide what the blocks take.
+    halved = [x._replace(size=x.size // 2) for x in workload.head]
+    searched = dataclasses.replace(workload, head=halved)
     best = leanest_schedule(
-        workload, Constraints(policy.granularity, policy.tile_size, True, share)
+        searched, Constraints(policy.granularity, policy.tile_size, True, share)
     )
     if policy.is_tiled and plain.memory > _SMALL_STEP:  # Tiles must not keep a group from forming.
-        free = leanest_schedule(workload, Constraints(None, policy.tile_size, True, share))
+        free = leanest_schedule(searched, Constraints(None, policy.tile_size, True, share))
         best = free if free.memory < _LITTLE * best.memory else best
+    best = predict(workload, best.choice, best.choice)
     is_tiled = any(x.plan.granularity == "tiled" for node in best.choice for x in steps_of(node))
     is_asked_for = is_chosen or (is_tiled and policy.is_tiled)
-    if 2 * best.memory < plain.memory:
-        return best
-    # Adding up the blocks overstates a plain step, so its own graph decides the closer cases.
-    plain = dataclasses.replace(plain, memory=min(plain.memory, plain_bytes()))
+    at_loss = kept_bytes(workload, best.choice) + total_size(workload.head) - workload.gradients
+    if plain.memory < 2 * best.memory and at_loss < best.memory:
+        # Adding up the blocks overstates a plain step, so its own graph decides the closer cases.
+        plain = dataclasses.replace(plain, memory=min(plain.memory, plain_bytes()))
     if is_asked_for and best.memory <= plain.memory + NEGLIGIBLE:
         return best
     return best if best.memory < _WORTHWHILE * plain.memory else plain
@@ -306,13 +310,15 @@ def _advice(
         return None
     if traced.second_order:
         return SECOND_ORDER
-    if request.members is not None or not report.largest or report.plain_memory < _TINY_STEP:
+    if request.members is not None or total_size(report.largest) < _TINY_STEP:
         return None
     for name, obstacle in traced.marker.obstacles[:1]:
         remedy = (
             "Run the step in a tf.function" if step.is_eager else "Move that into a small layer"
         )
         return f"no region can hold the code of {name}, because {obstacle}. {remedy}."
+    if traced.workload.gradients > report.plain_memory:
+        return "its gradients take more than its activations. Freeze layers, or use LoRA."
     if 2 * total_size(traced.workload.head) < report.plain_memory:
         return (
             f"most of its step's memory is held by {report.largest[0].layer}, whose replay would "
