@@ -191,7 +191,7 @@ def _networks(model: Layer) -> list[Layer]:
     parts = [x for x in children_of(model) if children_of(x)]
     if has_no_call(type(model)):
         return [model, *parts]
-    return [model, *(x for x in parts if isinstance(x, keras.Model))]
+    return [model, *(x for x in parts if isinstance(x, keras.Model) or any(stacks_in(x)))]
 
 
 def _selected(model: Layer, select: Selector) -> _Chosen:

@@ -137,6 +137,36 @@ def test_a_config_of_the_first_format_loads():
     assert type(loaded) is bb.add_gradient_recomputation(layers.Dense, "tiled", 3)
 
 
+@pytest.mark.parametrize(
+    "policy, is_named",
+    [
+        (RecomputePolicy("full"), True),
+        (RecomputePolicy("tiled"), True),
+        (RecomputePolicy("full", method="uniform", num_layers=2), True),
+        (RecomputePolicy(memory_budget="1GiB"), False),
+    ],
+    ids=str,
+)
+def test_a_note_of_the_second_format_loads_and_recomputes(
+    policy, is_named, uncompiled, assert_same
+):
+    plain, model = seeded(functional), seeded(functional)
+    bb.enable_recomputation(model)
+    config = keras.saving.serialize_keras_object(model)
+    names = [layer.name for layer in model.layers[1:]] if is_named else None
+    note = {"version": 2, "layers": names, "policy": policy.to_params()}
+    config["config"]["bigbird_ckpt_recompute"] |= note
+    keras.utils.set_random_seed(0)
+    loaded = keras.saving.deserialize_keras_object(config)
+    for ours, theirs in zip(loaded.variables, plain.variables, strict=True):
+        ours.assign(theirs)
+    expected = gradients(plain)
+    assert_same(gradients(loaded), expected)
+    report = bb.recomputation_report(loaded)
+    assert len(report) > 0 if policy.is_tiled else bool(REPLAYED) == is_named
+    assert report.step is not None or policy.method
+
+
 WAYS_IN = [
     bb.enable_recomputation,
     bb.Recompute,
