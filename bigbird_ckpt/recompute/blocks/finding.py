@@ -91,6 +91,7 @@ class Rules:
         is_whole: Whether the call is all that is recomputed, so that it must not be one block.
         leaves_head: Whether a last product that widens each position stays plain, so that it can
             run in tiles with the loss.
+        is_eager: Whether the blocks will run eagerly.
     """
 
     least_tiled: int | None
@@ -99,6 +100,7 @@ class Rules:
     stack: frozenset[int] | None = None
     is_whole: bool = True
     leaves_head: bool = False
+    is_eager: bool = dataclasses.field(default_factory=tf.executing_eagerly)
 
 
 def _bytes(x: tf.Tensor) -> int:
@@ -162,6 +164,7 @@ class _Finder:
 
     def _may_cut(self, call: Call) -> bool:
         is_allowed = runs_only_keras(call.layer) or self._rules.may_copy_code
+        is_allowed &= not (call.is_random and self._rules.is_eager)
         has_layers = any(isinstance(child.layer, keras.Layer) for child in call.children)
         return is_allowed and has_layers and not call.obstacle
 

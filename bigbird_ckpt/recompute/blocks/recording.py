@@ -99,6 +99,7 @@ class Call:
         events: Its start and its end, numbered among those of all calls.
         obstacle: Why its own ops cannot be made again without its code, or "" if they can.
         leaks: Whether it hands tensors on through a Python object, such as a global list.
+        is_random: Whether an op of its own has a random stream, whose seed suits only a graph.
     """
 
     layer: Any
@@ -110,6 +111,7 @@ class Call:
     children: list["Call"] = dataclasses.field(default_factory=list)
     obstacle: str = ""
     leaks: bool = False
+    is_random: bool = False
 
     def descendants(self) -> Iterator["Call"]:
         """Yields the calls inside it, at any depth, in the order in which they start."""
@@ -162,7 +164,7 @@ class Recording:
         self._read: dict[int, keras.Variable] = {}
         self._open: list[Call] = []
         self._events, self._context = 0, get_recompute_context()
-        self._is_eager, self.made_variables = tf.executing_eagerly(), False
+        self.made_variables = False
         counts = internals.op_seed_counts()
         counts[self._graph] = counts.get(tf.compat.v1.get_default_graph(), 0)
         with python_state_kept(block.all_layers) as changes:
@@ -270,6 +272,7 @@ class Recording:
     def _on_op(self, proceed: hooks.Hook, *args: Any, **kwargs: Any) -> tf.Operation:
         op = proceed(*args, **kwargs)
         if "seed2" in op.node_def.attr:
+            self._open[-1].is_random = True
             self.seeds[len(self.ops)] = internals.op_seed_counts()[self._graph]
         self.ops.append(op)
         return op
@@ -380,8 +383,7 @@ class Recording:
         if op.name in self.actions or (op.outputs and tensor_id(op.outputs[0]) in self.outside):
             return True
         is_plain = not (op.control_inputs or any(name[0] == "_" for name in op.node_def.attr))
-        is_random = "seed2" in op.node_def.attr and not self._is_eager  # Eager ops get other seeds.
-        is_known = is_random or effects.effect_of(op.type) is effects.Effect.PURE
+        is_known = "seed2" in op.node_def.attr or effects.effect_of(op.type) is effects.Effect.PURE
         return is_plain and is_known and op.device == self._device and op.type != "PyFuncStateless"
 
 

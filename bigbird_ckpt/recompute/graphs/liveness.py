@@ -24,6 +24,7 @@ _HELD_BEFORE = {"Const", "Placeholder", "ReadVariableOp"}
 _READ_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
 _IN_PLACE = {"AddN", "AddV2", "BiasAdd", "Mul", "Neg", "RealDiv", "Relu", "ReluGrad", "SelectV2"}
 _IN_PLACE |= {"Sub", "Exp", "Sigmoid", "Softmax", "Tanh", "TensorScatterAdd", "TensorScatterUpdate"}
+_MAPPED_ALONE = 2**17  # bytes
 _FLOPS_PER_BYTE = 32  # that a processor could do while it writes a byte
 
 
@@ -76,6 +77,13 @@ def _filled_lists(loop: tf.Operation) -> dict[int, int]:
                 counted.add(entry.name)
         loop._bigbird_ckpt_lists = name, sizes
     return loop._bigbird_ckpt_lists[1]
+
+
+def small_list_bytes(graph: tf.Graph) -> int:
+    """Returns the bytes in those of a graph's lists whose entries the C library keeps in a heap."""
+    loops = (op for op in graph.get_operations() if op.type in _LOOPS)
+    lists = ((size, iterations(op)) for op in loops for size in _filled_lists(op).values())
+    return sum(size for size, entries in lists if size < entries * _MAPPED_ALONE)
 
 
 def _is_view(tensor: tf.Tensor) -> bool:

@@ -16,9 +16,9 @@ from bigbird_ckpt.recompute.layers import steps
 from bigbird_ckpt.recompute.layers.enable import (
     Selector,
     enable_recomputation,
+    forget_plans,
     given_policy,
     owners,
-    reset_train_function,
 )
 from bigbird_ckpt.recompute.layers.layer_classes import classes_restored
 from bigbird_ckpt.recompute.layers.report import recomputation_report
@@ -384,7 +384,7 @@ def _selected(
             enable_recomputation(model, select, policy=policy)
             yield
     finally:
-        reset_train_function(model)
+        forget_plans(model)
         for owner, before in reports:
             block_reports(owner).clear()
             block_reports(owner).update(before)

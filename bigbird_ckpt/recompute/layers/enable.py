@@ -162,8 +162,8 @@ def enable_recomputation(
         changes.append((model, (), policy))  # for its loss and its presets
     for layer, members, layer_policy in changes:
         set_class(layer, recomputed_class(type(layer), members, layer_policy))
-        _forget_reports(layer)
-    reset_train_function(model)
+        forget_plans(layer)
+    _reset_train_function(model)
     return list({id(x): x for _, children in chosen for x in children}.values()) or [model]
 
 
@@ -171,7 +171,7 @@ def _enable_planning(model: Layer, policy: RecomputePolicy, sample: Any) -> None
     for layer in [model, *internals.sublayers(model)]:  # Classes that the user made stay.
         if getattr(layer, "_recomputation", [None])[0] is not None or layer is model:
             set_class(layer, plain_class(type(layer)))
-    _forget_plans(model)
+    forget_plans(model)
     for layer in [model] if policy.memory_budget else _networks(model):
         if type(layer) is plain_class(type(layer)):
             set_class(layer, recomputed_class(type(layer), PLANNED, policy))
@@ -276,22 +276,19 @@ def disable_recomputation(model: Layer) -> None:
     """
     for layer in [model, *internals.sublayers(model)]:
         set_class(layer, plain_class(type(layer)))
-    _forget_plans(model)
+    forget_plans(model)
 
 
-def _forget_plans(model: Layer) -> None:
-    _forget_reports(model)
-    for layer, method in itertools.product(_networks(model), planned_methods.METHODS):
-        planned_methods.plans_of(layer, method).clear()
-    reset_train_function(model)
-
-
-def _forget_reports(model: Layer) -> None:
+def forget_plans(model: Layer) -> None:
+    """Drops a model's plans, the reports on its blocks, and the steps that Keras has traced."""
     for owner in owners(model):
         block_reports(owner).clear()
+    for layer, method in itertools.product(_networks(model), planned_methods.METHODS):
+        planned_methods.plans_of(layer, method).clear()
+    _reset_train_function(model)
 
 
-def reset_train_function(model: Layer) -> None:
+def _reset_train_function(model: Layer) -> None:
     """Makes `fit`, `evaluate` and `predict` trace the model again."""
     for layer in [model, *internals.sublayers(model)]:
         if isinstance(layer, keras.Model):

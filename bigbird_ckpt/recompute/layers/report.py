@@ -12,7 +12,6 @@ from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
 from bigbird_ckpt.recompute.graphs.printing import describe_loops
 from bigbird_ckpt.recompute.layers import planned_methods, steps, structure
 from bigbird_ckpt.recompute.layers.enable import owners
-from bigbird_ckpt.recompute.layers.layer_classes import is_planned
 from bigbird_ckpt.recompute.layers.step_plans import StepPlan, examined
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.cost_model import predict
@@ -93,7 +92,7 @@ def recomputation_report(model: Any, x: Any = None, y: Any = None) -> BlockRepor
         methods = planned_methods.METHODS
         for method in methods if data is None else [methods[not uses_train_step]]:
             store = planned_methods.plans_of(model, method)
-            if isinstance(store.latest, StepPlan) and is_planned(model):
+            if isinstance(store.latest, StepPlan):
                 return dataclasses.replace(examined(store.latest), held=store.held)
         if data is None:
             return None
@@ -103,7 +102,7 @@ def recomputation_report(model: Any, x: Any = None, y: Any = None) -> BlockRepor
             except SecondOrder:  # Its blocks then count as the rest of the step.
                 workload = trace_workload(gradients, data, 0, only=UNDECIDED)
             report = step_report(workload, predict(workload, workload.schedule, workload.schedule))
-            trial = functools.partial(planner.trial_memory, gradients, data)
+            trial = functools.partial(planner.trial_memory, gradients, data, with_gaps=False)
             measured = planner.measured_if_safe(trial, report.estimate)
         return dataclasses.replace(report, measured=measured)
 

@@ -80,14 +80,16 @@ class Request:
         return {"full": None, "tiled": 0}.get(self.policy.granularity, 2 * device().filling_bytes)
 
     def rules(self, model: keras.Layer, is_eager: bool) -> Rules:
-        """An eager step runs the user's code each time, so no recording may replace that code."""
+        """An eager step would have to record the user's code anew each time, which is slow."""
         inside = internals.sublayers(model)
         members = frozenset(id(x) for x in inside if x.name in (self.members or ()))
         # What would be tiled makes a good block without tiles too.
         least = (
             Request(RecomputePolicy()).least_tiled if self.least_tiled is None else self.least_tiled
         )
-        return Rules(least, not is_eager, None if self.members is None else members)
+        return Rules(
+            least, not is_eager, None if self.members is None else members, is_eager=is_eager
+        )
 
     def loss_tiling(self, budget: int | None = None) -> LossTiling | None:
         """Says from which size the head and the loss run in tiles."""
@@ -268,6 +270,7 @@ def _trial(
     sample: Sequence[Any],
     calls: dict[CallKey, CallPlan],
     loss_tiling: LossTiling | None,
+    with_gaps: bool = True,
 ) -> int:
     """Runs the step's two passes without changing the model, and returns their step memory."""
 
@@ -275,7 +278,7 @@ def _trial(
         with _splitting(step.model, Follower(calls, True), loss_tiling):
             return step.gradients(tensors)
 
-    return planner.trial_memory(gradients, sample, step.is_compiled)
+    return planner.trial_memory(gradients, sample, step.is_compiled, with_gaps)
 
 
 def _within(
@@ -354,6 +357,25 @@ def _has_idle_tiles(workload: Workload, best: Prediction[Schedule]) -> bool:
     return 2 * peak > best.memory + workload.gradients
 
 
+def _leanest_division(
+    traced: _Traced, step: TrainingStep, sample: Sequence[Any], rules: Rules, request: Request
+) -> tuple[_Traced, Prediction[Schedule]]:
+    """Tries finer blocks where the first ones may be too coarse, and keeps the leaner."""
+    plain_bytes = functools.cache(lambda: _plain_bytes(step, sample, traced.loss_tiling))
+    best = traced, _leanest(traced.workload, request, plain_bytes)
+
+    def leaner(rules: Rules) -> tuple[_Traced, Prediction[Schedule]]:
+        finer = _trace(step, sample, rules, traced.loss_tiling, 0, traced.second_order)
+        other = _leanest(finer.workload, request, plain_bytes)
+        return (finer, other) if other.memory < _CLEARLY * best[1].memory else best
+
+    if not rules.may_copy_code and traced.marker.obstacles:
+        best = leaner(rules := dataclasses.replace(rules, may_copy_code=True))
+    if not request.policy.is_tiled and _has_idle_tiles(best[0].workload, best[1]):
+        best = leaner(dataclasses.replace(rules, least_tiled=None))
+    return best
+
+
 def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPlan:
     model, budget, rules = step.model, None, request.rules(step.model, step.is_eager)
     if request.policy.memory_budget:
@@ -364,15 +386,7 @@ def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPl
     if budget is not None:
         best = _within(budget, traced, step, sample)
     else:
-        plain_bytes = functools.cache(lambda: _plain_bytes(step, sample, traced.loss_tiling))
-        best = _leanest(traced.workload, request, plain_bytes)
-        if not request.policy.is_tiled and _has_idle_tiles(traced.workload, best):
-            uncut = dataclasses.replace(rules, least_tiled=None)
-            finer = _trace(step, sample, uncut, traced.loss_tiling, 0, traced.second_order)
-            if (
-                other := _leanest(finer.workload, request, plain_bytes)
-            ).memory < _CLEARLY * best.memory:
-                traced, best = finer, other
+        traced, best = _leanest_division(traced, step, sample, rules, request)
     report = step_report(traced.workload, best)
     if best.choice == plain_schedule(traced.workload).choice:
         report = dataclasses.replace(report, plain_memory=best.memory)
@@ -425,6 +439,6 @@ def examined(plan: StepPlan) -> StepReport:
     step, report = plan.step, plan.report
     with steps.outside_the_step(step.model):
         report = dataclasses.replace(report, plain_memory=_plain_bytes(step, plan.sample, None))
-        trial = functools.partial(_trial, step, plan.sample, plan.calls, plan.loss_tiling)
+        trial = functools.partial(_trial, step, plan.sample, plan.calls, plan.loss_tiling, False)
         measured = report.measured or planner.measured_if_safe(trial, report.estimate)
     return dataclasses.replace(report, measured=measured)

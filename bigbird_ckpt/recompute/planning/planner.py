@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.planning.cost_model import Choice, Prediction
 from bigbird_ckpt.recompute.replay.undo import Irreversible
@@ -30,6 +31,7 @@ _MARGIN = 1.15  # for a prediction's error, and for the order in which TensorFlo
 _MEASURED_MARGIN = 1.08  # for that order alone
 _TRIAL_MARGIN = 1.1  # for the first choice that is to be measured
 _LEAST_MARGIN = 9 * MIB  # from step to step, resident memory strays this far on a busy machine
+_GAPS = 0.2  # of the bytes in small tensors
 _CLEARLY = 1.6  # a prediction this far below or above the budget needs no trial
 _LONGEST_TRIAL, _MOST_TRIALS = 6.0, 3  # seconds for a step, and trials before the leanest one's
 
@@ -80,10 +82,13 @@ def budget_bytes(budget: int | str | None, reserved: int) -> int:
     return budget if isinstance(budget, int) else capacity.free_memory() - reserved
 
 
-def trial_memory(step: Callable[[Any], Any], sample: Any, compiled: bool = False) -> int:
+def trial_memory(
+    step: Callable[[Any], Any], sample: Any, compiled: bool = False, with_gaps: bool = True
+) -> int:
     """Runs `step(sample)` in a `tf.function`, and returns its step memory.
 
     No state changes: a step whose effects could not be undone raises `Irreversible` instead.
+    `with_gaps` adds what the heap loses between the many small tensors that loops save.
     """
 
     def run() -> int:
@@ -92,7 +97,9 @@ def trial_memory(step: Callable[[Any], Any], sample: Any, compiled: bool = False
         )
         function = trials.traced(step, batch, compiled=compiled)
         with trials.variables_kept(function):
-            return step_memory(lambda: function(batch))
+            size = step_memory(lambda: function(batch))
+        small = liveness.small_list_bytes(function.graph) if with_gaps and not compiled else 0
+        return size + round(_GAPS * min(small, size))
 
     try:
         return trials.isolated(run)

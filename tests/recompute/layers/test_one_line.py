@@ -205,6 +205,15 @@ def test_eager_steps_on_arrays_of_several_lengths(form, assert_same, replays):
     assert replays
 
 
+def test_an_eager_step_has_regions_inside_a_subclassed_call():
+    plans = []
+    for form in ("flat", "subclassed"):
+        bb.enable_recomputation(model := built(form, Convolving, 9))
+        stepper(model).python_function(inputs(2, 200))
+        plans.append(bb.recomputation_report(model).step.estimate)
+    assert plans[1] <= 1.1 * plans[0]
+
+
 def test_an_unknown_length_is_taken_to_be_long(assert_same):
     signature, x = [tf.TensorSpec([None, None, 8])], inputs(2, 9)
     bb.enable_recomputation(model := built("subclassed", Attending, 1))
