@@ -24,6 +24,7 @@ from bigbird_ckpt.recompute.runtime.gradients import (
     delayed_until,
     end_turn,
     is_differentiable,
+    volume_gradients_in_turn,
 )
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_mask, tensor_id
 from bigbird_ckpt.recompute.runtime.sizes import may_be_shape
@@ -216,7 +217,10 @@ class Region:
             _keeping_sparse(tape, y, g) if isinstance(g, tf.IndexedSlices) else (y, g)
             for y, g in used
         ]
-        by_source = tape.gradient([y for y, _ in used], twins, [g for _, g in used])
+        # Waiting for a gradient has it computed, which is wasted if no weight is trained.
+        is_trained = self._takes_turns and not asked.isdisjoint(by_id(self._sources))
+        with volume_gradients_in_turn() if is_trained else contextlib.nullcontext():
+            by_source = tape.gradient([y for y, _ in used], twins, [g for _, g in used])
         totals = [_total(parts, last_writes) for parts in by_source]
         if self._takes_turns:
             end_turn(

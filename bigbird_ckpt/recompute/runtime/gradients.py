@@ -1,13 +1,15 @@
 """Attaching a backward function to finished results, and making it wait its turn."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient
+from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 Backward = Callable[[list[Gradient]], Sequence[Gradient]]
 
@@ -167,6 +169,30 @@ def end_turn(grads: Sequence[Gradient]) -> None:
     values: list[Any] = [g.values if isinstance(g, tf.IndexedSlices) else g for g in grads]
     if ends := [x for x in values if tf.is_symbolic_tensor(x) and x.graph is graph]:
         graph._bigbird_ckpt_turn = ends
+
+
+@contextlib.contextmanager
+def volume_gradients_in_turn() -> Iterator[None]:
+    """Has each gradient of a 3D convolution that the block traces wait for the one before.
+
+    On a CPU, such an op's scratch memory can be 27 times its input, and a graph would run several.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    previous: list[tf.Operation] = []
+
+    def create(proceed: hooks.Hook, op_type: str, *args: Any, **kwargs: Any) -> tf.Operation:
+        if not op_type.startswith("Conv3DBackprop"):
+            return proceed(op_type, *args, **kwargs)
+        with tf.control_dependencies(previous):
+            previous[:] = [proceed(op_type, *args, **kwargs)]
+        return previous[0]
+
+    with (
+        contextlib.nullcontext()
+        if has_accelerator()
+        else hooks.hooked(graph, internals.CREATE_OP, create)
+    ):
+        yield
 
 
 def _select(ready: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:

@@ -283,13 +283,14 @@ def op_maker(op: tf.Operation) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor
     )
 
     def make(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        inputs = list(inputs)
         if tf.executing_eagerly():
             outputs = execute.execute(
                 op_type.encode(), len(dtypes), inputs, flat, context.context()
             )
         else:
             create = getattr(tf.compat.v1.get_default_graph(), CREATE_OP)
-            new = create(op_type, list(inputs), dtypes, name=name, attrs=attrs)
+            new = create(op_type, inputs, dtypes, name=name, attrs=attrs)
             inputs, outputs = list(new.inputs), list(new.outputs)
             for y, shape in zip(outputs, shapes, strict=True):
                 y.set_shape(shape)

@@ -72,3 +72,21 @@ def test_a_replay_waits_for_the_weight_gradients_of_the_one_before(assert_same):
     gradient, count = filter_gradients(model.weights)
     assert_same(gradient, tape.gradient(y, X))
     assert (count, filter_gradients(stack[3].weights)[1], filter_gradients([])[1]) == (2, 1, 0)
+
+
+def test_the_gradients_of_a_3d_convolution_take_turns(assert_same):
+    layer, x = layers.Conv3D(2, 3, activation="tanh"), tf.ones([1, 4, 4, 4, 1])
+
+    def traced(call):
+        def step():
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = call(x)
+            return tape.gradient(y, [x, layer.kernel])
+
+        return tf.function(step).get_concrete_function()
+
+    plain, ours = traced(layer), traced(bb.Recompute(layer))
+    assert_same(ours(), plain())
+    first, second = (op for op in ours.graph.get_operations() if "Conv3DBackprop" in op.type)
+    assert first in second.control_inputs
