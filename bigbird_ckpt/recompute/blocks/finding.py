@@ -31,6 +31,7 @@ from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import weight_bytes
 
+EAGER = "the step runs eagerly"  # the obstacle of a call that only the rules keep from being cut
 _UNKNOWN_SIZE = 256
 _SHARES = 64  # A stretch that makes less than one such share of all bytes is not cut further.
 _SMALL_WEIGHTS = 2**20  # bytes
@@ -419,7 +420,7 @@ def find_blocks(recording: Recording, rules: Rules) -> Partition:
     """Divides a recorded call into spans."""
     spans, root = tuple(_Finder(recording, rules).spans()), recording.root
     is_entered = spans == (Span(0, Role.ENTERED),)
-    obstacle = (root.obstacle or "the step runs eagerly") if is_entered else ""
+    obstacle = (root.obstacle or EAGER) if is_entered else ""
     return Partition(spans, called_layers(recording), obstacle)
 
 

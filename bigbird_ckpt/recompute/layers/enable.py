@@ -19,7 +19,7 @@ from bigbird_ckpt.recompute.layers.layer_classes import (
     set_class,
     treats_layers_alike,
 )
-from bigbird_ckpt.recompute.layers.step_plans import Request
+from bigbird_ckpt.recompute.layers.requests import Request
 from bigbird_ckpt.recompute.layers.structure import (
     children_of,
     has_no_call,

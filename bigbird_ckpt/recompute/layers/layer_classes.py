@@ -22,7 +22,7 @@ from bigbird_ckpt.recompute.blocks.splitting import taking_over
 from bigbird_ckpt.recompute.layers.following import PolicyFollower
 from bigbird_ckpt.recompute.layers.looped_stacks import run_looped_stack
 from bigbird_ckpt.recompute.layers.planned_methods import planned_methods
-from bigbird_ckpt.recompute.layers.step_plans import Request
+from bigbird_ckpt.recompute.layers.requests import Request
 from bigbird_ckpt.recompute.layers.structure import children_of, plain_class, stack_among
 from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, tiling_loss
 from bigbird_ckpt.recompute.policies.formats import FORMAT_VERSION, check_version

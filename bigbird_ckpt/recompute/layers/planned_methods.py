@@ -24,15 +24,15 @@ from bigbird_ckpt.recompute.blocks.splitting import (
 )
 from bigbird_ckpt.recompute.graphs.tracing import first_line
 from bigbird_ckpt.recompute.layers import steps, structure
+from bigbird_ckpt.recompute.layers.advice import SECOND_ORDER
 from bigbird_ckpt.recompute.layers.following import Follower
+from bigbird_ckpt.recompute.layers.requests import Request
 from bigbird_ckpt.recompute.layers.step_plans import (
-    SECOND_ORDER,
-    Request,
     StepPlan,
-    TrainingStep,
     following,
     plan_step,
 )
+from bigbird_ckpt.recompute.layers.step_traces import TrainingStep
 from bigbird_ckpt.recompute.layers.tiled_loss import tiling_loss
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.plan_store import PlanStore, Shapes, guessed
@@ -75,7 +75,7 @@ def plans_of(model: keras.Layer, method: str) -> PlanStore[StepPlan | str]:
 def _stored_plan(
     step: TrainingStep, tensors: Sequence[tf.Tensor], request: Request, *state: object
 ) -> StepPlan | str:
-    model, store = step.model, plans_of(step.model, METHODS[not step.is_whole])
+    model, store = step.model, plans_of(step.model, METHODS[not step.is_train_step])
 
     def plan(shapes: Shapes) -> StepPlan:
         sample = [
