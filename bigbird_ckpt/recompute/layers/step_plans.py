@@ -61,7 +61,6 @@ _WORTHWHILE = 0.97  # of the plain step's memory
 _CLEARLY = 0.8  # of one estimate, below which another is trusted to be leaner
 _NEGLIGIBLE_SHARE = 0.01  # of the plain step's memory
 _SMALL_STEP = 16 * MIB
-
 _EAGER_FACTOR = 2.2  # An eager step has held up to twice as much as the same step in a graph.
 _LATER_SHARE = 16  # A model's later calls in one step keep this fraction of what is left.
 

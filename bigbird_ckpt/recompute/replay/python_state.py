@@ -15,9 +15,10 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import hooks, internals
 
-_LIBRARIES = ("keras", "tensorflow", "tf_keras", "numpy", "bigbird_ckpt", "builtins", "abc")
+_LIBRARIES = {"keras", "keras_hub", "tensorflow", "numpy", "bigbird_ckpt", "builtins", "abc"}
 _TRACKED = (keras.Layer, keras.Metric, keras.Variable, keras.random.SeedGenerator, tf.Variable)
-_DEEPEST, _MOST_FOLLOWED = 4, 256  # references from a layer, and entries of one list or dictionary
+_DEEPEST = 4  # references from a layer
+_MOST_ENTRIES = 4096  # A longer list or dictionary is taken for data, such as a vocabulary.
 _ABSENT = object()
 
 
@@ -74,7 +75,7 @@ def stream_state(x: object) -> tuple[Any, Callable[[Any], None]] | None:
 
 def _is_users(x: Any) -> bool:
     module = getattr(x if isinstance(x, type | types.FunctionType) else type(x), "__module__", "")
-    return not (module or "").startswith(_LIBRARIES)
+    return (module or "").partition(".")[0] not in _LIBRARIES
 
 
 def _entries(holder: Any) -> dict[Any, Any]:
@@ -109,13 +110,14 @@ def _reached_from(layer: keras.Layer) -> Iterator[tuple[Any, bool]]:
             pending += [(y, False, depth + 1) for y in _named_in(x)] if _is_users(x) else []
         elif stream_state(x):
             yield x, is_owned
-        elif x is layer or isinstance(x, list | dict) or _is_plain_object(x):
+        elif x is layer or _is_holder(x):
             yield x, is_owned
-            inside = list(_entries(x).values())[:_MOST_FOLLOWED]
-            pending += [(y, is_owned, depth + 1) for y in inside]
+            pending += [(y, is_owned, depth + 1) for y in _entries(x).values()]
 
 
-def _is_plain_object(x: Any) -> bool:
+def _is_holder(x: Any) -> bool:
+    if isinstance(x, list | dict):
+        return len(x) <= _MOST_ENTRIES
     is_plain = isinstance(x, types.SimpleNamespace) or dataclasses.is_dataclass(x)
     return (is_plain or (_is_users(x) and type(x).__mro__[1:] == (object,))) and hasattr(
         x, "__dict__"
