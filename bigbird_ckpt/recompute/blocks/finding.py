@@ -386,12 +386,22 @@ class _Finder:
         shapes: set[str] = set()
         for start, end in hills:
             shape = str(getattr(self._widest(start, end), "shape", ""))
-            if shape in shapes or not joined:
+            if not joined or (shape in shapes and not self._hands_on_bias(joined[-1], start, end)):
                 joined.append((start, end))
                 shapes.clear()
             joined[-1] = joined[-1][0], end
             shapes.add(shape)
         return joined
+
+    def _hands_on_bias(self, earlier: tuple[int, int], first: int, last: int) -> bool:
+        """Tells whether a stretch makes a term of a later hill's scores, as T5's first layer does.
+
+        A cut between them would have to hold that term for every pair of positions.
+        """
+        pairs = list(getattr(self._widest(first, last), "shape", ()))[-2:]
+        before, hill = ({self._ops[n] for n in self._ops_of(*x)} for x in (earlier, (first, last)))
+        terms = (x for op in hill for x in op.inputs if x.op in before and (x.shape.rank or 0) > 3)
+        return any(_bytes(x) and list(x.shape)[-2:] == pairs for x in terms)
 
     def _enclosed(
         self, cores: list[tuple[int, int]], first: int, last: int

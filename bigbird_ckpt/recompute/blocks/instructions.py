@@ -94,6 +94,7 @@ class Instructions:
         # An op that no float or weight leads to is made again in each block that needs it. So a
         # mask can be made a tile at a time, and an axis is known to be a constant.
         self._repeated: dict[int, _Instruction] = {}
+        self._shapes: dict[int, _Instruction] = {}  # by the key of the shape that each reads
         self._constants = dict(recording.outside)
         self._arguments, self._result = recording.root.arguments, recording.root.result
         self.copies_code, self.obstacle = False, ""
@@ -147,6 +148,7 @@ class Instructions:
         else:
             make, seeds = internals.op_maker(op), recording.seeds.get(place)
             instruction = _Instruction(lambda *inputs: make(inputs), reads, makes, seeds=seeds)
+        self._shapes |= {makes[0]: instruction} if op.type == "Shape" else {}
         floats = (tensor_id(x) for x in op.inputs if x.dtype.is_floating)
         if action or instruction.seeds is not None or not self._repeated.keys() >= set(floats):
             self._span_at(event).append(instruction)
@@ -211,8 +213,11 @@ class Instructions:
         needed, blocks = self._sources(keys_in(self._result)), []
         final = frozenset(needed)
         for number, span in reversed(list(enumerate(self._spans))):
-            made = {key for instruction in span for key in instruction.makes}
-            reads = self._sources(key for instruction in span for key in instruction.reads) - made
+            span = [*self._shapes_for(span), *span]
+            made, reads = (
+                {key for instruction in span for key in instruction.makes},
+                self._reads(span),
+            )
             earlier = [x for before in self._spans[:number] for x in before if x.call][-1:]
             block = dataclasses.replace(
                 self._block(span, sorted(reads), sorted(needed), final),
@@ -222,6 +227,16 @@ class Instructions:
             blocks.append(block)
             needed = needed - made | reads
         return blocks[::-1]
+
+    def _reads(self, span: list[_Instruction]) -> set[int]:
+        made = (key for instruction in span for key in instruction.makes)
+        return self._sources(key for x in span for key in x.reads).difference(made)
+
+    def _shapes_for(self, span: list[_Instruction]) -> list[_Instruction]:
+        """Has a block read the shapes of its tensors again, so that tiles know their sizes."""
+        at_hand = self._reads(span) | set(keys_in(self._arguments))
+        shapes = (self._shapes[key] for key in sorted(self._reads(span) & self._shapes.keys()))
+        return [shape for shape in shapes if at_hand.issuperset(shape.reads)]
 
     def _block(
         self, span: list[_Instruction], reads: list[int], needed: list[int], final: frozenset[int]

@@ -58,7 +58,7 @@ class _Visit:
         in_stack: The number of the call of `run_stack` that made it, or None.
         follows: Whether its first argument is the previous block's result.
         backward: The number of ops before each of its backward passes, and the gradients it got.
-        handed_out: The ids of its results, of their logits, and of the losses that it adds.
+        handed_out: The ids of its results, their logits, its losses and the values that it assigns.
     """
 
     call: BlockCall
@@ -78,8 +78,7 @@ class _Visit:
         floats = (y for op in self.ops if op.inputs for y in op.outputs if y.dtype.is_floating)
         inner = (y for y in floats if tensor_id(y) not in self.handed_out)
         readers = (op for y in inner if y.op.type != "StopGradient" for op in y.consumers())
-        used = (op for op in readers if any(y.consumers() for y in op.outputs))
-        return any(op not in inside and op.type != "StopGradient" for op in used)
+        return any(op not in inside and op.type != "StopGradient" for op in readers)
 
 
 class _Recorder:
@@ -163,6 +162,8 @@ class _Recorder:
         )
         backward: list[tuple[int, list[tf.Tensor]]] = []
         handed_out += tensors_in([result, list(map(logits_of, tensors_in(result)))])
+        stateless = internals.copy_keras_scopes()[2]
+        handed_out += tensors_in(list(getattr(stateless, "state_mapping", {}).values()))
         result = self._with_stand_in(result, given, watched, weights, backward)
         follows = bool(self.visits and args) and args[0] is self.visits[-1].result
         end = len(graph.get_operations())
