@@ -65,7 +65,7 @@ class Block:
         return self.is_layer and takes_plan(self.owner)
 
     @property
-    def code(self) -> tuple[object, ...]:
+    def code(self) -> tuple[tuple[object, ...], ...]:
         """Describes what settles the Python code that it runs: its layers' classes and options.
 
         Of a number, such as a width or a rate of dropout, it only tells whether that is 0.

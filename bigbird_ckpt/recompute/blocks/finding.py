@@ -35,6 +35,7 @@ EAGER = "the step runs eagerly"  # the obstacle of a call that only the rules ke
 _UNKNOWN_SIZE = 256
 _SHARES = 64  # A stretch that makes less than one such share of all bytes is not cut further.
 _SMALL_WEIGHTS = 2**20  # bytes
+_READS_OF_A_KERNEL = ("ReadVariableOp", "Const", "Identity", "Cast", "Reshape", "Transpose")
 _STACK = 0.6  # of its bytes, at most, is what a stack holds when its blocks are recomputed
 _NEIGHBOURS = ("Conv", "Pool", "Resize")  # in the names of ops that read neighbouring positions
 
@@ -45,6 +46,7 @@ class Role(enum.Enum):
     PLAIN = "It runs as it is."
     BLOCK = "It may be recomputed."
     TILEABLE = "It may also run in tiles."
+    HEAD = "It makes a wide result, and is always traced for tiles, so that the loss can join it."
     ENTERED = "It is one call, whose code runs as it is, and whose layers are divided in turn."
 
 
@@ -74,9 +76,9 @@ class Partition:
     obstacle: str = ""
 
     @property
-    def is_entered(self) -> bool:
-        """Whether it has layers that are divided in their turn."""
-        return any(span.role is Role.ENTERED for span in self.spans)
+    def acts_without_blocks(self) -> bool:
+        """Whether it has a head, or layers that are divided in their turn."""
+        return any(span.role in (Role.ENTERED, Role.HEAD) for span in self.spans)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +94,7 @@ class Rules:
         is_whole: Whether the call is all that is recomputed, so that it must not be one block.
         leaves_head: Whether a last product that widens each position stays plain, so that it can
             run in tiles with the loss.
+        tiles_loss: Whether the step will try that.
         is_eager: Whether the blocks will run eagerly.
     """
 
@@ -101,6 +104,7 @@ class Rules:
     stack: frozenset[int] | None = None
     is_whole: bool = True
     leaves_head: bool = False
+    tiles_loss: bool = False
     is_eager: bool = dataclasses.field(default_factory=tf.executing_eagerly)
 
 
@@ -145,8 +149,8 @@ class _Finder:
                 found.update(map(tensor_id, op.outputs))
         return found
 
-    def _size(self, x: tf.Tensor) -> int:
-        return _bytes(x) if tensor_id(x) in self._activations else 0
+    def _size(self, x: tf.Tensor | None) -> int:
+        return _bytes(x) if x is not None and tensor_id(x) in self._activations else 0
 
     def _written_by(self, op: tf.Operation) -> int:
         if effects.effect_of(op.type) is effects.Effect.CALL:
@@ -221,15 +225,17 @@ class _Finder:
                 start: Role.TILEABLE for start, _ in found
             }
             return self._as_spans({0: Role.PLAIN} | roles, ())
-        head = self._head_start()
+        traced = self._traced_head()
+        head = self._head_start() if traced is None else traced
         fixed |= dict.fromkeys(range(head, count), Role.PLAIN)
+        fixed |= {} if traced is None else {traced: Role.HEAD}
         ends = self._ends_of_results()
         edges = sorted({0, count, *ends, *fixed, *(piece + 1 for piece in fixed)})
         roles = {}
         for first, last in itertools.pairwise(edges):
             if first not in fixed:
                 roles |= self._divided(first, last)
-            elif fixed[first] is Role.ENTERED or fixed.get(first - 1) is not Role.PLAIN:
+            elif fixed[first] is not Role.PLAIN or fixed.get(first - 1) is not Role.PLAIN:
                 roles[first] = fixed[first]
         return self._as_spans(roles, ends)
 
@@ -272,6 +278,29 @@ class _Finder:
         start = min(map(self._place_of, made), default=count)
         is_last = self._made(self._ops_of(start, count)) <= 8 * self._crossing[-1]
         return start if is_last and (start or count == 1) else count
+
+    def _traced_head(self) -> int | None:
+        """Finds a last layer that widens each position with a kernel that it computes.
+
+        A quantized one does, and one with LoRA. Only its own trace shows that this is a weight.
+        """
+        results = (self._recording.tensors[key] for key in self._results())
+        size = max((self._size(y) for y in results if (y.shape.rank or 0) > 2), default=0)
+        last = [n for n in self._closed if self._has(_multiplies, n, n + 1)][-1:]
+        if not (self._rules.tiles_loss and size and last and len(self._places) > 2):
+            return None
+
+        def computes_kernel(op: tf.Operation) -> bool:
+            fixed = (y for y in op.outputs if _bytes(y) and not self._size(y))
+            is_kernel = any(y.shape.rank > 1 for y in fixed) and op.type not in _READS_OF_A_KERNEL
+            return is_kernel or op.type == "IdentityN"
+
+        piece = last[0], last[0] + 1
+        is_wide = (
+            max(self._size(y) for n in self._ops_of(*piece) for y in self._ops[n].outputs) >= size
+        )
+        is_wide &= self._given(last[0]) < size
+        return last[0] if is_wide and self._has(computes_kernel, *piece) else None
 
     def _divided(self, first: int, last: int) -> dict[int, Role]:
         """Returns the role of each block between two places, by the place where it starts."""

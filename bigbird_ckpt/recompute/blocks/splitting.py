@@ -162,6 +162,10 @@ class Splitter:
         """Runs blocks that one region could hold. Each takes what the one before returns."""
         raise NotImplementedError
 
+    def run_head(self, block: Block, x: Any, training: bool) -> Any:
+        """Runs the block of `Role.HEAD`."""
+        return self.run_blocks([dataclasses.replace(block, may_tile=True)], x, training)
+
     def division_of(self, root: Block, rules: Rules) -> Rules | Partition:
         """Returns the partition of the next call, or the rules by which to find it."""
         return rules
@@ -239,6 +243,9 @@ class Splitter:
             for role, stack in zip(roles, stacks, strict=True):
                 if role is Role.BLOCK:
                     x = self.run_blocks(stack, x, training)
+                    continue
+                if role is Role.HEAD:
+                    x = self.run_head(stack[0], x, training)
                     continue
                 entered = self.dividing_calls(is_cut, None if is_cut else stack[0].owner)
                 with entered if role is Role.ENTERED else taken_over():

@@ -11,7 +11,8 @@ import keras
 from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.finding import Partition, Rules
 from bigbird_ckpt.recompute.blocks.recording import Unbuilt
-from bigbird_ckpt.recompute.blocks.schedule import Node, Step, indices, renumbered
+from bigbird_ckpt.recompute.blocks.running import run_block
+from bigbird_ckpt.recompute.blocks.schedule import LayerPlan, Node, Step, indices, renumbered
 from bigbird_ckpt.recompute.blocks.splitting import ENTERED, PLAIN, Splitter, warn_once
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
 from bigbird_ckpt.recompute.planning.planner import BudgetError
@@ -47,6 +48,9 @@ class _Counting(Splitter):
             return super().run(root, args, kwargs, is_whole)
         finally:
             self._calls.pop()
+
+    def run_head(self, block: Block, x: Any, training: bool) -> Any:
+        return run_block(block, LayerPlan("tiled"), [x], {}, training)
 
 
 class Marker(_Counting):
@@ -111,7 +115,7 @@ class Marker(_Counting):
 def _is_plain(plan: CallPlan) -> bool:
     nodes = (node for stack in plan.stacks for node in stack)
     is_idle = all(isinstance(node, Step) and not node.plan.granularity for node in nodes)
-    return is_idle and not plan.partition.is_entered
+    return is_idle and not plan.partition.acts_without_blocks
 
 
 class Follower(_Counting):

@@ -228,7 +228,9 @@ def _infer(root: Block, request: Request, args: Sequence[Any], kwargs: dict[str,
         return root.function(*args, **kwargs)
     rules = request.rules(root.owner, tf.executing_eagerly())
     least = _SCORES_SHARE * request.least_tiled
-    rules = dataclasses.replace(rules, least_tiled=least, leaves_head=True)
+    rules = dataclasses.replace(
+        rules, least_tiled=least, leaves_head=True, tiles_loss=_LOCAL.is_predicting
+    )
     return PartTiler(LayerPlan("tiled", request.policy.tile_size), rules, False).run(
         root, args, kwargs
     )

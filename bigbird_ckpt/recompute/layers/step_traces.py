@@ -87,12 +87,12 @@ def trace_blocks(
     """Finds a step's blocks under these rules. `most_to_run` is that of `trace_workload`."""
     layers = [step.model, *internals.sublayers(step.model)]
     leaves_head = loss_tiling is not None or rules.least_tiled != 0
+    tiles_loss = loss_tiling is not None and not loss_tiling.obstacle
+    rules = dataclasses.replace(rules, leaves_head=leaves_head, tiles_loss=tiles_loss)
     seen: list[tuple[Marker, TiledStep | None]] = []
 
     def marked(tensors: list[tf.Tensor]) -> list[Any]:
-        marker = Marker(
-            step.model, dataclasses.replace(rules, leaves_head=leaves_head), second_order
-        )
+        marker = Marker(step.model, rules, second_order)
         with refusing_unbuilt(layers), splitting(step.model, marker, loss_tiling) as loss:
             seen.append((marker, loss))
             return step.gradients(tensors)

@@ -154,10 +154,12 @@ class _Recorder:
         watched = [x for x in inputs if x.dtype.is_floating and internals.is_watched([x])]
         weights = [w for w in block.weights if w.trainable] if internals.is_recording() else []
         roles = [tensor_id(x) in by_id(watched) for x in inputs], [w.shape for w in weights]
+        # The ops show what a number does, but not whether the code can be replayed.
+        code = [x for layer in block.code for x in layer if not isinstance(x, bool)]
         call = BlockCall(
             *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes, self._batch),
             liveness.work(ops),
-            repr([liveness.signature(ops), roles, [x.shape for x in inputs], block.code]),
+            repr([liveness.signature(ops), roles, [x.shape for x in inputs], code]),
             any(is_batch_statistic(op.type, op.inputs) for op in ops),
         )
         backward: list[tuple[int, list[tf.Tensor]]] = []

@@ -277,7 +277,8 @@ def _backward(
         rows = _take(tiles, index)
         whole = {name: tf.identity(x) for name, x in shared.items()}
         sources = [*_floats(rows).values()], [*_floats(whole).values()]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        # This may be the backward pass of a loop inside another's, where all tapes are paused.
+        with internals.recording(), tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             results = run(index, rows, whole)
         incoming = _zero_if_inactive(_take(grads, index), active, index)

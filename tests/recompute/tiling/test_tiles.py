@@ -71,3 +71,22 @@ def test_a_replica_may_get_an_empty_batch(shape):
 
     y, gradient = step(normal(0, 12, 3))
     assert y.shape == (0, 12, 3) and not np.any(gradient)
+
+
+def test_a_loop_inside_a_tile_gets_its_gradient(assert_same):
+    x = tf.random.stateless_normal([1, 8, 2], [0, 0])
+
+    def sines(_, rows, __):
+        return {"y": tf.sin(rows["x"])}
+
+    def inner_loop(_, rows, shared):
+        return map_tiles(sines, rows, shared, TileShape(2))
+
+    @tf.function
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = map_tiles(inner_loop, {"x": x}, {}, TileShape(4))["y"]
+        return tape.gradient(y, x)
+
+    assert_same(slope(x), tf.cos(x))
