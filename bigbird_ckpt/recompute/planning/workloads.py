@@ -154,8 +154,8 @@ class _Recorder:
         watched = [x for x in inputs if x.dtype.is_floating and internals.is_watched([x])]
         weights = [w for w in block.weights if w.trainable] if internals.is_recording() else []
         roles = [tensor_id(x) in by_id(watched) for x in inputs], [w.shape for w in weights]
-        # The ops show what a number does, but not whether the code can be replayed.
-        code = [x for layer in block.code for x in layer if not isinstance(x, bool)]
+        # The ops show what a number or a text does, but not whether the code can be replayed.
+        code = [(name, [x for x in rest if isinstance(x, tuple)]) for name, *rest in block.code]
         call = BlockCall(
             *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes, self._batch),
             liveness.work(ops),
