@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -150,14 +151,22 @@ def in_turn(
     return waiting, leading
 
 
+def _turn() -> list[tf.Tensor]:
+    """Returns the gradients that ended the last turn in this graph.
+
+    Each replica has a thread, and takes turns alone. It may need the others to finish a replay.
+    """
+    turns = vars(tf.compat.v1.get_default_graph()).setdefault("_bigbird_ckpt_turns", {})
+    return turns.setdefault(threading.get_ident(), [])
+
+
 def awaiting_turn(grads: Sequence[Gradient]) -> list[Gradient]:
     """Returns a block's incoming gradients, once the block before it has called `end_turn`.
 
     A graph would otherwise start a replay while the previous one still holds its tensors, and would
     run the backward passes of several calls of a model at once.
     """
-    graph = tf.compat.v1.get_default_graph()
-    if tf.executing_eagerly() or not (previous := getattr(graph, "_bigbird_ckpt_turn", None)):
+    if tf.executing_eagerly() or not (previous := _turn()):
         return list(grads)
     with tf.control_dependencies(previous):
         return [tf.identity(g) if isinstance(g, tf.Tensor) else g for g in grads]
@@ -168,7 +177,7 @@ def end_turn(grads: Sequence[Gradient]) -> None:
     graph = tf.compat.v1.get_default_graph()
     values: list[Any] = [g.values if isinstance(g, tf.IndexedSlices) else g for g in grads]
     if ends := [x for x in values if tf.is_symbolic_tensor(x) and x.graph is graph]:
-        graph._bigbird_ckpt_turn = ends
+        _turn()[:] = ends
 
 
 @contextlib.contextmanager

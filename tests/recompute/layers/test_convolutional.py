@@ -74,6 +74,22 @@ def test_a_replay_waits_for_the_weight_gradients_of_the_one_before(assert_same):
     assert (count, filter_gradients(stack[3].weights)[1], filter_gradients([])[1]) == (2, 1, 0)
 
 
+def test_no_replica_waits_for_the_turn_of_another(strategy):
+    with strategy.scope():
+        layer = bb.Recompute(layers.Dense(2, "tanh"))
+        layer.build([None, 3])
+
+    def step():
+        with tf.GradientTape() as tape:
+            y = layer(tf.ones([2, 3]))
+        return tape.gradient(y, layer.kernel)
+
+    graph = tf.function(lambda: strategy.run(step)).get_concrete_function().graph
+    waits = [(x, op) for op in graph.get_operations() for x in op.control_inputs]
+    assert "_gradient_op_type" in str(graph.as_graph_def())
+    assert not [op.name for x, op in waits if x.device and op.device and x.device != op.device]
+
+
 def test_the_gradients_of_a_3d_convolution_take_turns(assert_same):
     layer, x = layers.Conv3D(2, 3, activation="tanh"), tf.ones([1, 4, 4, 4, 1])
 
