@@ -156,8 +156,9 @@ def _turn() -> list[tf.Tensor]:
 
     Each replica has a thread, and takes turns alone. It may need the others to finish a replay.
     """
-    turns = vars(tf.compat.v1.get_default_graph()).setdefault("_bigbird_ckpt_turns", {})
-    return turns.setdefault(threading.get_ident(), [])
+    graph = tf.compat.v1.get_default_graph()
+    graph._bigbird_ckpt_turns = getattr(graph, "_bigbird_ckpt_turns", {})
+    return graph._bigbird_ckpt_turns.setdefault(threading.get_ident(), [])
 
 
 def awaiting_turn(grads: Sequence[Gradient]) -> list[Gradient]:
