@@ -21,6 +21,7 @@ from gpu_models import FORMAT_VERSION, INDEX, LORA_RANK, MODELS, TINY, Sizes
 
 import bigbird_ckpt
 from bigbird_ckpt.models.modernbert.backbone import ModernBert
+from bigbird_ckpt.recompute.layers.steps import gradients_of_step
 
 Policy = bigbird_ckpt.RecomputePolicy
 Step = Callable[[tf.Tensor], list[tf.Tensor]]
@@ -85,9 +86,8 @@ def smollm2_step(sizes: Sizes, policy: Policy) -> Built:
 
     def step(ids: tf.Tensor) -> list[tf.Tensor]:
         inputs = {"token_ids": ids, "padding_mask": tf.cast(ids > 0, tf.int32)}
-        with mock.patch.object(model.optimizer, "apply") as apply:
-            model.train_step((inputs, tf.roll(ids, -1, 1)))
-        return list(apply.call_args.args[0])
+        pairs = gradients_of_step(model.train_step, (inputs, tf.roll(ids, -1, 1)))
+        return [gradient for _, gradient in pairs]
 
     return model, step
 

@@ -112,7 +112,8 @@ def _leanest(
     is_tiled = any(x.plan.granularity == "tiled" for node in best.choice for x in steps_of(node))
     is_asked_for = is_chosen or (is_tiled and policy.is_tiled)
     at_loss = kept_bytes(workload, best.choice) + total_size(workload.head) - workload.gradients
-    if plain.memory < 2 * best.memory and at_loss < best.memory:
+    has_backward_pass = workload.gradients > 0  # The step may hide its gradients from the planner.
+    if has_backward_pass and plain.memory < 2 * best.memory and at_loss < best.memory:
         # Adding up the blocks overstates a plain step, so its own graph decides the closer cases.
         plain = dataclasses.replace(plain, memory=min(plain.memory, plain_bytes()))
     if is_asked_for and best.memory <= plain.memory + NEGLIGIBLE:
