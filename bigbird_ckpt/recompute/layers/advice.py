@@ -30,6 +30,8 @@ def advice_on(
     for name, obstacle in (x for x in traced.marker.obstacles if x[1] != EAGER):
         cause = f"no region can hold the code of {name}, because {obstacle}"
         return f"{cause}. Move that into a small layer."
+    if traced.workload.notes:
+        return f"a block is as large in tiles. {traced.workload.notes[0]}"
     if traced.workload.gradients > report.plain_memory:
         return "its gradients take more than its activations. Freeze layers, or use LoRA."
     if 2 * total_size(traced.workload.head) < report.plain_memory:

@@ -74,6 +74,7 @@ class BlockCall:
         work: The floating-point operations of its plain forward pass.
         signature: The same for calls that cost the same.
         normalizes: Whether it takes statistics of the batch.
+        notes: Gets the sentences on what its tiles would hold whole. A step's calls share it.
         plain_estimate: What its plain graph shows, once that has been traced.
     """
 
@@ -88,6 +89,7 @@ class BlockCall:
     work: float
     signature: str
     normalizes: bool
+    notes: list[str]
     plain_estimate: Cost | None = None
 
     def spec_of(self, x: tf.Tensor) -> tf.TensorSpec:
@@ -220,12 +222,12 @@ def cost_of(
         function, outputs, seeds = _trace(call, plan)
     except Exception:  # If the block itself is at fault, the real step raises that again.
         return None
-    cost, report = _estimate(function, outputs, seeds), block_reports(call.block.owner)
-    if (
-        plan.granularity == "tiled"
-        and getattr(report.get(call.block.name), "granularity", 0) == "full"
-    ):
-        return dataclasses.replace(cost, follows_plan=False)
+    cost = _estimate(function, outputs, seeds)
+    report = block_reports(call.block.owner).get(call.block.name)
+    if plan.granularity == "tiled" and report:
+        if report.granularity == "full":
+            return dataclasses.replace(cost, follows_plan=False)
+        call.notes += [report.reason] if report.reason else []
     if plan.granularity is None:
         call.plain_estimate = cost
     elif plain and not _has_calls(function.graph):

@@ -92,6 +92,7 @@ class Workload:
         ranks: The number of ranks among which the input of an offloaded region is spread.
         releases_gradients: Whether each block's gradients are freed as its backward pass ends.
         schedule: How the blocks were asked to run when the step was traced.
+        notes: Sentences on what the tiles that have been costed so far would hold whole.
     """
 
     blocks: Sequence[BlockCosts]
@@ -101,6 +102,7 @@ class Workload:
     ranks: int = 1
     releases_gradients: bool = False
     schedule: Sequence[Node] = ()
+    notes: Sequence[str] = ()
 
     def kept_by_group(self, first: int, last: int) -> list[HeldTensor]:
         """Lists what a group of blocks keeps: its inputs, and what it makes for later readers."""

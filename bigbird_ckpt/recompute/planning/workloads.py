@@ -87,6 +87,7 @@ class _Recorder:
     def __init__(self, batch: int, only: LayerPlan | None) -> None:
         self._only = only
         self.visits: list[_Visit] = []
+        self.notes: list[str] = []
         self._graph, self._batch = tf.compat.v1.get_default_graph(), batch
         self._stack: int | None = None
         self._stacks = 0
@@ -161,6 +162,7 @@ class _Recorder:
             liveness.work(ops),
             repr([liveness.signature(ops), roles, [x.shape for x in inputs], code]),
             any(is_batch_statistic(op.type, op.inputs) for op in ops),
+            self.notes,
         )
         backward: list[tuple[int, list[tf.Tensor]]] = []
         handed_out += tensors_in([result, list(map(logits_of, tensors_in(result)))])
@@ -384,4 +386,5 @@ def trace_workload(
     seconds = analysis.work / trials.isolated(calibration.flops_per_second)
     ranks = current_ranks().size if current_ranks().distributes else 1
     head, gradients = analysis.before[-1], tensor_bytes(graph.outputs)
-    return Workload(blocks, head, gradients, seconds, ranks, schedule=recorders[-1].schedule)
+    schedule, notes = recorders[-1].schedule, recorders[-1].notes
+    return Workload(blocks, head, gradients, seconds, ranks, schedule=schedule, notes=notes)

@@ -127,7 +127,7 @@ def test_the_plain_call_looks_into_a_stack_and_the_report_names_what_is_held():
     assert bb.enable_recomputation(model, granularity="full") == [model]
     step = bb.recomputation_report(model, X).step
     assert step.memory < step.plain_memory and "recomputed" in step.plan[0]
-    assert "dense" in step.largest[0].layer and step.largest[0].size >= X.size // 8 * 256 * 4
+    assert "block" in step.largest[0].layer and step.largest[0].size >= X.size // 8 * 256 * 4
 
 
 class Unruly(layers.Layer):
