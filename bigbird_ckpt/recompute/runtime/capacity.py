@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import psutil
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.runtime.context_variables import holding
+
 MIB = 2**20
 _CAP = contextvars.ContextVar("cap", default=math.inf)
 _OWN_CGROUPS = pathlib.Path("/proc/self/cgroup")
@@ -32,11 +34,8 @@ def held_memory() -> int:
 @contextlib.contextmanager
 def capped(limit: int) -> Iterator[None]:
     """During the block, `free_memory` offers no more than would take this process to `limit`."""
-    token = _CAP.set(limit)
-    try:
+    with holding(_CAP, limit):
         yield
-    finally:
-        _CAP.reset(token)
 
 
 def _cgroup_headrooms() -> Iterator[int]:

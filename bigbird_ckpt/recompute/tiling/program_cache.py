@@ -19,6 +19,7 @@ from bigbird_ckpt.recompute.graphs.rounding import mark_thresholds
 from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.context_variables import holding
 from bigbird_ckpt.recompute.tiling.programs import TiledProgram
 
 _LOGGER = logging.getLogger(__name__)
@@ -36,11 +37,8 @@ _SHAPES_ARE_FEW = contextvars.ContextVar("shapes_are_few", default=False)
 @contextlib.contextmanager
 def compiling_every_shape() -> Iterator[None]:
     """Lifts the limit on a block's compiled shapes, for a caller that rounds its lengths."""
-    token = _SHAPES_ARE_FEW.set(True)
-    try:
+    with holding(_SHAPES_ARE_FEW, True):
         yield
-    finally:
-        _SHAPES_ARE_FEW.reset(token)
 
 
 def program_for(

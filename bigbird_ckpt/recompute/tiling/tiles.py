@@ -16,6 +16,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.context_variables import holding
 from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
 from bigbird_ckpt.recompute.runtime.tensor_types import Gradient, Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator, untransposed_products
@@ -31,11 +32,8 @@ _IS_UNTILED = contextvars.ContextVar("is_untiled", default=False)
 @contextlib.contextmanager
 def untiled() -> Iterator[None]:
     """Has tiled code that is traced in the block run whole, in ops that have every derivative."""
-    token = _IS_UNTILED.set(True)
-    try:
+    with holding(_IS_UNTILED, True):
         yield
-    finally:
-        _IS_UNTILED.reset(token)
 
 
 def is_untiled() -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from bigbird_ckpt.recompute.runtime import capacity, heap
 from bigbird_ckpt.recompute.runtime.capacity import MIB
+from bigbird_ckpt.recompute.runtime.context_variables import holding
 from bigbird_ckpt.recompute.runtime.memory import peak_memory, polling
 from bigbird_ckpt.training import allocator
 from bigbird_ckpt.training.stepping import library_pages
@@ -77,12 +78,9 @@ class Guard:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Watches the process during the block, and warns if it passed the limit after all."""
-        token, before = _CURRENT.set(self), peak_memory()
-        try:
-            with self._allocation, polling(self._look, _INTERVAL):
-                yield
-        finally:
-            _CURRENT.reset(token)
+        before = peak_memory()
+        with holding(_CURRENT, self), self._allocation, polling(self._look, _INTERVAL):
+            yield
         if (peak := peak_memory()) > max(self.limit, before):
             _log.warning(
                 "The process took %s MiB at its peak, which is over --memory_limit. Give a lower "
