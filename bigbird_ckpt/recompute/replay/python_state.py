@@ -1,10 +1,13 @@
 """Keeping the user's Python objects as they were, while their code is traced only for trial."""
 
+import collections
 import contextlib
 import dataclasses
+import dis
 import functools
 import pickle
 import random
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,6 +20,16 @@ from bigbird_ckpt.recompute.runtime import hooks, internals
 
 _LIBRARIES = {"keras", "keras_hub", "tensorflow", "numpy", "bigbird_ckpt", "builtins", "abc"}
 _TRACKED = (keras.Layer, keras.Metric, keras.Variable, keras.random.SeedGenerator, tf.Variable)
+_CALLED_BY_KERAS = (keras.Loss, keras.Regularizer)
+_SEQUENCES = (list, set, collections.deque)
+_STEP_METHODS = (
+    "__call__",
+    "call",
+    "compute_mask",
+    "train_step",
+    "compute_loss",
+    "compute_metrics",
+)
 _DEEPEST = 4  # references from a layer
 _MOST_ENTRIES = 4096  # A longer list or dictionary is taken for data, such as a vocabulary.
 _ABSENT = object()
@@ -73,55 +86,109 @@ def stream_state(x: object) -> tuple[Any, Callable[[Any], None]] | None:
     return None
 
 
-def _is_users(x: Any) -> bool:
+def _package_of(x: Any) -> str:
     module = getattr(x if isinstance(x, type | types.FunctionType) else type(x), "__module__", "")
-    return (module or "").partition(".")[0] not in _LIBRARIES
+    return (module or "").partition(".")[0]
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in sys.stdlib_module_names or "-packages" in path
+
+
+def _is_users(x: Any, layer: keras.Layer) -> bool:
+    """An installed library's caches and queues are its own affair, unless it defines the layer."""
+    package = _package_of(x)
+    is_own = package in map(_package_of, type(layer).__mro__)
+    return package not in _LIBRARIES and (is_own or not _is_installed(package))
+
+
+@functools.lru_cache(1024)
+def _assigned_in(code: types.CodeType) -> frozenset[str]:
+    """Returns the global and enclosing variables that some code assigns."""
+    stores = (x for x in dis.get_instructions(code) if x.opname in ("STORE_GLOBAL", "STORE_DEREF"))
+    inner = (_assigned_in(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return frozenset(x.argval for x in stores).union(*inner).difference(code.co_cellvars)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """Yields the attributes and the global and enclosing variables that some code may use."""
+    yield from (*code.co_names, *code.co_freevars)
+    for inner in (x for x in code.co_consts if isinstance(x, types.CodeType)):
+        yield from _names_in(inner)
+
+
+def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _variables(function: types.FunctionType, names: Iterable[str]) -> dict[str, Any]:
+    """Returns the values of those of a function's global and enclosing variables that have one."""
+    cells, values = _cells(function), {}
+    for name in names:
+        with contextlib.suppress(KeyError, ValueError):
+            values[name] = (
+                cells[name].cell_contents if name in cells else function.__globals__[name]
+            )
+    return values
 
 
 def _entries(holder: Any) -> dict[Any, Any]:
+    """Returns what can be changed in an object. In a function, that is the variables it assigns."""
     if isinstance(holder, dict):
         return dict(holder)
-    if isinstance(holder, list):
+    if isinstance(holder, _SEQUENCES):
         return dict(enumerate(holder))
+    if isinstance(holder, types.FunctionType):
+        return _variables(holder, _assigned_in(holder.__code__))
+    if isinstance(holder, type):
+        return {name: x for name, x in vars(holder).items() if not name.startswith("__")}
     return {name: x for name, x in vars(holder).items() if not internals.is_bookkeeping(name)}
 
 
-def _named_in(function: types.FunctionType) -> Iterator[Any]:
-    """Yields the global and enclosing variables that a function may use."""
-    codes = [function.__code__]
-    for code in codes:
-        codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
-        yield from (function.__globals__.get(name) for name in code.co_names)
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It is not assigned yet.
-            yield cell.cell_contents
+def _reached_from(layer: keras.Layer) -> Iterator[Any]:
+    """Yields the layer, and the objects that its code may change in a step.
 
-
-def _reached_from(layer: keras.Layer) -> Iterator[tuple[Any, bool]]:
-    """Yields the layer and the objects that its code may change, each with whether it owns it."""
-    classes = filter(_is_users, type(layer).__mro__)
-    methods = (x for c in classes for x in vars(c).values() if isinstance(x, types.FunctionType))
-    pending, seen = [(layer, True, 0), *((x, False, 0) for x in methods)], set()
-    for x, is_owned, depth in pending:
-        if id(x) in seen or depth > _DEEPEST or (depth and isinstance(x, (*_TRACKED, type))):
+    Only methods that a step can come to are followed. Another one may be a data loader's, which
+    goes on in its own thread meanwhile.
+    """
+    pending: list[tuple[Any, int]] = [(layer, 0)]
+    seen, named = set(), set(_STEP_METHODS)
+    unnamed: dict[str, list[tuple[Any, int]]] = collections.defaultdict(list)
+    for x, depth in pending:
+        if id(x) in seen or depth > _DEEPEST or (depth and isinstance(x, _TRACKED)):
             continue
         seen.add(id(x))
-        if isinstance(x, types.FunctionType):
-            pending += [(y, False, depth + 1) for y in _named_in(x)] if _is_users(x) else []
-        elif stream_state(x):
-            yield x, is_owned
-        elif x is layer or _is_holder(x):
-            yield x, is_owned
-            pending += [(y, is_owned, depth + 1) for y in _entries(x).values()]
+        if stream_state(x):
+            yield x
+        elif isinstance(x, types.MethodType | staticmethod | classmethod):
+            pending.append((x.__func__, depth))
+        elif isinstance(x, types.FunctionType) and _is_users(x, layer):
+            yield x
+            named.update(names := set(_names_in(x.__code__)))
+            pending += [method for name in names for method in unnamed.pop(name, ())]
+            pending += [(y, depth + 1) for y in _variables(x, names).values()]
+        elif isinstance(x, type) and _is_users(x, layer):
+            yield x
+            for name, y in vars(x).items():
+                (pending if name in named else unnamed[name]).append((y, depth))
+        elif x is type(layer) and any(_is_users(base, layer) for base in x.__mro__):
+            yield x  # It is our variant of the user's class, and what `type(self)` gives.
+        elif x is layer or _is_holder(x, layer):
+            yield x
+            pending += [(y, depth + 1) for y in _entries(x).values() if not isinstance(y, type)]
+            pending += [(y, depth) for y in type(x).__mro__]
 
 
-def _is_holder(x: Any) -> bool:
-    if isinstance(x, list | dict):
+def _is_holder(x: Any, layer: keras.Layer) -> bool:
+    if isinstance(x, (dict, *_SEQUENCES)):
         return len(x) <= _MOST_ENTRIES
+    if isinstance(x, type) or not hasattr(x, "__dict__"):
+        return False
+    is_simple = type(x).__mro__[1:] == (object,) or isinstance(x, _CALLED_BY_KERAS)
     is_plain = isinstance(x, types.SimpleNamespace) or dataclasses.is_dataclass(x)
-    return (is_plain or (_is_users(x) and type(x).__mro__[1:] == (object,))) and hasattr(
-        x, "__dict__"
-    )
+    return is_plain or (is_simple and _is_users(x, layer))
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -129,58 +196,70 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (is_simple and old == new)
 
 
-def _put_back(holder: Any, before: dict[Any, Any], changed: Iterable[Any]) -> None:
+def _assign(holder: Any, key: Any, value: Any) -> None:
+    """Sets one of an object's entries, or removes it if the value is `_ABSENT`."""
+    if isinstance(holder, types.FunctionType):
+        cell = _cells(holder).get(key)
+        holder, key = (holder.__globals__, key) if cell is None else (cell, "cell_contents")
+    if not isinstance(holder, type | types.CellType):
+        entries = holder if isinstance(holder, dict) else vars(holder)
+        entries.pop(key, None) if value is _ABSENT else entries.update({key: value})
+    elif value is _ABSENT:
+        delattr(holder, key)
+    else:
+        setattr(holder, key, value)
+
+
+def _refill(holder: Any, values: Iterable[Any]) -> None:
     if isinstance(holder, list):
-        holder[:] = before.values()
-        return
-    entries = holder if isinstance(holder, dict) else vars(holder)
-    for key in changed:
-        if key in before:
-            entries[key] = before[key]
-        else:
-            del entries[key]
+        holder[:] = values
+    else:
+        holder.clear()
+        (holder.update if isinstance(holder, set) else holder.extend)(values)
 
 
-def _restored(holder: Any, before: Any, is_owned: bool) -> list[Any] | None:
+def _state_of(holder: Any) -> Any:
+    return (stream_state(holder) or [_entries(holder)])[0]
+
+
+def _restore(holder: Any, before: Any, now: Any) -> list[Any] | None:
     """Puts an object back. Returns the values that were new in it, or None if it is as it was.
 
-    Another thread may use what no layer owns, so that is put back only if it got traced tensors.
     A new layer, variable or metric stays, because Keras has counted it already.
     """
-    if state := stream_state(holder):
-        if not is_owned or pickle.dumps(state[0]) == pickle.dumps(before):
+    if stream := stream_state(holder):
+        if pickle.dumps(now) == pickle.dumps(before):
             return None
-        state[1](before)
+        stream[1](before)
         return []
-    now = _entries(holder)
     changed = [k for k in before | now if not _is_same(before.get(k, _ABSENT), now.get(k, _ABSENT))]
     new = {key: tf.nest.flatten(now.get(key)) for key in changed}
-    values = [x for inside in new.values() for x in inside]
-    if not (changed and (is_owned or any(map(tf.is_symbolic_tensor, values)))):
-        return None
-    lasting = [key for key in changed if any(isinstance(x, _TRACKED) for x in new[key])]
-    if not (lasting and isinstance(holder, list)):
-        _put_back(holder, before, (key for key in changed if key not in lasting))
-    return values
+    passing = [key for key in changed if not any(isinstance(x, _TRACKED) for x in new[key])]
+    if not isinstance(holder, _SEQUENCES):
+        for key in passing:
+            _assign(holder, key, before.get(key, _ABSENT))
+    elif changed and passing == changed:
+        _refill(holder, before.values())
+    return [x for inside in new.values() for x in inside] if changed else None
 
 
 @contextlib.contextmanager
 def python_state_kept(layers: Iterable[keras.Layer], with_seeds: bool = True) -> Iterator[Changes]:
     """Undoes what the block does to random streams, and to the objects that built layers reach.
 
-    Those are their attributes, and the lists, dictionaries and plain objects that these or the
-    layers' methods refer to. The `Changes` are complete once the block has ended.
+    Those are their attributes, and the variables, classes, containers, generators and plain objects
+    that these or the code of a step refer to. The `Changes` are complete once the block has ended.
     """
-    reached = [(layer, *x) for layer in layers if layer.built for x in _reached_from(layer)]
-    saved = {id(x): (stream_state(x) or [_entries(x)])[0] for _, x, _ in reached}
+    reached = [(layer, x) for layer in layers if layer.built for x in _reached_from(layer)]
+    holders = {id(holder): holder for _, holder in reached}
+    before = {key: _state_of(holder) for key, holder in holders.items()}
     with private_streams(with_seeds) as changes:
         try:
             yield changes
         finally:
-            owned = {id(holder) for _, holder, is_owned in reached if is_owned}
-            holders = {id(holder): holder for _, holder, _ in reached}
-            new = {key: _restored(x, saved[key], key in owned) for key, x in holders.items()}
-            for layer, holder, _ in reached:
+            now = {key: _state_of(holder) for key, holder in holders.items()}
+            new = {key: _restore(x, before[key], now[key]) for key, x in holders.items()}
+            for layer, holder in reached:
                 if (values := new[id(holder)]) is not None:
                     changes.layers.add(id(layer))
                     if holder is not layer and any(map(tf.is_symbolic_tensor, values)):

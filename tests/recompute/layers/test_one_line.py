@@ -1,6 +1,8 @@
 """The one line: it plans from sizes, changes no result, and says when it can save nothing."""
 
 import logging
+import operator
+import queue
 import threading
 import types
 import warnings
@@ -100,6 +102,36 @@ def through_an_object(self, x):
     return x / self.notes.calls
 
 
+GENERATOR, CALLS, TALLY = np.random.default_rng(0), 0, {"calls": 0}
+
+
+def counting_globally(self, x):
+    global CALLS
+    CALLS += 1
+    return x / CALLS
+
+
+def through_a_dictionary(self, x):
+    TALLY["calls"] += 1
+    return x / TALLY["calls"]
+
+
+def through_its_class(self, x):
+    type(self).calls += 1
+    return x / self.calls
+
+
+def counting_in_a_closure():
+    calls = 0
+
+    def glue(self, x):
+        nonlocal calls
+        calls += 1
+        return x / calls
+
+    return glue
+
+
 def checking(self, x):
     return tf.debugging.assert_all_finite(x, "x")
 
@@ -124,17 +156,27 @@ GLUE = {
     "a global list": through_a_list,
     "an object of its own": through_an_object,
 }
+SHARED_STATE = {
+    "a global generator": lambda self, x: x * GENERATOR.uniform(),
+    "a global counter": counting_globally,
+    "a global dictionary": through_a_dictionary,
+    "a counter in its class": through_its_class,
+    "an enclosing counter": None,
+}
+GLUE |= SHARED_STATE
 
 # These keep a region from holding that code.
 UNCUT = {"NumPy's stream", "a branch", "a Python counter", "a tape", "the losses so far"}
-UNCUT |= {"a global list", "an object of its own"}
+UNCUT |= {"a global list", "an object of its own", *SHARED_STATE}
 
 
 class Glued(keras.Model):
     def __init__(self, glue):
+        global GENERATOR, CALLS
+        GENERATOR, CALLS, TALLY["calls"], Glued.calls = np.random.default_rng(0), 0, 0, 0
         keras.utils.set_random_seed(0)
         super().__init__()
-        self.glue, self.count, self.scaling = glue, 0, Scaling()
+        self.glue, self.count, self.scaling = glue or counting_in_a_closure(), 0, Scaling()
         self.shelving, self.notes = Shelving(), types.SimpleNamespace(calls=0)
         self.normalized = layers.SpectralNormalization(layers.Dense(8))
         self.normalized.build([None, None, 8])
@@ -169,10 +211,10 @@ def test_a_models_own_code_gives_the_same_training(glue, assert_same, replays, r
 
 
 def test_planning_leaves_alone_what_another_thread_draws():
-    drawn = []
+    drawn = queue.Queue()
 
     def loading(self, x):
-        thread = threading.Thread(target=lambda: drawn.append(np.random.uniform()))
+        thread = threading.Thread(target=lambda: drawn.put(np.random.uniform()))
         thread.start()
         thread.join()
         return x
@@ -181,7 +223,25 @@ def test_planning_leaves_alone_what_another_thread_draws():
     model(x)
     bb.enable_recomputation(model)
     stepper(model)(x)
-    assert len(set(drawn)) == len(drawn) > 4
+    assert len(set(drawn.queue)) == drawn.qsize() > 4
+
+
+def test_planning_leaves_alone_a_generator_that_no_step_uses():
+    stream, drawn = np.random.default_rng(0), queue.Queue()
+
+    class Loading(Glued):
+        def next_batch(self):
+            drawn.put(stream.uniform())
+
+    def loading(self, x):  # It stands for a data loader's thread, which runs at any time.
+        threading.Thread(target=operator.methodcaller("next_batch"), args=[self]).run()
+        return x
+
+    model, x = Loading(loading), inputs(4, 16)
+    model(x)
+    bb.enable_recomputation(model)
+    stepper(model)(x)
+    assert len(set(drawn.queue)) == drawn.qsize() > 4
 
 
 def test_a_layer_is_never_called_without_the_mode_that_its_caller_sets():
