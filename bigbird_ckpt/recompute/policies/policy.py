@@ -136,21 +136,39 @@ class RecomputePolicy:
         policy_options.check(self._options(), layer_counts)
         policies, start = [], 0
         for count in layer_counts:
-            options = self._options()
-            if isinstance(self.granularity, tuple) and len(self.granularity) == sum(layer_counts):
-                options["granularity"] = each = self.granularity[start : start + count]
-                for name, granularity in (("modules", "selective"), ("tile_size", "tiled")):
-                    options[name] = options.get(name) if granularity in each else None
-                options["offload"] = self.offload and any(each)
-                start += count
-            options["num_layers"] = self.num_layers and min(self.num_layers, count)
-            options["nested_groups"] = [size for size in self.nested_groups if size < count]
-            policies.append(RecomputePolicy(**options))
+            each = self.granularity
+            if isinstance(each, tuple) and len(each) == sum(layer_counts):
+                each, start = each[start : start + count], start + count
+            used = set(each) if isinstance(each, tuple) else {each}
+            part = dataclasses.replace(
+                self,
+                granularity=each,
+                tile_size=self.tile_size if "tiled" in used else None,
+                modules=self.modules if "selective" in used else (),
+                num_layers=self.num_layers and min(self.num_layers, count),
+                nested_groups=[size for size in self.nested_groups if size < count],
+                offload=self.offload and bool(any(used) or self.memory_budget),
+            )
+            policies.append(part)
         return policies
 
     def schedule(self, count: int, scatters: bool = False) -> tuple[Node, ...]:
         """Lays the policy out over `count` layers. With `scatters`, ranks share what is saved."""
-        return lay_out(self._options(), count, scatters)
+        plans = [self._plan_of(index) for index in range(count)]
+        uniform = self.num_layers if self.method == "uniform" and self.num_layers != 1 else None
+        sizes = [*self.nested_groups, *filter(None, [uniform])]
+        # Megatron's groups of full layers hold plain ones. Tiled layers stay tiled inside theirs.
+        plain_inside = uniform is not None and self.granularity == "full"
+        return lay_out(plans, sizes, plain_inside, self.offload, scatters)
+
+    def _plan_of(self, index: int) -> LayerPlan:
+        each = self.granularity
+        granularity = each[index] if isinstance(each, tuple) else each
+        if self.method == "block" and index >= (self.num_layers or 0):
+            return LayerPlan()
+        tile_size = self.tile_size if granularity == "tiled" else None
+        modules = tuple(self.modules) if granularity == "selective" else ()
+        return LayerPlan(granularity, tile_size, modules)
 
     def schedules(self, layer_counts: Sequence[int], scatters: bool) -> list[tuple[Node, ...]]:
         """Returns the schedule of each of several stacks."""
