@@ -17,7 +17,6 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.finding import Partition, Role
 from bigbird_ckpt.recompute.blocks.recording import Call, Recording, Slot, keys_in, runs_only_keras
-from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.replay.logits import logits_of
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError, in_turn
@@ -83,7 +82,7 @@ class Instructions:
     Attributes:
         copies_code: Whether recorded ops take the place of any code of the user's.
         obstacle: Why they must not, or "" if they may.
-        signatures: For each layer that is called whole, a digest of the ops that it made.
+        fingerprints: For each layer that is called whole, a digest of the ops that it made.
     """
 
     def __init__(self, recording: Recording, partition: Partition, around_calls: Scope) -> None:
@@ -98,7 +97,7 @@ class Instructions:
         self._constants = dict(recording.outside)
         self._arguments, self._result = recording.root.arguments, recording.root.result
         self.copies_code, self.obstacle = False, ""
-        self.signatures: list[str] = []
+        self.fingerprints: list[str] = []
         self._add(recording, recording.root)
 
     def _add(self, recording: Recording, call: Call) -> None:
@@ -132,7 +131,7 @@ class Instructions:
         call = dataclasses.replace(call, arguments=arguments, children=[])
         instruction = _Instruction(call.layer, reads, makes, call)
         self._span_at(call.events.start).append(instruction)
-        self.signatures.append(call_signature(recording, call))
+        self.fingerprints.append(recording.fingerprint(call))
 
     def _add_op(self, recording: Recording, place: int, event: int) -> None:
         op, reads = recording.ops[place], recording.reads(place)
@@ -273,12 +272,6 @@ class Instructions:
             return f"ops of {getattr(self._owner, 'name', 'the function')!r}"
         first, last = layers[0].name, layers[-1].name
         return f"layer {first!r}" if first == last else f"layers {first!r} to {last!r}"
-
-
-def call_signature(recording: Recording, call: Call) -> str:
-    """Returns a digest of what a call computes, which leaves out how its inputs got there."""
-    ops = (recording.ops[place] for place in call.ops)
-    return liveness.signature((op for op in ops if op.type != "Placeholder"), with_constants=True)
 
 
 def _calls(span: Sequence[_Instruction]) -> list[_Instruction]:

@@ -15,6 +15,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.block import Block, plain_class, takes_plan
+from bigbird_ckpt.recompute.graphs.fingerprints import fingerprint
 from bigbird_ckpt.recompute.graphs.tracing import first_line, refusing_variables
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.bindings import closure_values
@@ -354,6 +355,10 @@ class Recording:
         ops = self.ops[part.ops.start : part.ops.stop]
         made = {tensor_id(y) for op in ops for y in op.outputs}
         return [key for place in part.ops for key in self.reads(place) if key not in made]
+
+    def fingerprint(self, call: Call) -> str:
+        """Returns a digest of what a call computes, which leaves out how its inputs got there."""
+        return fingerprint(self.ops[call.ops.start : call.ops.stop])
 
     def _obstacle(self, call: Call) -> str:
         """Allows only what is known to come out the same when the ops are made again."""

@@ -29,9 +29,7 @@ from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.replay.watching import expects_gradient
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.frozen import handle_ids
-from bigbird_ckpt.recompute.runtime.gradients import (
-    RecomputeError,
-)
+from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.runtime.structures import tensors_in
 from bigbird_ckpt.recompute.tiling.program_cache import program_for
 

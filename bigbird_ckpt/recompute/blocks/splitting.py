@@ -22,7 +22,7 @@ from bigbird_ckpt.recompute.blocks.finding import (
     called_layers,
     find_blocks,
 )
-from bigbird_ckpt.recompute.blocks.instructions import Instructions, call_signature
+from bigbird_ckpt.recompute.blocks.instructions import Instructions
 from bigbird_ckpt.recompute.blocks.recording import (
     NotTraceable,
     Recording,
@@ -143,7 +143,7 @@ def _repeats(
         again = Recording(dataclasses.replace(root, function=run), args, kwargs)
     except NotTraceable:
         return False
-    return [call_signature(again, x) for x in again.root.children] == instructions.signatures
+    return list(map(again.fingerprint, again.root.children)) == instructions.fingerprints
 
 
 def run_plainly(block: Block, x: Any) -> Any:

@@ -4,7 +4,6 @@ Nothing is run, so this also serves for a step that would not fit in memory.
 """
 
 import collections
-import hashlib
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -121,7 +120,8 @@ def needed_ops(graph: tf.Graph) -> list[tf.Operation]:
     return ops[::-1]
 
 
-def _bodies(op: tf.Operation) -> list[tf.Graph]:
+def bodies_of(op: tf.Operation) -> list[tf.Graph]:
+    """Lists the graphs that a call, a loop or a branch runs."""
     if not any(word in op.type for word in ("Call", "While", "If", "Case")):
         return []
     names = called_functions(op.type, op.node_def.attr)
@@ -130,7 +130,7 @@ def _bodies(op: tf.Operation) -> list[tf.Graph]:
 
 def _working_bytes(op: tf.Operation) -> int:
     """Returns what a call, a loop or a branch holds besides its inputs and results."""
-    return max(map(peak_bytes, _bodies(op)), default=0)
+    return max(map(peak_bytes, bodies_of(op)), default=0)
 
 
 def timeline(
@@ -180,25 +180,10 @@ def peak_bytes(graph: tf.Graph) -> int:
 
 def written_bytes(op: tf.Operation) -> int:
     """Returns the bytes of all the tensors that an op makes, inside its loop or function too."""
-    inside = sum(written_bytes(inner) for body in _bodies(op) for inner in body.get_operations())
+    inside = sum(written_bytes(inner) for body in bodies_of(op) for inner in body.get_operations())
     if op.type in _LOOPS:
         return inside * iterations(op)
     return inside or sum(allocated_bytes(y) for y in op.outputs if not _is_view(y))
-
-
-def signature(ops: Iterable[tf.Operation], with_constants: bool = False) -> str:
-    """Returns a digest of the ops' types and shapes, which is the same if they cost the same.
-
-    With the constants, it also tells apart ops that would give other values.
-    """
-    digest = hashlib.sha256()
-    for op in ops:
-        digest.update(repr([op.type, [(y.dtype.name, str(y.shape)) for y in op.outputs]]).encode())
-        if with_constants and op.type == "Const" and op.outputs[0].dtype != tf.string:
-            digest.update(op.node_def.attr["value"].SerializeToString())
-        for body in _bodies(op):
-            digest.update(signature(body.get_operations(), with_constants).encode())
-    return digest.hexdigest()
 
 
 def _flops(op: tf.Operation) -> float:
@@ -222,6 +207,6 @@ def work(ops: Iterable[tf.Operation]) -> float:
     for op in (op for op in ops if op.type not in _VIEWS or op.type in _BY_PLACE):
         written = 0 if op.type in _VIEWS else sum(map(allocated_bytes, op.outputs))
         total += _flops(op) + _FLOPS_PER_BYTE * written
-        inside = sum(work(needed_ops(body)) for body in _bodies(op))
+        inside = sum(work(needed_ops(body)) for body in bodies_of(op))
         total += inside * iterations(op) if op.type in _LOOPS else inside
     return total

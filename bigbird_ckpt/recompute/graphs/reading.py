@@ -1,6 +1,5 @@
 """Turning a traced graph into a `Computation`, with every size known or named by a symbol."""
 
-import hashlib
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -24,7 +23,8 @@ from bigbird_ckpt.recompute.runtime.sizes import size_setters
 _IDENTITIES = ("Identity", "IdentityN", "Snapshot", "EnsureShape")
 
 
-def _attributes(op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
+def attributes_of(op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
+    """Returns an op's attributes, without those that TensorFlow adds for its own use."""
     return {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
 
 
@@ -36,26 +36,6 @@ def compared_shapes(op: tf.Operation) -> list[tf.Tensor]:
         op = op if op_type == "Equal" else op.inputs[0].op
     makers = (x.op.inputs[0].op if x.op.type == "StridedSlice" else x.op for x in op.inputs)
     return list(op.inputs) if all(maker.type in ("Shape", "Const") for maker in makers) else []
-
-
-def fingerprint(
-    graph: tf.Graph, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
-) -> bytes:
-    """Returns a digest that two graphs share only if they compute the same, whatever the names."""
-    digest, places = hashlib.sha256(), {x.op.name: -1 - i for i, x in enumerate(inputs)}
-
-    def describe(tensors: Sequence[tf.Tensor]) -> bytes:
-        return repr(
-            [(places[x.op.name], x.value_index, x.dtype, x.shape) for x in tensors]
-        ).encode()
-
-    for index, op in enumerate(graph.get_operations()):
-        if places.setdefault(op.name, index) >= 0:
-            digest.update(op.type.encode() + describe([*op.inputs, *op.outputs]))
-            for name, value in sorted(_attributes(op).items()):
-                digest.update(name.encode() + value.SerializeToString(deterministic=True))
-    digest.update(describe([*inputs, *outputs]))
-    return digest.digest()
 
 
 def read_graph(
@@ -173,7 +153,7 @@ class _Reader:
             return
         for x in inputs:
             self._settle(x)
-        node, rank = Node(index, op.type, op.name, inputs, _attributes(op)), _rank(op.outputs[0])
+        node, rank = Node(index, op.type, op.name, inputs, attributes_of(op)), _rank(op.outputs[0])
         if is_redirection(op):
             node.type = "Redirected"
         results = op.outputs[:1] if node.type in (*CROSS_ENTROPIES, "Redirected") else op.outputs

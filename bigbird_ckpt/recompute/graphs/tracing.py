@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.equivalents import equivalent_forms
+from bigbird_ckpt.recompute.graphs.fingerprints import fingerprint
 from bigbird_ckpt.recompute.graphs.lookups import may_be_weight
-from bigbird_ckpt.recompute.graphs.reading import compared_shapes, fingerprint
+from bigbird_ckpt.recompute.graphs.reading import compared_shapes
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
 from bigbird_ckpt.recompute.replay.context import new_context, recomputation_switch
 from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
@@ -49,7 +50,7 @@ class Trace:
     result: Any
     updates: list[tuple[keras.Variable, tf.Tensor]]
     losses: list[tuple[keras.layers.Layer, tf.Tensor]]
-    fingerprint: bytes
+    fingerprint: str
     passed_through: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
 
     @property
@@ -246,7 +247,7 @@ def _trace(
         result,
         updates,
         losses,
-        fingerprint(graph, inputs, outputs),
+        fingerprint(graph.get_operations(), inputs, outputs),
     )
 
 

@@ -3,9 +3,7 @@
 from bigbird_ckpt.recompute.blocks.finding import EAGER
 from bigbird_ckpt.recompute.layers.requests import Request
 from bigbird_ckpt.recompute.layers.step_traces import TracedStep, TrainingStep
-from bigbird_ckpt.recompute.planning.cost_model import (
-    total_size,
-)
+from bigbird_ckpt.recompute.planning.cost_model import total_size
 from bigbird_ckpt.recompute.planning.step_reports import StepReport
 
 _LITTLE = 0.9  # of the plain step's memory

@@ -27,11 +27,7 @@ from bigbird_ckpt.recompute.layers import steps, structure
 from bigbird_ckpt.recompute.layers.advice import SECOND_ORDER
 from bigbird_ckpt.recompute.layers.following import Follower
 from bigbird_ckpt.recompute.layers.requests import Request
-from bigbird_ckpt.recompute.layers.step_plans import (
-    StepPlan,
-    following,
-    plan_step,
-)
+from bigbird_ckpt.recompute.layers.step_plans import StepPlan, following, plan_step
 from bigbird_ckpt.recompute.layers.step_traces import TrainingStep
 from bigbird_ckpt.recompute.layers.tiled_loss import tiling_loss
 from bigbird_ckpt.recompute.planning import planner

@@ -17,13 +17,8 @@ from bigbird_ckpt.recompute.layers.following import CallKey, CallPlan, Follower,
 from bigbird_ckpt.recompute.layers.requests import Request
 from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, TiledStep, tiling_loss
 from bigbird_ckpt.recompute.planning import planner, trials
-from bigbird_ckpt.recompute.planning.cost_model import (
-    Workload,
-    total_size,
-)
-from bigbird_ckpt.recompute.planning.schedules import (
-    NEGLIGIBLE,
-)
+from bigbird_ckpt.recompute.planning.cost_model import Workload, total_size
+from bigbird_ckpt.recompute.planning.schedules import NEGLIGIBLE
 from bigbird_ckpt.recompute.planning.workloads import UNDECIDED, SecondOrder, trace_workload
 from bigbird_ckpt.recompute.replay.python_state import python_state_kept
 from bigbird_ckpt.recompute.runtime import internals
@@ -121,17 +116,25 @@ def traced_step(
     return whole if total_size(whole.workload.head) + NEGLIGIBLE < head else traced
 
 
+def _following(
+    step: TrainingStep, calls: dict[CallKey, CallPlan], loss_tiling: LossTiling | None
+) -> Callable[[list[tf.Tensor]], list[Any]]:
+    def gradients(tensors: list[tf.Tensor]) -> list[Any]:
+        with (
+            python_state_kept([step.model, *internals.sublayers(step.model)]),
+            splitting(step.model, Follower(calls, True), loss_tiling),
+        ):
+            return step.gradients(tensors)
+
+    return gradients
+
+
 def plain_step_bytes(
     step: TrainingStep, sample: Sequence[Any], loss_tiling: LossTiling | None
 ) -> int:
     """Estimates the step in which no block is recomputed, from the graph of both its passes."""
-
-    def plainly(tensors: list[tf.Tensor]) -> list[Any]:
-        with splitting(step.model, Follower({}, False), loss_tiling):
-            return step.gradients(tensors)
-
-    with python_state_kept([step.model, *internals.sublayers(step.model)]):
-        return liveness.peak_bytes(trials.isolated(lambda: trials.traced(plainly, sample)).graph)
+    plainly = _following(step, {}, loss_tiling)
+    return liveness.peak_bytes(trials.isolated(lambda: trials.traced(plainly, sample)).graph)
 
 
 def measure_step(
@@ -142,9 +145,5 @@ def measure_step(
     with_gaps: bool = True,
 ) -> int:
     """Runs the step's two passes without changing the model, and returns their step memory."""
-
-    def gradients(tensors: list[tf.Tensor]) -> list[Any]:
-        with splitting(step.model, Follower(calls, True), loss_tiling):
-            return step.gradients(tensors)
-
+    gradients = _following(step, calls, loss_tiling)
     return planner.trial_memory(gradients, sample, step.is_compiled, with_gaps)

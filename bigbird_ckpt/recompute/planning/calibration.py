@@ -129,7 +129,7 @@ def _trace(call: BlockCall, plan: LayerPlan) -> tuple[Any, list[tf.Tensor], list
             return stand_ins[key]
 
         args, kwargs = map_tensors(stand_in, call.arguments)
-        sources = [stand_ins[key] for key in call.differentiated]
+        sources = [x for key, x in stand_ins.items() if key in call.differentiated]
         scopes = [*call.scopes[:2], internals.copy_keras_scopes()[2]]
         with tf.GradientTape() as tape, internals.keras_scopes(scopes):
             tape.watch(sources)

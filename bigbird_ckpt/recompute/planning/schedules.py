@@ -24,6 +24,7 @@ Schedule = tuple[Node, ...]
 _Option = tuple[LayerPlan | None, np.ndarray, float, int]
 
 _LEVELS = 1200  # into which memory is divided
+_TICKS = 10**9  # into which the time of the plain blocks is divided
 _LARGEST_GROUP = 32
 _HEAVY = 3  # a block is worth compiling in tiles if it alone takes this fraction of the memory
 _NEARLY, NEGLIGIBLE = 1.02, 2**20  # a ratio of memory, and bytes
@@ -79,6 +80,7 @@ class _Table:
         self._unit, share = max(most, 1) / _LEVELS, constraints.plain_share
         self._most_plain = np.inf if share is None else share * plain_schedule(workload).memory
         self._count = len(workload.blocks)
+        self._tick = (sum(block.under(_PLAIN).seconds for block in workload.blocks) or 1) / _TICKS
         self._options = functools.lru_cache(256)(self._first_nodes)
         self._group_costs = functools.cache(self._costs_of_group)
         self._times: dict[tuple[int, int | None], np.ndarray] = {}
@@ -87,8 +89,12 @@ class _Table:
                 times = [self._time(option, last) for option in self._options(first, last)]
                 self._times[first, last] = np.minimum.reduce([self._from(np.inf), *times])
 
+    def _ticks(self, seconds: float) -> float:
+        """Whole numbers add up exactly, so equal times tie however fast the machine is."""
+        return np.rint(seconds / self._tick)
+
     def _from(self, size: float, seconds: float = 0) -> np.ndarray:
-        return np.where(np.arange(_LEVELS + 1) >= size / self._unit, seconds, np.inf)
+        return np.where(np.arange(_LEVELS + 1) >= size / self._unit, self._ticks(seconds), np.inf)
 
     def _group_ends(self, first: int, stop: int) -> list[int]:
         """Lists the blocks up to which a group from `first` can reach, itself included."""
@@ -138,7 +144,7 @@ class _Table:
         for end in self._group_ends(first, stop)[1:]:
             again, kept, _ = self._group_costs(first, end)
             times = self._beside(self._replay_bytes(first, end, last), self._times[first, end])
-            options.append((None, times + again, kept, end))
+            options.append((None, times + self._ticks(again), kept, end))
         return options
 
     def _rest(self, first: int, last: int | None) -> np.ndarray:

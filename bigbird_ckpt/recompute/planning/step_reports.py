@@ -63,8 +63,10 @@ class StepReport:
 
 def _span(workload: Workload, nodes: Iterable[Node]) -> str:
     names = [workload.blocks[index].name for node in nodes for index in indices(node)]
-    ends = re.findall("'.*?'", names[0])[:1] + re.findall("'.*?'", names[-1])[-1:]
-    return f"layers {' to '.join(ends)}, in {len(names)} blocks" if names[1:] else names[0]
+    layers = [x for name in names if name.startswith("layer") for x in re.findall("'.*?'", name)]
+    first, last = (layers[0], layers[-1]) if layers else (None, None)
+    span = f"layers {first} to {last}" if first != last else f"layer {first}" if first else names[0]
+    return f"{span}, in {len(names)} blocks" if names[1:] else names[0]
 
 
 def plan_lines(workload: Workload, nodes: Sequence[Node], indent: str = "") -> Iterator[str]:

@@ -20,6 +20,7 @@ from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.blocks.schedule import Group, LayerPlan, Node, Step, indices, renumbered
 from bigbird_ckpt.recompute.blocks.stacks import run_stack
 from bigbird_ckpt.recompute.graphs import liveness
+from bigbird_ckpt.recompute.graphs.fingerprints import fingerprint
 from bigbird_ckpt.recompute.planning import calibration, trials
 from bigbird_ckpt.recompute.planning.calibration import BlockCall, Cost
 from bigbird_ckpt.recompute.planning.cost_model import (
@@ -160,7 +161,7 @@ class _Recorder:
         call = BlockCall(
             *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes, self._batch),
             liveness.work(ops),
-            repr([liveness.signature(ops), roles, [x.shape for x in inputs], code]),
+            repr([fingerprint(ops, with_values=False), roles, [x.shape for x in inputs], code]),
             any(is_batch_statistic(op.type, op.inputs) for op in ops),
             self.notes,
         )

@@ -105,7 +105,8 @@ def called_functions(op_type: str, attrs: Mapping[str, Any]) -> list[str]:
     """Lists the functions that an op calls, given its mapping of `AttrValue`s."""
     if op_type not in CONTROL_FLOW:
         return [op_type] if effect_of(op_type) is Effect.CALL else []
-    functions = [f for value in attrs.values() for f in (value.func, *value.list.func)]
+    values = (attrs[name] for name in sorted(attrs))  # A protobuf map has no fixed order.
+    functions = [f for value in values for f in (value.func, *value.list.func)]
     return [function.name for function in functions if function.name]
 
 
