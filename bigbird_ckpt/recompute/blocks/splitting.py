@@ -62,11 +62,12 @@ def is_taken_over() -> bool:
 
 
 def with_tensors(root: Block, args: Sequence[Any]) -> Sequence[Any]:
-    """Converts the arrays that a functional model is given. Other layers get theirs converted."""
+    """Converts the arrays and variables that a functional model is given, as its call would."""
     if not (root.is_layer and runs_only_keras(root.owner)):
         return args
+    kinds = np.ndarray | tf.Variable | keras.Variable
     return tf.nest.map_structure(
-        lambda x: tf.convert_to_tensor(x) if isinstance(x, np.ndarray) else x, args
+        lambda x: tf.convert_to_tensor(x) if isinstance(x, kinds) else x, args
     )
 
 

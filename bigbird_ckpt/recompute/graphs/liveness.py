@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs.unknown_sizes import bound_of
 from bigbird_ckpt.recompute.replay.effects import called_functions
 from bigbird_ckpt.recompute.runtime import internals
 
@@ -28,17 +29,14 @@ _FLOPS_PER_BYTE = 32  # that a processor could do while it writes a byte
 
 
 def size_of(tensor: tf.Tensor) -> int:
-    """Returns a tensor's bytes. One of unknown shape is taken to be like its op's largest input."""
+    """Returns a tensor's bytes. Where its shape is unknown, that is a bound."""
     if tensor.op.type == "TensorListFromTensor":
         return size_of(tensor.op.inputs[0])
     if tensor.dtype == tf.variant and tensor.op.type in _LOOPS:
         return _filled_lists(tensor.op).get(tensor.value_index, 0)
     if tensor.dtype in (tf.resource, tf.variant, tf.string):
         return 0
-    count = tensor.shape.num_elements()
-    if count is None:
-        count = max((x.shape.num_elements() or 0 for x in tensor.op.inputs), default=0)
-    return int(count * tensor.dtype.size)
+    return int(bound_of(tensor).entries * tensor.dtype.size)
 
 
 def iterations(loop: tf.Operation) -> int:

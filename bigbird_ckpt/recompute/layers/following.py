@@ -132,7 +132,10 @@ class Follower(_Counting):
 
     def not_traceable(self, root: Block, error: BaseException) -> Partition:
         cause = f"{root.name} cannot follow the plan that was made for it: {error}"
-        remedy = "Give its inputs fixed shapes, or choose its blocks with select=..."
+        remedy = (
+            "Call enable_recomputation again if you have changed the model. Otherwise give its "
+            "inputs fixed shapes, or choose its blocks with select=..."
+        )
         if self._has_budget:
             raise BudgetError(f"The memory budget cannot be kept, because {cause}. {remedy}")
         warn_once(root.owner, f"Nothing is recomputed, because {cause}. {remedy}")

@@ -33,9 +33,12 @@ from bigbird_ckpt.recompute.layers.tiled_loss import tiling_loss
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.plan_store import PlanStore, Shapes, guessed
 from bigbird_ckpt.recompute.replay.context import is_training, may_recompute
+from bigbird_ckpt.recompute.replay.logits import with_logits
+from bigbird_ckpt.recompute.replay.python_state import switches_of
 from bigbird_ckpt.recompute.replay.watching import expects_gradient, is_watching
 from bigbird_ckpt.recompute.runtime import internals
-from bigbird_ckpt.recompute.runtime.structures import by_id, tensors_in
+from bigbird_ckpt.recompute.runtime.gradients import attach_gradient
+from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
 _log = logging.getLogger(__name__)
 _SHORT = 64  # stands in for an unknown length, if a model does not take a long one
@@ -80,7 +83,8 @@ def _stored_plan(
             else tf.TensorSpec(shape, x.dtype)
             for x, shape in zip(tensors, shapes, strict=True)
         ]
-        return plan_step(step, sample, request)
+        is_seen = store.largest_seen(shapes) is not None
+        return dataclasses.replace(plan_step(step, sample, request), is_guessed=not is_seen)
 
     def plan_or_cause(shapes: Shapes) -> StepPlan | str:
         """A guessed length may be one that the model does not take."""
@@ -98,6 +102,7 @@ def _stored_plan(
     weights = tuple((id(w), w.trainable) for w in model.weights)
     state += request, layers, weights, step.is_eager, step.is_compiled, step.held
     state += tuple(x.dtype for x in tensors)
+    state += (store.steady(switches_of([model, *internals.sublayers(model)])),)
     if request.policy.memory_budget:
         return store.get(state, tensors, plan, _SAMPLE)
     if any(x.shape.rank is None for x in tensors):
@@ -180,6 +185,32 @@ def _note_pending(model: keras.Layer, plan: StepPlan, result: Any) -> None:
         _LOCAL.pending.add(call)
 
 
+def _refusing_outer_tapes(result: Any) -> Any:
+    """A loop's body is traced once, but a tape around the loop keeps all its turns at once."""
+    if not (loops := internals.loop_bodies()):
+        return result
+    guarded: dict[int, tf.Tensor] = {}
+
+    def backward(grads: list[Any]) -> list[Any]:
+        if internals.in_gradient_of(loops):
+            raise planner.BudgetError(
+                "Cannot keep memory_budget, because the model is called in a tf.while_loop or over "
+                "tf.range, and one tape holds all the turns. Use Python's range, or no budget."
+            )
+        return grads
+
+    def guard(y: tf.Tensor) -> tf.Tensor:
+        if y.dtype.is_floating and id(y) not in guarded:
+            (guarded[id(y)],) = attach_gradient([y], [y], backward)
+        return guarded.get(id(y), y)
+
+    def returned(y: tf.Tensor) -> tf.Tensor:
+        internals.set_keras_mask(new := with_logits(y, guard), internals.get_keras_mask(y))
+        return new
+
+    return map_tensors(returned, result)
+
+
 def _watchers(tensors: Sequence[tf.Tensor]) -> int:
     return 2 if internals.is_watched_twice(tensors) else int(internals.is_watched(list(tensors)))
 
@@ -253,7 +284,7 @@ def _train(root: Block, request: Request, args: Sequence[Any], kwargs: dict[str,
     _saves_nothing(model, plan.advice)
     result = Follower(plan.calls, has_budget).run(root, args, kwargs)
     _note_pending(model, plan, result)
-    return result
+    return _refusing_outer_tapes(result) if has_budget else result
 
 
 def _looking_at_batches(plain: Any, request: Request) -> Callable[..., None]:

@@ -18,6 +18,7 @@ from bigbird_ckpt.recompute.planning.cost_model import predict
 from bigbird_ckpt.recompute.planning.step_reports import StepReport, step_report
 from bigbird_ckpt.recompute.planning.workloads import UNDECIDED, SecondOrder, trace_workload
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.structures import tensors_in
 
 
 class BlockReports(list[BlockReport]):
@@ -50,7 +51,8 @@ def recomputation_report(model: Any, x: Any = None, y: Any = None) -> BlockRepor
     The result lists what was done with each block that was to be tiled, and why. Its `step` has the
     plan, the step's memory and the largest tensors at the peak. When `step` is first read, the two
     passes run once for trial, on made-up data if no batch is given, and change nothing. If they
-    might not fit, or have an effect that cannot be undone, the memory is estimated from the graphs.
+    might not fit, have an effect that cannot be undone, or were planned for lengths that the trace
+    left open, the memory is estimated from the graphs.
 
     Args:
         model: The model, or a function from `recompute_grad`. It has a plan once it has trained.
@@ -93,7 +95,9 @@ def recomputation_report(model: Any, x: Any = None, y: Any = None) -> BlockRepor
         for method in methods if data is None else [methods[not uses_train_step]]:
             store = planned_methods.plans_of(model, method)
             if isinstance(store.latest, StepPlan):
-                return dataclasses.replace(examined(store.latest), held=store.held)
+                return dataclasses.replace(
+                    examined(store.latest, tensors_in(data)), held=store.held
+                )
         if data is None:
             return None
         with steps.outside_the_step(model):

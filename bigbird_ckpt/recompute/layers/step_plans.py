@@ -72,6 +72,7 @@ class StepPlan:
     Attributes:
         kept: The bytes that its blocks hold between the passes, and those of its gradients.
         advice: If it saves next to nothing, the cause and the remedy.
+        is_guessed: Whether the sample has larger sizes than any batch that was seen.
     """
 
     step: TrainingStep
@@ -81,6 +82,7 @@ class StepPlan:
     report: StepReport
     kept: int
     advice: str | None
+    is_guessed: bool = False
 
 
 def following(
@@ -137,7 +139,10 @@ def _within(
     budget: int, traced: TracedStep, step: TrainingStep, sample: Sequence[Any]
 ) -> Prediction[Schedule]:
     def trial(schedule: Schedule) -> int:
-        return measure_step(step, sample, traced.marker.plans(schedule), traced.loss_tiling)
+        """Where sizes depend on the data, another batch may take more than this one."""
+        measured = measure_step(step, sample, traced.marker.plans(schedule), traced.loss_tiling)
+        predicted = predict(traced.workload, schedule, schedule).memory
+        return max(measured, min(predicted, measured + traced.workload.varying))
 
     search = functools.partial(fastest_schedule, traced.workload)
     if not step.is_train_step:
@@ -252,16 +257,18 @@ def plan_step(step: TrainingStep, sample: Sequence[Any], request: Request) -> St
         heap.release()  # the graphs that were traced
 
 
-def examined(plan: StepPlan) -> StepReport:
+def examined(plan: StepPlan, batch: Sequence[tf.Tensor] = ()) -> StepReport:
     """Returns a plan's report, with a measurement if its step can be run for trial.
 
+    The trial is on `batch`, if that is given, and else on the plan's sample unless that is a guess.
     The plain step that it is compared with is traced whole, with an untiled loss.
     """
-    step, report = plan.step, plan.report
+    step, report, sample = plan.step, plan.report, batch or plan.sample
+    trial = functools.partial(measure_step, step, sample, plan.calls, plan.loss_tiling, False)
     with steps.outside_the_step(step.model):
-        report = dataclasses.replace(report, plain_memory=plain_step_bytes(step, plan.sample, None))
-        trial = functools.partial(
-            measure_step, step, plan.sample, plan.calls, plan.loss_tiling, False
-        )
-        measured = report.measured or planner.measured_if_safe(trial, report.estimate)
-    return dataclasses.replace(report, measured=measured)
+        plain = plain_step_bytes(step, plan.sample, None)
+        measured = None if batch else report.measured
+        if measured is None and (batch or not plan.is_guessed):
+            measured = planner.measured_if_safe(trial, report.estimate)
+    shapes = tuple(tuple(x.shape) for x in (plan.sample if measured is None else sample))
+    return dataclasses.replace(report, plain_memory=plain, measured=measured, shapes=shapes)

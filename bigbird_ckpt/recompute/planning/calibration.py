@@ -21,6 +21,7 @@ from bigbird_ckpt.recompute.blocks.reports import block_reports
 from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.graphs import liveness
+from bigbird_ckpt.recompute.graphs.unknown_sizes import largest_shape
 from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.replay.batch_norms import lean_batch_norms
 from bigbird_ckpt.recompute.replay.undo import Irreversible
@@ -70,7 +71,6 @@ class BlockCall:
         differentiated: The ids of the inputs that get a gradient.
         weights: The weights that get a gradient.
         scopes: Keras' scopes at the call.
-        batch: The size that stands in for one that the trace left unknown.
         work: The floating-point operations of its plain forward pass.
         signature: The same for calls that cost the same.
         normalizes: Whether it takes statistics of the batch.
@@ -85,7 +85,6 @@ class BlockCall:
     differentiated: set[int]
     weights: list[keras.Variable]
     scopes: list[Any]
-    batch: int
     work: float
     signature: str
     normalizes: bool
@@ -94,7 +93,7 @@ class BlockCall:
 
     def spec_of(self, x: tf.Tensor) -> tf.TensorSpec:
         """Returns the shape and dtype with which an input is measured."""
-        return tf.TensorSpec([self.batch if n is None else n for n in x.shape], x.dtype)
+        return tf.TensorSpec(largest_shape(x), x.dtype)
 
 
 @functools.cache

@@ -93,6 +93,7 @@ class Workload:
         releases_gradients: Whether each block's gradients are freed as its backward pass ends.
         schedule: How the blocks were asked to run when the step was traced.
         notes: Sentences on what the tiles that have been costed so far would hold whole.
+        varying: The most bytes of all that its blocks make in shapes which depend on the data.
     """
 
     blocks: Sequence[BlockCosts]
@@ -103,6 +104,7 @@ class Workload:
     releases_gradients: bool = False
     schedule: Sequence[Node] = ()
     notes: Sequence[str] = ()
+    varying: int = 0
 
     def kept_by_group(self, first: int, last: int) -> list[HeldTensor]:
         """Lists what a group of blocks keeps: its inputs, and what it makes for later readers."""

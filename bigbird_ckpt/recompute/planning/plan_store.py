@@ -1,6 +1,6 @@
 """Keeping a model's plans, so that each is made only once. A plan also serves smaller inputs."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from bigbird_ckpt.recompute.runtime.layer_cache import kept_on
@@ -42,6 +42,9 @@ class PlanStore(Generic[Plan]):
     def __init__(self) -> None:
         self._plans: list[tuple[Hashable, Shapes, Plan]] = []
         self._seen: list[Shapes] = []
+        self._switches: dict[Hashable, Hashable] = {}
+        self._changed: set[Hashable] = set()
+        self._counters: set[Hashable] = set()
         self.latest: Plan | None = None
         self.is_pinned, self.held = False, 0
 
@@ -53,6 +56,13 @@ class PlanStore(Generic[Plan]):
     def clear(self) -> None:
         """Forgets all plans and shapes."""
         self.__init__()  # type: ignore[misc]
+
+    def steady(self, switches: Mapping[Any, Any]) -> Hashable:
+        """Leaves out the values that have ever changed in two calls in a row, as a counter does."""
+        changed = {key for key, x in switches.items() if self._switches.get(key, x) != x}
+        self._counters |= changed & self._changed
+        self._switches, self._changed = dict(switches), changed
+        return frozenset(item for item in switches.items() if item[0] not in self._counters)
 
     def largest_seen(self, shapes: Shapes) -> Shapes | None:
         """Returns the largest known shapes so far that agree with these, if there are any."""

@@ -187,7 +187,7 @@ def _measured(trial: Callable[[], int], predicted: int) -> int | None:
 
 def measured_if_safe(trial: Callable[[], int], predicted: int) -> int | None:
     """Returns what a trial measures, or None if it might not fit or cannot be run."""
-    with contextlib.suppress(tf.errors.OpError):
+    with contextlib.suppress(tf.errors.OpError, BudgetError):
         return _measured(trial, predicted)
     return None
 

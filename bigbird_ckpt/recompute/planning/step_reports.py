@@ -30,6 +30,7 @@ class StepReport:
         plain_memory, plain_seconds: The same without recomputation.
         measured: The step memory that a trial took, if there was one.
         held: What earlier calls of the model kept, where the user's loop makes several in a step.
+        shapes: Those of the batch's tensors for which `memory` holds.
         largest: What is alive at the peak, the largest first, each with its `layer` and `size`.
     """
 
@@ -41,6 +42,7 @@ class StepReport:
     measured: int | None
     largest: tuple[HeldTensor, ...]
     held: int = 0
+    shapes: tuple[tuple[int, ...], ...] = ()
 
     @property
     def memory(self) -> int:
@@ -49,6 +51,8 @@ class StepReport:
 
     def __str__(self) -> str:
         source = "estimated" if self.measured is None else "measured in a trial"
+        if shapes := [" x ".join(map(str, shape)) for shape in self.shapes if shape]:
+            source += f", for a batch of shape {', '.join(dict.fromkeys(shapes))}"
         lines = [
             *self.plan,
             f"Step memory: {self.memory / MIB:,.1f} MiB, {source}.",

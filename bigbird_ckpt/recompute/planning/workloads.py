@@ -85,11 +85,11 @@ class _Visit:
 class _Recorder:
     """Hooks into the running of blocks and stacks while a step is traced."""
 
-    def __init__(self, batch: int, only: LayerPlan | None) -> None:
+    def __init__(self, only: LayerPlan | None) -> None:
         self._only = only
         self.visits: list[_Visit] = []
         self.notes: list[str] = []
-        self._graph, self._batch = tf.compat.v1.get_default_graph(), batch
+        self._graph = tf.compat.v1.get_default_graph()
         self._stack: int | None = None
         self._stacks = 0
         self.schedule: list[Node] = []
@@ -158,10 +158,19 @@ class _Recorder:
         roles = [tensor_id(x) in by_id(watched) for x in inputs], [w.shape for w in weights]
         # The ops show what a number or a text does, but not whether the code can be replayed.
         code = [(name, [x for x in rest if isinstance(x, tuple)]) for name, *rest in block.code]
+        shapes = [x.shape for x in inputs]
         call = BlockCall(
-            *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes, self._batch),
+            *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes),
             liveness.work(ops),
-            repr([fingerprint(ops, with_values=False), roles, [x.shape for x in inputs], code]),
+            repr(
+                [
+                    fingerprint(ops, with_values=False),
+                    roles,
+                    list(map(liveness.size_of, inputs)),
+                    shapes,
+                    code,
+                ]
+            ),
             any(is_batch_statistic(op.type, op.inputs) for op in ops),
             self.notes,
         )
@@ -348,11 +357,10 @@ def trace_workload(
     Raises:
         SecondOrder: The step differentiates a block's gradient.
     """
-    shapes = [x.shape for x in tf.nest.flatten(sample) if hasattr(x, "shape") and len(x.shape)]
     recorders: list[_Recorder] = []
 
     def recorded(sample: Any) -> Any:
-        recorders.append(recorder := _Recorder(shapes[0][0] if shapes else 1, only))
+        recorders.append(recorder := _Recorder(only))
         with (
             hooks.hooked(run_block, hooks.BODY, recorder.block),
             hooks.hooked(run_stack, hooks.BODY, recorder.stack),
@@ -388,4 +396,7 @@ def trace_workload(
     ranks = current_ranks().size if current_ranks().distributes else 1
     head, gradients = analysis.before[-1], tensor_bytes(graph.outputs)
     schedule, notes = recorders[-1].schedule, recorders[-1].notes
-    return Workload(blocks, head, gradients, seconds, ranks, schedule=schedule, notes=notes)
+    made = (y for visit in visits for op in visit.ops for y in op.outputs if y.dtype.is_floating)
+    unknown = sum(liveness.allocated_bytes(y) for y in made if not y.shape.is_fully_defined())
+    workload = Workload(blocks, head, gradients, seconds, ranks, schedule=schedule, notes=notes)
+    return dataclasses.replace(workload, varying=unknown)

@@ -191,6 +191,27 @@ def _is_holder(x: Any, layer: keras.Layer) -> bool:
     return is_plain or (is_simple and _is_users(x, layer))
 
 
+def switches_of(layers: Iterable[keras.Layer]) -> dict[tuple[int, Any], object]:
+    """Returns the whole numbers, truth values and texts that the user's code in a step can read.
+
+    Those may decide which layers it calls, as a `depth` that grows during training does.
+    """
+    own = (x for x in layers if any(_is_users(base, x) for base in type(x).__mro__))
+    reached = [x for layer in own for x in _reached_from(layer) if not stream_state(x)]
+    functions = [x for x in reached if isinstance(x, types.FunctionType)]
+    names = {name for function in functions for name in _names_in(function.__code__)}
+    switches = {}
+    for holder in (x for x in reached if not isinstance(x, _SEQUENCES)):
+        is_function = isinstance(holder, types.FunctionType)
+        entries = (
+            _variables(holder, _names_in(holder.__code__)) if is_function else _entries(holder)
+        )
+        for key, value in entries.items():
+            if isinstance(value, int | str) and (key in names or isinstance(holder, dict)):
+                switches[id(holder), key] = value
+    return switches
+
+
 def _is_same(old: Any, new: Any) -> bool:
     is_simple = type(old) is type(new) and isinstance(old, bool | int | float | str)
     return old is new or (is_simple and old == new)

@@ -121,6 +121,8 @@ def _acquire(owner: Any, name: str, key: _Key) -> _Patch:
             def dispatch(*args: Any, **kwargs: Any) -> Any:
                 return _LOCAL.chains.get(key, original)(*args, **kwargs)
 
+            # AutoGraph decides by the module of `__call__` whether to rewrite an object's call.
+            dispatch.__module__ = getattr(original, "__module__", None) or __name__
             _DISPATCHERS.add(dispatch.__code__)
             setattr(owner, name, unconverted(dispatch))
         _PATCHES[key].users += 1

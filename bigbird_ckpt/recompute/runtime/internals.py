@@ -40,6 +40,7 @@ from tensorflow.python.eager.polymorphic_function import concrete_function, func
 from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.ops import (
     control_flow_util,
+    control_flow_v2_func_graphs,
     custom_gradient,
     gradients_util,
     handle_data_util,
@@ -378,6 +379,23 @@ def in_control_flow() -> bool:
     """Tells whether a branch or loop body is being traced, or the gradient of one."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     return bool(getattr(graph, "is_control_flow_graph", False))
+
+
+def _graphs() -> Iterator[tf.Graph]:
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None and graph.building_function:
+        yield graph
+        graph = graph.outer_graph
+
+
+def loop_bodies() -> list[tf.Graph]:
+    """Lists the bodies of the loops inside which the caller is being traced."""
+    return [x for x in _graphs() if isinstance(x, control_flow_v2_func_graphs.WhileBodyFuncGraph)]
+
+
+def in_gradient_of(bodies: Sequence[tf.Graph]) -> bool:
+    """Inside a gradient function, tells whether one of these loops is differentiated as a whole."""
+    return not set(bodies) <= set(_graphs())
 
 
 def hand_gradient_to_graph(op: tf.Operation) -> None:

@@ -75,6 +75,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.framework.registry": "_registry",
     "tensorflow.python.autograph.impl.api": "autograph_info__",
     "tensorflow.python.ops.control_flow_util": "GraphOrParentsInXlaContext",
+    "tensorflow.python.ops.control_flow_v2_func_graphs": "WhileBodyFuncGraph",
     "tensorflow.python.ops.custom_gradient": "_eager_mode_decorator _graph_mode_decorator",
     "tensorflow.python.ops.gradients_util": "_GradientsHelper",
     "tensorflow.python.ops.handle_data_util": "get_resource_handle_data _handle_data",

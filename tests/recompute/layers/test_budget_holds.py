@@ -104,3 +104,67 @@ def test_without_an_allocators_count_the_graphs_decide(monkeypatch):
         report = bb.check_recomputation(model, X)
     assert memory_of(model, X) <= 36 * MIB < plain
     assert 0.6 * plain < report.plain_bytes < 1.4 * plain
+
+
+class Varying(keras.Model):
+    """Runs its first `depth` blocks on the positions that `select` keeps."""
+
+    def __init__(self, select=lambda x: x):
+        super().__init__()
+        self.select, self.depth = select, 4
+        self.blocks = [
+            keras.Sequential([layers.Dense(32, "gelu"), layers.Dense(8)]) for _ in range(4)
+        ]
+
+    def call(self, x):
+        x = self.select(x)
+        for block in self.blocks[: self.depth]:
+            x = x + block(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda x: x[:, : tf.reduce_max(tf.reduce_sum(tf.cast(x[..., 0] < 9, tf.int32), 1))],
+        pytest.param(lambda x: tf.boolean_mask(x, x[..., 0] < 9), marks=pytest.mark.slow),
+    ],
+    ids=["trimmed", "masked"],
+)
+def test_it_holds_where_sizes_depend_on_the_data(select):
+    """The batch that it is planned on keeps next to no position."""
+    (model := Varying(select))(X[:1, :4])
+    plain = memory_of(model, X)
+    bb.enable_recomputation(model, memory_budget="70MiB", sample=X + 12)
+    assert memory_of(model, X) <= 70 * MIB < plain / 1.3
+
+
+@pytest.mark.slow
+def test_it_holds_after_the_model_has_grown():
+    (model := Varying())(X[:1, :4])
+    plain, model.depth = memory_of(model, X), 1
+    bb.enable_recomputation(model, memory_budget="70MiB", sample=X)
+    model.depth = 4
+    assert memory_of(model, X) <= 70 * MIB < plain / 1.3
+
+
+def test_one_tape_around_a_loop_is_refused_and_one_inside_it_is_not():
+    bb.enable_recomputation(model := built("flat", Convolving, 1), memory_budget="1GiB")
+
+    def rolled_out(x):
+        return tf.while_loop(
+            lambda i, _: i < 3, lambda i, x: (i + 1, model(x, training=True)), (0, x)
+        )[1]
+
+    def slope(function, x):
+        with tf.GradientTape() as tape:
+            y = function(x)
+        return tape.gradient(y, model.trainable_weights[0])
+
+    @tf.function
+    def each_turn(x):
+        return tf.map_fn(lambda x: slope(lambda x: model(x, training=True), x), x[None])
+
+    assert each_turn(inputs(2, 6)).shape[0] == 1
+    with pytest.raises(bb.BudgetError, match="Use Python's range"):
+        tf.function(slope)(rolled_out, inputs(2, 6))

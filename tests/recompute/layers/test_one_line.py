@@ -432,3 +432,34 @@ def test_any_function_can_be_tiled(compiled, uncompiled, assert_same):
     assert [block.attentions for block in bb.recomputation_report(tiled)] == [1]
     with pytest.raises(TypeError, match="recompute_grad.*tiled"):
         bb.enable_recomputation(module)
+
+
+def test_an_input_may_be_a_variable(replays):
+    bb.enable_recomputation(model := built("flat", Convolving, 4))
+    image = tf.Variable(inputs(2, 200))
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            y = model(image, training=True)
+        return tape.gradient(y, image)
+
+    assert step() is not None and replays
+
+
+def test_a_counter_of_steps_is_not_planned_for_again_and_again(caplog):
+    model, x = Glued(lambda self, x: x * float(self.count >= 0)), inputs(4, 16)
+    model(x)
+    bb.enable_recomputation(model)
+    with caplog.at_level(logging.DEBUG, "bigbird_ckpt"):
+        for model.count in range(6):  # noqa: B020
+            stepper(model).python_function(x)
+    assert 1 < caplog.text.count("The plan for") <= 3
+
+
+def test_the_report_says_which_batch_it_is_for():
+    bb.enable_recomputation(model := built("flat", Convolving, 4))
+    stepper(model, input_signature=[tf.TensorSpec([None, None, 8])])(x := inputs(2, 200))
+    guessed, given = (bb.recomputation_report(model, *batch).step for batch in ([], [x]))
+    assert guessed.measured is None and "for a batch of shape 32 x 2048 x 8" in str(guessed)
+    assert given.shapes == ((2, 200, 8),) and given.measured < guessed.memory / 10

@@ -387,6 +387,19 @@ def test_in_control_flow():
     assert seen == [True, True] and not traced(internals.in_control_flow)
 
 
+def test_the_loops_around_a_caller():
+    seen = []
+
+    def body(i):
+        seen.append((bodies := internals.loop_bodies(), internals.in_gradient_of(bodies)))
+        return [i + 1]
+
+    traced(lambda: tf.while_loop(lambda i: i < 2, body, [0]))
+    ((bodies, is_gradient),) = seen
+    assert len(bodies) == 1 and not is_gradient and internals.in_gradient_of(bodies)
+    assert not internals.loop_bodies()
+
+
 def test_a_gradient_handed_to_its_graph_works_and_dies_with_it():
     graphs = []
 
