@@ -24,7 +24,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.blocks.block import takes_plan
 from bigbird_ckpt.recompute.blocks.recording import Call, Recording, keys_in, runs_only_keras
 from bigbird_ckpt.recompute.graphs import liveness
-from bigbird_ckpt.recompute.graphs.heads import Head
+from bigbird_ckpt.recompute.graphs.heads import widening_products
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
@@ -272,10 +272,9 @@ class _Finder:
         count = len(self._places) - 1
         if not self._rules.leaves_head:
             return count
-        heads = (Head(self._recording.tensors[key]) for key in self._results())
-        wide = [head for head in heads if head.widens and (head.output.shape.rank or 0) > 2]
-        made = (key for head in wide for key, x in head.made.items() if _multiplies(x.op))
-        start = min(map(self._place_of, made), default=count)
+        results = (self._recording.tensors[key] for key in self._results())
+        made = (x for y in results if (y.shape.rank or 0) > 2 for x in widening_products(y))
+        start = min((self._place_of(tensor_id(x)) for x in made), default=count)
         is_last = self._made(self._ops_of(start, count)) <= 8 * self._crossing[-1]
         return start if is_last and (start or count == 1) else count
 

@@ -20,7 +20,7 @@ from bigbird_ckpt.recompute.blocks.selective import recomputing_modules
 from bigbird_ckpt.recompute.blocks.splitting import ENTERED, Splitter, taking_over
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.examples import divide_examples
-from bigbird_ckpt.recompute.graphs.heads import divide_block, note_origins
+from bigbird_ckpt.recompute.graphs.origins import divide_block, note_origins
 from bigbird_ckpt.recompute.graphs.tracing import NEW_VARIABLES, trace
 from bigbird_ckpt.recompute.graphs.twins import shared_trace
 from bigbird_ckpt.recompute.replay.context import may_recompute

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from bigbird_ckpt.recompute.graphs.computation import Node
 
-_ELEMENTWISE = """
+ELEMENTWISE = """
     Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Cast
     Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan Elu Equal Erf Erfc Erfinv
     Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Imag Inv Invert IsFinite IsInf IsNan
@@ -17,7 +17,7 @@ _ELEMENTWISE = """
     Minimum Mod Mul MulNoNan Neg NotEqual Pow Real RealDiv Reciprocal Relu Relu6 RightShift Rint
     Round Rsqrt SelectV2 Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Square SquaredDifference
     StopGradient Sub Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy XlaOptimizationBarrier
-"""
+""".split()  # noqa: SIM905
 _BY_EXAMPLE = """
     AvgPool AvgPool3D Conv3D DepthToSpace ExtractImagePatches MaxPool MaxPool3D ResizeBilinear
     ResizeNearestNeighbor SpaceToDepth
@@ -188,7 +188,7 @@ def _convolution(node: Node, rank: int) -> Axes | None:
 
 _Rule = Callable[[Node, int], Axes | None]
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _broadcast),
+    **dict.fromkeys(ELEMENTWISE, _broadcast),
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(["Softmax", "LogSoftmax"], _softmax),
     **dict.fromkeys(["Cumsum", "Cumprod", "ReverseV2", "Roll"], _along_named_axes),

@@ -56,6 +56,7 @@ class Value:
         entries: For a small integer tensor that follows from shapes and constants, its `Size`s.
         is_activation: Whether it depends on the values of the call's arguments.
         is_scores: Whether it belongs to attention's scores, with a query axis and a key axis.
+        is_wide: Whether it belongs to a head whose wide tensors are never to exist whole.
         sets_size: Whether the size of another tensor may depend on its values.
         feeds_threshold: Whether its exact bits may decide on which side of a threshold one falls.
     """
@@ -66,6 +67,7 @@ class Value:
     entries: np.ndarray | None = None
     is_activation: bool = False
     is_scores: bool = False
+    is_wide: bool = False
     sets_size: bool = False
     feeds_threshold: bool = False
 

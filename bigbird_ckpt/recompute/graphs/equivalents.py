@@ -13,6 +13,8 @@ from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.surrogates import with_surrogate
 from bigbird_ckpt.recompute.runtime import hooks, internals
 
+_BY_POSITION = [keras.activations.get(x) for x in ("linear", "softmax", "log_softmax", "sigmoid")]
+
 
 @contextlib.contextmanager
 def equivalent_forms() -> Iterator[None]:
@@ -27,6 +29,18 @@ def equivalent_forms() -> Iterator[None]:
         ):
             stack.enter_context(hooks.hooked(owner, name, hook))
         yield
+
+
+def dense_layers_at_once() -> contextlib.AbstractContextManager[None]:
+    """Has `TimeDistributed` call a dense layer once, and not once for each step, in this thread."""
+
+    def call(proceed: hooks.Hook, self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(self.layer) is keras.layers.Dense and self.layer.activation in _BY_POSITION:
+            result = self.layer.call(inputs)
+            return tf.transpose(result, range(result.shape.rank))  # It hides the logits, as before.
+        return proceed(self, inputs, *args, **kwargs)
+
+    return hooks.lasting(keras.layers.TimeDistributed, "call", call)
 
 
 def _plain_silu(_: hooks.Hook, features: tf.Tensor, beta: float = 1.0) -> tf.Tensor:

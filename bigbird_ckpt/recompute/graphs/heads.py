@@ -1,223 +1,252 @@
-"""Finding the ops that turn a model's narrow hidden states into its wide outputs, such as logits.
+"""Finding a graph's *heads*: products that widen each position, with all that stays as wide.
 
-They are copied into a new trace together with the loss. The originals are then left unused, so
-TensorFlow never runs them. A look-up is never copied: if the original is used after all, the
-table's sparse gradient would get two rows in place of their sum.
+A language model's head makes its logits. Whatever is done with those, such as a loss or a metric,
+ends in narrow tensors, which we call the head's *exits*. If each exit is made a tile at a time, no
+wide tensor ever exists whole. Heads whose tensors meet, as a student's and a teacher's do, are one.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.computation import Computation, Value
+from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, copied_trace, is_copyable
 from bigbird_ckpt.recompute.graphs.entries import SMALL
-from bigbird_ckpt.recompute.graphs.lookups import LOOKUPS, may_be_weight
+from bigbird_ckpt.recompute.graphs.origins import origin_of
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
-from bigbird_ckpt.recompute.graphs.stages import Stages, divide
-from bigbird_ckpt.recompute.graphs.surrogates import is_redirection, redirected
-from bigbird_ckpt.recompute.graphs.tracing import Trace
-from bigbird_ckpt.recompute.replay.effects import WITHOUT_GRADIENT, Effect, effect_of
-from bigbird_ckpt.recompute.replay.logits import logits_of
-from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
-from bigbird_ckpt.recompute.runtime.structures import by_id, tensors_in
+from bigbird_ckpt.recompute.runtime.structures import by_id
 
+Tensors = dict[int, tf.Tensor]  # by their ids
+Sources = Callable[[tf.Tensor], Sequence[tf.Tensor]]
 _PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
-_ORIGIN = "_bigbird_ckpt_origin"
+_FOLDED = ("Cast", "Identity", "Reshape", "Transpose")  # what tiles can fold into a product
+_READ_SHAPES = ("Rank", "Shape", "Size")
+_KEEP_ROWS = ("Gather", "Squeeze", "StridedSlice", "Unpack")  # They may drop a leading axis.
+_MIXING = ("Conv", "While")  # in the names of other ops that only a hidden layer is followed by
 
 
-@dataclasses.dataclass
-class _Origin:
-    """The trace of the block that gave a tensor, that tensor inside it, and whether it is wide.
+def sources_of(x: tf.Tensor) -> Sequence[tf.Tensor]:
+    """Lists what a tensor is computed from. A block with an `Origin` counts as one op."""
+    if (origin := origin_of(x)) is not None:
+        return [*origin.traced.values, *origin.looked_up.values()]
+    return x.op.inputs if tf.is_symbolic_tensor(x) else ()
+
+
+def _awaited_by(op: tf.Operation) -> list[tf.Tensor]:
+    """Lists the tensors that an op waits for without reading them, such as those of a check."""
+    waits = (x.outputs or [*x.inputs, *_awaited_by(x)] for x in op.control_inputs)
+    return [x for tensors in waits for x in tensors]
+
+
+def ancestors(roots: Iterable[tf.Tensor], sources: Sources = sources_of) -> Tensors:
+    """Returns these tensors and all that they are computed from, each after its own sources."""
+    found: Tensors = {}
+    pending = [(x, False) for x in reversed(list(roots))]
+    while pending:
+        x, is_ready = pending.pop()
+        if is_ready:
+            found[tensor_id(x)] = x
+        elif tensor_id(x) not in found:
+            pending += [(x, True), *((y, False) for y in reversed(sources(x)))]
+    return found
+
+
+def width_of(x: tf.Tensor) -> int:
+    """Returns the size of the last axis, or 0 if that is unknown."""
+    return (x.shape[-1] or 0) if x.shape.rank else 0
+
+
+def _multiplies(x: tf.Tensor) -> bool:
+    if (origin := origin_of(x)) is not None:
+        return origin.widens
+    return tf.is_symbolic_tensor(x) and x.op.type in _PRODUCTS
+
+
+def kernel_of(x: tf.Tensor) -> tf.Tensor | None:
+    """If a tensor is the product of a narrower one with a matrix, returns that matrix."""
+    if not tf.is_symbolic_tensor(x) or x.op.type not in _PRODUCTS or len(x.op.inputs) != 2:
+        return None
+    rows, kernel = sorted(x.op.inputs, key=lambda y: -(y.shape.rank or 0))
+    return kernel if kernel.shape.rank == 2 and 0 < width_of(rows) < width_of(x) else None
+
+
+def _widens(x: tf.Tensor) -> bool:
+    return _multiplies(x) and (origin_of(x) is not None or kernel_of(x) is not None)
+
+
+def _known_entries(x: tf.Tensor) -> int:
+    return math.prod(filter(None, x.shape)) if x.shape.rank is not None else 0
+
+
+def _stays_wide(y: tf.Tensor, source: tf.Tensor) -> bool:
+    if y.op.type in _READ_SHAPES or y.shape.rank == 0:
+        return False
+    if y.op.type == "Reshape" or y.shape.rank is None:
+        return True
+    keeps_width = 0 < width_of(source) <= 2 * width_of(y) and y.shape.rank > 1
+    keeps_width &= y.shape.rank >= (source.shape.rank or 0) or y.op.type.startswith(_KEEP_ROWS)
+    return keeps_width or _known_entries(y) >= _known_entries(source) > 1
+
+
+@dataclasses.dataclass(eq=False)
+class WideTensors:
+    """Products that widen each position, and the wide tensors that follow from them.
 
     Attributes:
-        looked_up: The results of the block's look-ups, by the ids that they have in the trace.
+        tensors: All of those, the products included.
+        is_hidden: Whether a later product or loop reads one, as in a feed-forward layer.
     """
 
-    traced: Trace
-    inner: tf.Tensor
-    widens: bool
-    looked_up: dict[int, tf.Tensor]
+    products: list[tf.Tensor]
+    tensors: Tensors
+    is_hidden: bool = False
 
 
-def _width(x: tf.Tensor) -> int | None:
-    return x.shape[-1] if x.shape.rank else None
+def wide_tensors(
+    tensors: Tensors, is_candidate: Callable[[tf.Tensor], bool] = lambda _: True
+) -> list[WideTensors]:
+    """Finds the heads among tensors that are in the order of `ancestors`.
 
-
-def _lookups(computation: Computation) -> list[Value]:
-    nodes = (node for node in computation.nodes if node.keeps_sparse)
-    return [node.outputs[0] for node in nodes if node.type.startswith(LOOKUPS)]
-
-
-def divide_block(computation: Computation) -> Stages:
-    """Like `divide`, but a block that may be part of a head also returns what it looks up."""
-    if computation.wide_outputs:
-        computation.outputs += _lookups(computation)
-    return divide(computation)
-
-
-def note_origins(
-    traced: Trace, computation: Computation, result: Any, looked_up: Sequence[tf.Tensor]
-) -> None:
-    """Lets `Head` look into a block that widens its input, or that passes a wide one on."""
-    if len(lookups := _lookups(computation)) != len(looked_up):
-        return
-    ops = traced.graph.get_operations() if lookups else []
-    keys = [tensor_id(ops[int(x.node.index)].outputs[0]) for x in lookups]
-    given = dict(zip(keys, looked_up, strict=True))
-    values = dict(zip(map(tensor_id, traced.outputs), computation.outputs, strict=False))
-    is_after_head = any(hasattr(x, _ORIGIN) for x in traced.values)
-    for inner, y in zip(tensors_in(traced.result), tensors_in(result), strict=True):
-        for inner_tensor, tensor in ((inner, y), (logits_of(inner), logits_of(y))):
-            if tf.is_symbolic_tensor(tensor) and inner_tensor is not None:
-                value = values.get(tensor_id(inner_tensor))
-                widens = value in computation.wide_outputs
-                if value is not None and (
-                    widens or (is_after_head and not _multiplies(computation))
-                ):
-                    setattr(tensor, _ORIGIN, _Origin(traced, inner_tensor, widens, given))
-
-
-def _multiplies(computation: Computation) -> bool:
-    return any(node.type == "Contraction" for node in computation.nodes)
+    Only a tensor that `is_candidate` can be wide, or show that a wide one is a hidden layer's.
+    """
+    groups: dict[int, WideTensors] = {}
+    for key, y in tensors.items():
+        wide = [x for x in sources_of(y) if tensor_id(x) in groups]
+        if not ((wide or _widens(y)) and is_candidate(y)):
+            continue
+        if _multiplies(y) or any(word in y.op.type for word in _MIXING):
+            for x in wide:
+                groups[tensor_id(x)].is_hidden = True
+            if _widens(y):
+                groups[key] = WideTensors([y], {key: y})
+        elif wide:
+            first, *others = dict.fromkeys(groups[tensor_id(x)] for x in wide)
+            for other in others:
+                first.products += other.products
+                first.tensors |= other.tensors
+                first.is_hidden |= other.is_hidden
+                groups |= dict.fromkeys(other.tensors, first)
+            if any(_stays_wide(y, x) for x in wide):
+                groups[key], first.tensors[key] = first, y
+    heads = (group for group in dict.fromkeys(groups.values()) if not group.is_hidden)
+    return [x for x in heads if any((y.shape.rank or 0) > 2 for y in x.tensors.values())]
 
 
 class Head:
-    """The ops between the last matrix product that widens a tensor and this output of a model.
+    """The ops that a loop over a head's tiles must run.
+
+    Args:
+        wide: The head's wide tensors.
+        roots: What is wanted of the graph.
+        may_copy: Tells whether a tensor's op may be made again, if `is_copyable` allows that.
+        replaced: For the exits of earlier heads, by id, the tensors that they now come from.
 
     Attributes:
-        inputs: The tensors that they read.
-        made: By id, the tensors of the step that they make, and that their copies leave unused.
-        originals: By the ids of their copies, those of them that are as wide as the output.
-        widens: Whether there is such a product.
+        made: The tensors of those ops, each after its own sources.
+        entries: The other tensors that they read.
+        exits: Those of `made` that later ops or the roots need.
+        blocker: An op that needs a wide tensor whole, or that cannot be copied. If there is none,
+            but a root is wide, it is the op that makes that root.
     """
 
-    def __init__(self, output: tf.Tensor) -> None:
-        self.output, self.widens = output, False
-        self.inputs: list[tf.Tensor] = []
-        self.made: dict[int, tf.Tensor] = {}  # in an order in which they can be made
-        self.originals: dict[int, tf.Tensor] = {}
-        self._origins: dict[int, _Origin] = {}  # for those that a block makes
-        self._seen: set[int] = set()
-        for x in (output, internals.get_keras_logits(output)):
-            if x is not None:
-                self._add(x)
+    def __init__(
+        self,
+        wide: WideTensors,
+        roots: Sequence[tf.Tensor],
+        may_copy: Callable[[tf.Tensor], bool],
+        replaced: Mapping[int, Sequence[tf.Tensor]],
+    ) -> None:
+        def sources(y: tf.Tensor) -> Sequence[tf.Tensor]:
+            awaited = _awaited_by(y.op) if tf.is_symbolic_tensor(y) else []
+            return replaced.get(tensor_id(y)) or [*sources_of(y), *awaited]
 
-    def other_readers(self) -> list[tf.Operation]:
-        """Lists the ops outside the head that need the output, or a tensor that leads to it."""
-        ops = {x.op for key, x in self.made.items() if key not in self._origins}
-        made = (y for op in ops for y in op.outputs)
-        wide = [self.output, *(y for y in made if y.shape.is_compatible_with(self.output.shape))]
-        block_inputs = by_id(x for origin in self._origins.values() for x in origin.traced.values)
-        return [
-            op
-            for x in wide
-            for op in x.consumers()
-            if op not in ops
-            and not (op.type == "Shape" and x.shape.is_fully_defined())
-            and tensor_id(x) not in block_inputs
-        ]
+        self._wide = wide
+        self._may_copy = lambda y: may_copy(y) and tensor_id(y) not in replaced
+        live = ancestors(roots, sources)
 
-    def _add(self, x: tf.Tensor, is_operand: bool = False) -> None:
-        if tensor_id(x) in self._seen:
-            return
-        self._seen.add(tensor_id(x))
-        if (origin := getattr(x, _ORIGIN, None)) is not None and not is_operand:
-            for value in (*origin.traced.values, *origin.looked_up.values()):
-                self._add(value, is_operand=origin.widens)
-            self._origins[tensor_id(x)] = origin
-            self.widens |= origin.widens
-        elif self._belongs(x, is_operand):
-            is_product = x.op.type in _PRODUCTS
-            self.widens |= is_product and (_width(x.op.inputs[0]) or 0) < (_width(x) or 0)
-            for source in x.op.inputs:
-                self._add(source, is_operand or is_product or x.op.type == "Shape")
-        else:
-            self.inputs.append(x)
-            return
-        self.made[tensor_id(x)] = x
+        def reads(y: tf.Tensor, keys: Collection[int]) -> bool:
+            return any(tensor_id(x) in keys for x in sources(y))
 
-    def _belongs(self, x: tf.Tensor, is_operand: bool) -> bool:
-        if not (tf.is_symbolic_tensor(x) and x.graph is self.output.graph and _is_ordinary(x)):
-            return False
-        op, count = x.op, x.shape.num_elements()
-        if op.type == "Const" or (x.dtype == tf.int32 and count is not None and count <= SMALL):
-            return True  # the arithmetic on shapes
-        if is_operand:  # only what tiles can fold into the product
-            return op.type in ("Cast", "Identity", "Reshape", "Transpose")
-        return _width(x) == _width(self.output)
+        inside = {key for key, y in live.items() if key in wide.tensors or reads(y, wide.tensors)}
+        # A narrow tensor belongs too if it leads from one wide tensor to another.
+        for key, y in ancestors(map(live.__getitem__, inside), sources).items():
+            inside.update([key] if reads(y, inside) else [])
+        needed = [x for key, y in live.items() if key not in inside for x in sources(y)]
+        self.exits = [x for key, x in by_id([*needed, *roots]).items() if key in inside]
+        blocking = [y for key, y in live.items() if key in inside and not self._can_copy(y)]
+        blocking += [y for y in self.exits if tensor_id(y) in wide.tensors]
+        self.blocker = blocking[0].op if blocking else None
+        inside |= self._folded([y for key, y in live.items() if key in inside], inside)
+        self.made = {key: y for key, y in live.items() if key in inside}
+        read = by_id(x for y in self.made.values() for x in sources_of(y))
+        self.entries = [x for key, x in read.items() if key not in inside]
+
+    def _can_copy(self, x: tf.Tensor) -> bool:
+        return self._may_copy(x) and (origin_of(x) is not None or is_copyable(x.op))
+
+    def _folded(self, members: list[tf.Tensor], inside: Collection[int]) -> set[int]:
+        """Finds the earlier ops that had better be copied too, though no wide tensor leads there.
+
+        Those are arithmetic on shapes, a product's transpositions, and the like of one-hot labels.
+        """
+        widths, folded = set(map(width_of, self._wide.products)), set()
+        pending = [(y, False) for y in members]
+        for y, is_operand in pending:
+            is_operand |= _multiplies(y) or y.op.type in _READ_SHAPES
+            for x in sources_of(y):
+                if tensor_id(x) in inside or tensor_id(x) in folded or origin_of(x) is not None:
+                    continue
+                if not (tf.is_symbolic_tensor(x) and self._can_copy(x)):
+                    continue
+                count = x.shape.num_elements()
+                is_shape = x.dtype == tf.int32 and count is not None and count <= SMALL
+                fits = x.op.type in _FOLDED if is_operand else width_of(x) in widths
+                if x.op.type == "Const" or is_shape or (fits and not _multiplies(x)):
+                    folded.add(tensor_id(x))
+                    pending.append((x, is_operand and not is_shape))
+        return folded
 
     def activations(self) -> list[tf.Tensor]:
-        """Lists the inputs that are neither weights nor constants."""
-        symbolic = filter(tf.is_symbolic_tensor, self.inputs)
-        return [x for x in symbolic if x.op.type != "ReadVariableOp"]
+        """Lists the entries that are neither weights, kernels made of those, nor constants."""
+        kernels = filter(tf.is_tensor, map(kernel_of, self._wide.products))
+        fixed = ancestors(kernels, lambda x: sources_of(x) if tensor_id(x) in self.made else ())
+        symbolic = (x for x in self.entries if tf.is_symbolic_tensor(x))
+        return [x for x in symbolic if x.op.type != "ReadVariableOp" and tensor_id(x) not in fixed]
 
-    def copy(self) -> tf.Tensor:
-        """Makes the ops again in the current graph, and returns the output with Keras' notes."""
+    def copy(self, constants: Collection[int] = ()) -> list[tf.Tensor]:
+        """Makes the ops again in the current graph, and returns the copies of the exits.
+
+        No gradient passes through the copy of a tensor whose id is in `constants`.
+        """
         graph = tf.compat.v1.get_default_graph()
-        copies: dict[int, tf.Tensor] = {}
-        calls: dict[int, dict[int, tf.Tensor]] = {}  # Twins share a graph, but not their `Trace`.
+        copies: Copies = {}
+        results: Copies = {}
+        calls: dict[int, Copies] = {}  # Twins share a graph, but not their `Trace`.
 
         def copy_of(x: tf.Tensor) -> tf.Tensor:
             return copies[tensor_id(x)] if tensor_id(x) in copies else graph.capture(x)
 
         for key, x in self.made.items():
-            if (origin := self._origins.get(key)) is not None:
+            if (origin := origin_of(x)) is not None:
                 if id(traced := origin.traced) not in calls:
                     given = {at: copy_of(y) for at, y in origin.looked_up.items()}
-                    calls[id(traced)] = copied_trace(
-                        traced, list(map(copy_of, traced.values)), given
-                    )
-                copies[key] = calls[id(traced)][tensor_id(origin.inner)]
-            elif key not in copies:
-                copies |= _copied_op(x.op, list(map(copy_of, x.op.inputs)))
-        wide = (x for x in self.made.values() if _width(x) == _width(self.output))
-        self.originals = {tensor_id(copy_of(x)): x for x in wide if x.dtype.is_floating}
-        output = copy_of(self.output)
-        if (logits := internals.get_keras_logits(self.output)) is not None:
-            internals.set_keras_logits(output, copy_of(logits))
-        if tensors_in(mask := internals.get_keras_mask(self.output)):
-            internals.set_keras_mask(output, mask)
-        return output
+                    values = list(map(copy_of, traced.values))
+                    calls[id(traced)] = copied_trace(traced, values, given)
+                results[key] = calls[id(traced)][tensor_id(origin.inner)]
+            elif key not in results:
+                results |= copied_op(x.op, list(map(copy_of, x.op.inputs)))
+            copies[key] = tf.stop_gradient(results[key]) if key in constants else results[key]
+        return list(map(copy_of, self.exits))
 
 
-def _is_ordinary(x: tf.Tensor) -> bool:
-    """Tells whether a copy of a tensor's op would have the same result and the same gradient."""
-    op = x.op
-    if op.type == "Placeholder" or effect_of(op.type) is not Effect.PURE:
-        return False
-    if op.type == "IdentityN" or "_gradient_op_type" in op.node_def.attr:
-        return False
-    if op.type.startswith(LOOKUPS) and x.dtype.is_floating and may_be_weight(op.inputs[0]):
-        return False
-    has_gradient = x.dtype.is_floating and op.type not in WITHOUT_GRADIENT
-    return not has_gradient or internals.is_watched([x]) == internals.is_watched(list(op.inputs))
+def widening_products(output: tf.Tensor) -> Iterator[tf.Tensor]:
+    """Yields the products that make a tensor as wide as it is."""
 
+    def sources(y: tf.Tensor) -> Sequence[tf.Tensor]:
+        if not tf.is_symbolic_tensor(y) or _multiplies(y) or not is_copyable(y.op):
+            return ()
+        return [x for x in sources_of(y) if width_of(x) == width_of(output)]
 
-def _copied_op(op: tf.Operation, inputs: list[tf.Tensor]) -> dict[int, tf.Tensor]:
-    """Makes an op again in the current graph. Returns its results, by the ids of the old ones."""
-    if is_redirection(op):
-        results = [redirected(*inputs)]
-    else:
-        attrs = {name: a for name, a in op.node_def.attr.items() if name[0] != "_"}
-        graph, dtypes = tf.compat.v1.get_default_graph(), [y.dtype for y in op.outputs]
-        results = graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs).outputs
-    for old, new in zip(op.outputs, results, strict=False):
-        new.set_shape(old.shape)
-    return dict(zip(map(tensor_id, op.outputs), results, strict=False))
-
-
-def copied_trace(
-    traced: Trace, values: list[tf.Tensor], given: dict[int, tf.Tensor]
-) -> dict[int, tf.Tensor]:
-    """Makes a trace's ops again on these inputs, apart from those whose results are `given`.
-
-    Both that argument and the result map the ids of the trace's tensors to their copies.
-    """
-    copies = given | dict(zip(map(tensor_id, traced.inputs), values, strict=True))
-    for op in traced.graph.get_operations():
-        if op.outputs and tensor_id(op.outputs[0]) not in copies:
-            copies |= _copied_op(op, [copies[tensor_id(x)] for x in op.inputs])
-    return copies
+    return filter(_widens, ancestors([output], sources).values())

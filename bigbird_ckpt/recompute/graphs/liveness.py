@@ -106,16 +106,28 @@ def allocated_bytes(tensor: tf.Tensor) -> int:
 
 
 def needed_ops(graph: tf.Graph) -> list[tf.Operation]:
-    """Lists the ops that a traced function runs, in the order in which they were made."""
-    needed = {y.op.name for y in graph.outputs} | {op.name for op in graph.control_outputs}
-    ops = []
-    for op in reversed(graph.get_operations()):
-        if op.name in needed:
-            ops.append(op)
-            if not (op.type in _READ_SHAPES and op.inputs[0].shape.is_fully_defined()):
-                needed.update(x.op.name for x in op.inputs)
-            needed.update(earlier.name for earlier in op.control_inputs)
-    return ops[::-1]
+    """Lists the ops that a traced function runs, in the order in which they were made.
+
+    An op that was given to an earlier one as its input comes just before that one.
+    """
+
+    def earlier(op: tf.Operation) -> list[tf.Operation]:
+        is_known = op.type in _READ_SHAPES and op.inputs[0].shape.is_fully_defined()
+        return [*(x.op for x in op.inputs if not is_known), *op.control_inputs]
+
+    pending = [*(y.op for y in graph.outputs), *graph.control_outputs]
+    needs: dict[tf.Operation, list[tf.Operation]] = {}
+    while pending:
+        if (op := pending.pop()) not in needs:
+            pending += needs.setdefault(op, earlier(op))
+    ops: dict[tf.Operation, None] = {}
+    pending = [op for op in reversed(graph.get_operations()) if op in needs]
+    while pending:
+        if missing := [op for op in needs[pending[-1]] if op not in ops]:
+            pending += missing
+        else:
+            ops[pending.pop()] = None
+    return list(ops)
 
 
 def bodies_of(op: tf.Operation) -> list[tf.Graph]:

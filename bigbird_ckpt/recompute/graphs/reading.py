@@ -1,5 +1,7 @@
 """Turning a traced graph into a `Computation`, with every size known or named by a symbol."""
 
+import collections
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -73,6 +75,15 @@ def _rank(tensor: tf.Tensor) -> int:
     return int(tensor.shape.rank)
 
 
+def _may_slice_one(op: tf.Operation, inputs: Sequence[Value]) -> bool:
+    """Tells whether a slice may be meant to leave one entry, and not only to drop a few."""
+    begin, end, *_ = bounds = [x.integers() for x in inputs[1:]]
+    if op.type == "Slice" or not (begin and end and all(bounds)):
+        return all(bounds)
+    open_ends = op.get_attr("end_mask") | op.get_attr("ellipsis_mask")
+    return min(begin) < 0 or any(n >= 0 and not open_ends >> at & 1 for at, n in enumerate(end))
+
+
 def contracted_scores(node: Node) -> int | None:
     """If a node weighs values by attention's scores, returns which of its inputs holds those."""
     if node.type != "Contraction" or not all(x.is_activation for x in node.inputs):
@@ -109,8 +120,13 @@ class _Reader:
         return self._settled(Size(size.factor) * product(parts))
 
     def _unite(self, a: Size, b: Size) -> None:
-        """Has the later symbol, if it stands alone, give way to the other size."""
-        earlier, later = sorted(map(self._settled, (a, b)), key=lambda s: s.symbols[-1:])
+        """Records that two sizes are equal, by replacing the newer symbol with the other size."""
+        a, b = self._settled(a), self._settled(b)
+        shared = collections.Counter(a.symbols) & collections.Counter(b.symbols)
+        common = Size(math.gcd(a.factor, b.factor), tuple(sorted(shared.elements())))
+        if (rest := a.divided_by(common)) and (other := b.divided_by(common)):
+            a, b = (rest, other) if rest.symbols and other.symbols else (a, b)
+        earlier, later = sorted((a, b), key=lambda s: s.symbols[-1:])
         is_alone = later.factor == 1 and len(later.symbols) == 1
         if is_alone and earlier != ONE and later.symbols[0] not in earlier.symbols:
             self._equal_to[later.symbols[0]] = earlier
@@ -178,7 +194,7 @@ class _Reader:
             value = self.add_result(node, y, sizes if _rank(y) == rank else [None] * _rank(y))
             value.entries, value.is_scores = known, _makes_scores(node)
             value.is_activation = any(x.is_activation for x in node.inputs)
-        if op.type in ("Slice", "StridedSlice") and all(x.integers() for x in inputs[1:]):
+        if op.type in ("Slice", "StridedSlice") and _may_slice_one(op, inputs):
             self._sliced.update(range(symbols, len(self.sources)))
         counts = [y.shape.num_elements() for y in results]
         is_small = all(count is not None and count <= SMALL for count in counts)

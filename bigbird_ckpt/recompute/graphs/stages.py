@@ -49,6 +49,7 @@ class Stages:
         key_tiles: For those whose mask may hide whole tiles of scores, the loop over these.
         notes: Sentences on the tensors that are held whole although they grow with the square of
             the length.
+        keeps_results: False if the backward pass must need nothing from the forward pass.
     """
 
     computation: Computation
@@ -56,6 +57,14 @@ class Stages:
     attended: list[Value] = dataclasses.field(default_factory=list)
     key_tiles: dict[Value, KeyTiles] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    keeps_results: bool = True
+
+    @property
+    def held_wide(self) -> list[Node]:
+        """The ops for which a head's wide tensor is made whole."""
+        whole = {x.value for loop in self.loops for x in loop.results if x.value.is_wide}
+        readers = (step.node for loop in reversed(self.loops) for step in loop.steps)
+        return list(dict.fromkeys(node for node in readers if whole.intersection(node.inputs)))
 
     @property
     def kept(self) -> list[Value]:
@@ -64,6 +73,8 @@ class Stages:
         Attention that takes little time to compute again is left out. That is attention in a narrow
         window, and any on an accelerator, where its results would be a third of a step's memory.
         """
+        if not self.keeps_results:
+            return []
         results = (x for loop in self.loops if loop.dimensions for x in loop.results)
         narrow = [y for y, tiles in self.key_tiles.items() if tiles.is_narrow]
         costly = [y for y in self.attended if not (y in narrow or has_accelerator())]
@@ -89,6 +100,8 @@ def divide(computation: Computation) -> Stages:
         if (number := contracted_scores(node)) is not None:
             divider.add_attention(node, number)
     divider.provide(computation.outputs)
+    for node in divider.stages.held_wide[:1]:
+        divider.stages.notes.append(f"It holds a head's outputs whole, for its {node}.")
     return divider.stages
 
 
@@ -297,7 +310,7 @@ class _Divider:
                 s.node for s in loop.steps if s.node.type in ("Contraction", "Conv2D") and s.cuts
             }
 
-        if not (y.is_activation and y.dtype.is_floating):
+        if not y.is_activation:
             return []
         axes = range(len(y.shape)) if among is None else among
         reached = {axis: products_along(axis) for axis in axes if y.shape[axis] != ONE}
@@ -316,7 +329,8 @@ class _Divider:
                 costly.add(node)
                 for y in node.outputs:
                     is_read = self._readers[y] - inside or y in self.stages.computation.outputs
-                    if is_read and not y.is_scores and len(cuts) == len(loop.dimensions):
+                    is_large = y.is_scores or y.is_wide
+                    if is_read and not is_large and len(cuts) == len(loop.dimensions):
                         shared[y] = Piece(y, cuts)
         return [piece for y, piece in shared.items() if all(y is not x.value for x in loop.results)]
 

@@ -19,7 +19,7 @@ def advice_on(
 ) -> str | None:
     """Names the cause and a remedy, if the step saves next to nothing."""
     loss = traced.loss
-    if report.estimate <= _LITTLE * report.plain_memory or (loss and loss.is_tiled):
+    if report.estimate <= _LITTLE * report.plain_memory or loss.is_tiled:
         return None
     if traced.second_order:
         return SECOND_ORDER
@@ -39,10 +39,12 @@ def advice_on(
         )
     if request.least_tiled is None:
         remedy = "Leave out granularity, so that they can run in tiles."
+    elif step.is_train_step and step.is_eager:
+        remedy = "Compile without run_eagerly, so that they can run in tiles."
     elif step.is_train_step:
         remedy = (
-            "They run in tiles if the loss is given to compile, treats each position by itself, "
-            "and is the only reader of the outputs. Otherwise use smaller batches."
+            "They run in tiles if the step treats each position's outputs by themselves. "
+            "Otherwise use smaller batches."
         )
     else:
         remedy = (

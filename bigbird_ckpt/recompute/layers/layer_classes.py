@@ -24,7 +24,7 @@ from bigbird_ckpt.recompute.layers.looped_stacks import run_looped_stack
 from bigbird_ckpt.recompute.layers.planned_methods import planned_methods
 from bigbird_ckpt.recompute.layers.requests import Request
 from bigbird_ckpt.recompute.layers.structure import children_of, plain_class, stack_among
-from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, tiling_loss
+from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, TiledStep
 from bigbird_ckpt.recompute.policies.formats import FORMAT_VERSION, check_version
 from bigbird_ckpt.recompute.policies.policy import RecomputePolicy
 from bigbird_ckpt.recompute.replay.context import is_training, may_recompute
@@ -136,6 +136,15 @@ def _inside(
     return wrapped
 
 
+def _with_tiled_loss(step: Callable[..., Any], tiling: LossTiling) -> Callable[..., Any]:
+    @internals.unconverted
+    @functools.wraps(step)
+    def tiled(self: Any, data: Any) -> Any:
+        return TiledStep(self, tiling).run(internals.autograph_like_caller()(step), self, data)
+
+    return tiled
+
+
 @contextlib.contextmanager
 def classes_restored(model: keras.layers.Layer) -> Iterator[list[keras.layers.Layer]]:
     """Gives a model and all its layers, each of which gets its class back after the block."""
@@ -173,9 +182,8 @@ def _methods(plain: Any, members: Members, policy: RecomputePolicy) -> dict[str,
     elif members and isinstance(members, tuple):
         methods = (_graph_stack if is_graph else _looped_stack)(plain, members, policy)
     if members != PLANNED and policy.is_tiled and issubclass(plain, keras.Model):
-        tiling = functools.partial(tiling_loss, tiling=LossTiling(policy.tile_size))
         for name in ("train_step", "test_step"):
-            methods[name] = _inside(tiling, getattr(plain, name))
+            methods[name] = _with_tiled_loss(getattr(plain, name), LossTiling(policy.tile_size))
     if (policy.is_tiled or members == PLANNED) and issubclass(plain, keras.Model):
         for name in ("fit", "evaluate"):
             methods[name] = _inside(lambda _: heap.trimmed_as_it_grows(), getattr(plain, name))

@@ -27,9 +27,9 @@ from bigbird_ckpt.recompute.layers import steps, structure
 from bigbird_ckpt.recompute.layers.advice import SECOND_ORDER
 from bigbird_ckpt.recompute.layers.following import Follower
 from bigbird_ckpt.recompute.layers.requests import Request
-from bigbird_ckpt.recompute.layers.step_plans import StepPlan, following, plan_step
+from bigbird_ckpt.recompute.layers.step_plans import StepPlan, follow, plan_step
 from bigbird_ckpt.recompute.layers.step_traces import TrainingStep
-from bigbird_ckpt.recompute.layers.tiled_loss import tiling_loss
+from bigbird_ckpt.recompute.layers.tiled_loss import TiledStep
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.plan_store import PlanStore, Shapes, guessed
 from bigbird_ckpt.recompute.replay.context import is_training, may_recompute
@@ -140,7 +140,7 @@ def plan_train_step(model: Any, request: Request, data: Any) -> StepPlan | str:
     is_compiled = bool(getattr(model, "jit_compile", False)) or planner.is_compiled()
     is_eager = tf.executing_eagerly() and bool(getattr(model, "run_eagerly", False))
     step = TrainingStep(model, gradients, True, is_eager, is_compiled)
-    loss, _ = internals.compiled_loss_and_metrics(model)
+    loss = internals.compiled_loss(model)
     compiled = (weakref.ref(x) for x in (loss, getattr(model, "optimizer", None)) if x is not None)
     return _stored_plan(step, tensors_in(data), request, *compiled)
 
@@ -354,15 +354,16 @@ def planned_methods(plain: Any, request: Request) -> dict[str, Callable[..., Any
         if not isinstance(plan, StepPlan):  # Each call of the model then plans for itself.
             return bound(plain.train_step, self)(data)
         _saves_nothing(self, plan.advice)
-        with following(self, plan, has_budget):
-            return bound(plain.train_step, self)(data)
+        return follow(
+            self, plan, has_budget, functools.partial(bound(plain.train_step, self), data)
+        )
 
     @internals.unconverted
     def test_step(self: Any, data: Any) -> Any:
         plan = plans_of(self, "train_step").latest
         tiling = plan.loss_tiling if isinstance(plan, StepPlan) else request.loss_tiling()
-        with _predicting(), tiling_loss(self, tiling) if tiling else contextlib.nullcontext():
-            return bound(plain.test_step, self)(data)
+        with _predicting():
+            return TiledStep(self, tiling).run(bound(plain.test_step, self), data)
 
     @internals.unconverted
     def predict_step(self: Any, data: Any) -> Any:

@@ -29,11 +29,10 @@ from bigbird_ckpt.recompute.layers.step_traces import (
     TrainingStep,
     measure_step,
     plain_step_bytes,
-    splitting,
     trace_blocks,
     traced_step,
 )
-from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling
+from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, TiledStep
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.cost_model import (
     HeldTensor,
@@ -85,11 +84,10 @@ class StepPlan:
     is_guessed: bool = False
 
 
-def following(
-    model: keras.Layer, plan: StepPlan, has_budget: bool
-) -> contextlib.AbstractContextManager[Any]:
-    """Has the step that runs in the block follow a plan."""
-    return splitting(model, Follower(plan.calls, has_budget), plan.loss_tiling)
+def follow(model: keras.Layer, plan: StepPlan, has_budget: bool, step: Callable[[], Any]) -> Any:
+    """Returns `step()`, which follows a plan."""
+    with Follower(plan.calls, has_budget).dividing_calls():
+        return TiledStep(model, plan.loss_tiling).run(step)
 
 
 def _leanest(

@@ -1,21 +1,18 @@
 """Tracing a model's training step for the planner, and running it for trial."""
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.finding import Rules
 from bigbird_ckpt.recompute.blocks.recording import refusing_unbuilt
-from bigbird_ckpt.recompute.blocks.splitting import Splitter
 from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.layers.following import CallKey, CallPlan, Follower, Marker
 from bigbird_ckpt.recompute.layers.requests import Request
-from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, TiledStep, tiling_loss
+from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, TiledStep
 from bigbird_ckpt.recompute.planning import planner, trials
 from bigbird_ckpt.recompute.planning.cost_model import Workload, total_size
 from bigbird_ckpt.recompute.planning.schedules import NEGLIGIBLE
@@ -45,16 +42,6 @@ class TrainingStep:
     held: int = 0
 
 
-@contextlib.contextmanager
-def splitting(
-    model: keras.Layer, splitter: Splitter, loss_tiling: LossTiling | None
-) -> Iterator[TiledStep | None]:
-    """Has a splitter divide the calls of the step that runs in the block, and tiles its loss."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(splitter.dividing_calls())
-        yield stack.enter_context(tiling_loss(model, loss_tiling)) if loss_tiling else None
-
-
 @dataclasses.dataclass
 class TracedStep:
     """A step whose blocks have been found.
@@ -67,7 +54,7 @@ class TracedStep:
     workload: Workload
     marker: Marker
     loss_tiling: LossTiling | None
-    loss: TiledStep | None
+    loss: TiledStep
     second_order: frozenset[CallKey]
 
 
@@ -84,13 +71,13 @@ def trace_blocks(
     leaves_head = loss_tiling is not None or rules.least_tiled != 0
     tiles_loss = loss_tiling is not None and not loss_tiling.obstacle
     rules = dataclasses.replace(rules, leaves_head=leaves_head, tiles_loss=tiles_loss)
-    seen: list[tuple[Marker, TiledStep | None]] = []
+    seen: list[tuple[Marker, TiledStep]] = []
 
     def marked(tensors: list[tf.Tensor]) -> list[Any]:
-        marker = Marker(step.model, rules, second_order)
-        with refusing_unbuilt(layers), splitting(step.model, marker, loss_tiling) as loss:
-            seen.append((marker, loss))
-            return step.gradients(tensors)
+        marker, loss = Marker(step.model, rules, second_order), TiledStep(step.model, loss_tiling)
+        seen.append((marker, loss))
+        with refusing_unbuilt(layers), marker.dividing_calls():
+            return loss.run(step.gradients, tensors)
 
     try:
         with python_state_kept(layers):
@@ -108,7 +95,7 @@ def traced_step(
     tiling = request.loss_tiling(budget) if step.is_train_step and not step.is_eager else None
     traced = trace_blocks(step, sample, rules, tiling, budget or 0)
     head, loss = total_size(traced.workload.head), traced.loss
-    if tiling is None or loss is None or not loss.is_tiled or head <= loss.size + NEGLIGIBLE:
+    if tiling is None or not loss.is_tiled or head <= loss.size + NEGLIGIBLE:
         return traced
     reason = loss.reason or "its tiles would take more memory than its whole outputs"
     tiling = dataclasses.replace(tiling, obstacle=reason)
@@ -122,9 +109,9 @@ def _following(
     def gradients(tensors: list[tf.Tensor]) -> list[Any]:
         with (
             python_state_kept([step.model, *internals.sublayers(step.model)]),
-            splitting(step.model, Follower(calls, True), loss_tiling),
+            Follower(calls, True).dividing_calls(),
         ):
-            return step.gradients(tensors)
+            return TiledStep(step.model, loss_tiling).run(step.gradients, tensors)
 
     return gradients
 

@@ -1,53 +1,54 @@
-"""Running a model's head, its compiled loss and its compiled metrics a few positions at a time.
+"""Running a step's heads in tiles, together with whatever the step does with their wide tensors.
 
-During a step, the call of the compiled loss is traced together with the head's ops. The compiled
-metrics are traced along with it, and their updates wait until the step asks for them. A gradient by
-a tensor of the head, such as the logits, goes through the plain loss, and so has them made whole.
+The user's code is traced as it is, and two things then change in its graph. When a tape is asked
+for a gradient, it is told that each head's exits come straight from that head's entries, through a
+backward pass in tiles. When the step ends, the readers of the exits get them from a forward pass in
+tiles. Nothing reads the wide tensors after that, so TensorFlow never computes them.
+
+Either change is left out if it cannot be made. The plain ops are still there, and stay right.
 """
 
 import contextlib
 import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
-from bigbird_ckpt.recompute.graphs.computation import NotTileable
-from bigbird_ckpt.recompute.graphs.heads import Head, copied_trace
+from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
+from bigbird_ckpt.recompute.graphs.equivalents import dense_layers_at_once
+from bigbird_ckpt.recompute.graphs.heads import (
+    Head,
+    WideTensors,
+    ancestors,
+    wide_tensors,
+    width_of,
+)
 from bigbird_ckpt.recompute.graphs.stages import Stages, divide
 from bigbird_ckpt.recompute.graphs.tracing import Trace, trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
+from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
 from bigbird_ckpt.recompute.runtime import hooks, internals
-from bigbird_ckpt.recompute.runtime.frozen import frozen_reads
-from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
+from bigbird_ckpt.recompute.runtime.gradients import delayed_until, is_differentiable
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
 from bigbird_ckpt.recompute.tiling.program_cache import program_for
+from bigbird_ckpt.recompute.tiling.programs import TiledProgram
 
 NAME = "the head and the loss"
 _WORTH_A_WARNING = 1024  # entries for each position
-
-
-def _is_by_position(y: tf.Tensor) -> bool:
-    return bool((y.shape.rank or 0) > 2 and y.dtype.is_floating and y.shape[-1])
-
-
-def _check_never_whole(stages: Stages, widths: set[int]) -> None:
-    for loop in stages.loops:
-        for x in (piece.value for piece in loop.results):
-            is_wide = len(x.shape) > 1 and x.shape[-1].known in widths
-            if is_wide and x.is_activation and not x.is_scores:
-                readers = (node for node in stages.computation.nodes if x in node.inputs)
-                raise NotTileable(f"its {next(readers, x.node)} needs all the outputs at once")
+_REMEDY = "Reduce each position's outputs to a few numbers first, and go on with those"
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
 class LossTiling:
-    """When the head and the loss run in tiles.
+    """When a head and its loss run in tiles.
 
     Attributes:
         least: The bytes of outputs below which they run plainly, with no report.
@@ -59,164 +60,226 @@ class LossTiling:
     obstacle: str = ""
 
 
+def _divide_head(computation: Computation) -> Stages:
+    stages = dataclasses.replace(divide(computation), keeps_results=False)
+    if stages.held_wide:
+        raise NotTileable(f"its {stages.held_wide[0]} needs all the outputs at once. {_REMEDY}")
+    return stages
+
+
+class _Graph:
+    """What a step has done in one graph: its own, or that of a loop, a branch or a function."""
+
+    def __init__(self) -> None:
+        self.graph, self._device = tf.compat.v1.get_default_graph(), internals.current_device()
+        self._others, self.has_gradients = set(self.graph.get_operations()), False
+
+    @contextlib.contextmanager
+    def in_backward_pass(self) -> Iterator[None]:
+        """Notes that the block's ops belong to no head."""
+        before, self.has_gradients = len(self.graph.get_operations()), True
+        yield
+        self._others.update(self.graph.get_operations()[before:])
+
+    def is_forward(self, x: tf.Tensor) -> bool:
+        """Tells whether this replica's forward pass has made a tensor, in this graph."""
+        is_here = tf.is_symbolic_tensor(x) and x.graph is self.graph
+        return is_here and x.op not in self._others and x.op.device == self._device
+
+    def needed(self, result: Any) -> list[tf.Tensor]:
+        """Lists the tensors that the graph will compute whatever reads them."""
+        ops = (op for op in self.graph.get_operations() if op.device in ("", self._device))
+        acting = (op for op in ops if effect_of(op.type) is not Effect.PURE and _has_state(op))
+        scope = internals.copy_keras_scopes()[2]
+        kept = [result, list(getattr(scope, "state_mapping", {}).values())]
+        return [*(x for op in acting for x in op.inputs), *tensors_in(kept)]
+
+
+def _has_state(op: tf.Operation) -> bool:
+    definition = internals.op_definition(op.type)
+    return definition is None or definition.is_stateful
+
+
 class TiledStep:
-    """Follows one call of `train_step` or `test_step`.
+    """Follows one call of a step, such as `train_step`. Without `tiling` it changes nothing.
 
     Attributes:
-        reason: Why the outputs are held whole, or "" if they are not. It is None for a model
-            without a head that widens each position.
-        stages: The loops of the head and the loss, if they run in tiles.
-        width, size: The most entries of an output at one position, and the outputs' bytes.
+        reason: Why a head's outputs are held whole, or "" if none are. It is None for a step
+            without a head.
+        stages: The loops of the largest head that runs in tiles, if any does.
+        width, size: The most entries of a head at one position, and the bytes of all heads.
     """
 
-    def __init__(self, model: keras.Model, tiling: LossTiling) -> None:
-        self._model, self._tiling = model, tiling
+    def __init__(self, model: keras.Layer, tiling: LossTiling | None) -> None:
+        self._model, self._tiling, self._is_on = model, tiling or LossTiling(), tiling is not None
+        self._graphs: dict[tf.Graph, _Graph] = {}
+        self._is_busy = False
         self.stages: Stages | None = None
-        self._heads: list[Head] = []
-        self._bypassed: set[int] = set()  # the ids of the tensors that no tiled loss reads
-        self._metric_arguments: list[Any] = []
-        self._metric_updates: list[tuple[keras.Variable, tf.Tensor]] = []
-        self.reason: str | None = (
-            None if tiling.least else "its step does not call the compiled loss"
-        )
+        self.reason: str | None = None
         self.width = self.size = 0
 
     @property
     def is_tiled(self) -> bool:
-        """Whether the loss was computed in tiles."""
+        """Whether any head was computed in tiles."""
         return self.stages is not None
 
-    def loss(self, proceed: Any, loss: Any, y: Any, outputs: Any, weights: Any = None) -> Any:
-        if loss is not internals.compiled_loss_and_metrics(self._model)[0]:
-            return proceed(loss, y, outputs, weights)
-        by_position = list(filter(_is_by_position, tensors_in(outputs)))
-        self.width = max((x.shape[-1] for x in by_position), default=0)
-        self.size, self.reason = tensor_bytes(by_position), self._tiling.obstacle or None
-        is_small = self.size < self._tiling.least and all(
-            x.shape.is_fully_defined() for x in by_position
-        )
-        if by_position and not (is_small or self.reason) and may_recompute():
-            try:
-                return self._tiled_loss(lambda *a: proceed(loss, *a), y, outputs, weights)
-            except NotTileable as obstacle:
-                self.reason = str(obstacle) if self._heads or tf.executing_eagerly() else None
-        return proceed(loss, y, outputs, weights)
-
-    def _tiled_loss(self, call_loss: Callable[..., Any], y: Any, outputs: Any, weights: Any) -> Any:
-        if tf.executing_eagerly():
-            raise NotTileable("the step runs eagerly, so it has made the outputs already")
-        heads = (Head(x) for x in tensors_in(outputs) if _is_by_position(x))
-        self._heads = [head for head in heads if head.widens]
-        if not self._heads:
-            raise NotTileable("no matrix product widens its outputs")
-        loss, metrics = internals.compiled_loss_and_metrics(self._model)
-        for compiled in (loss, metrics):
-            if compiled is not None and not compiled.built:
-                compiled.build(y, outputs)
-
-        def call(*_: Any) -> Any:
-            copies = {id(head.output): head.copy() for head in self._heads}
-            copied = map_tensors(lambda x: copies.get(id(x), x), outputs)
-            value = call_loss(y, copied, weights)
-            if metrics is not None:
-                metrics.update_state(y, copied, weights)
-            return value
-
-        activations = [x for head in self._heads for x in head.activations()]
-        with trace(call, [activations, y, weights], {}, []) as traced:
-            program = program_for(traced, divide, self._tiling.tile_size, self._model, NAME)
-            _check_never_whole(program.stages, {head.output.shape[-1] for head in self._heads})
-        self.stages = program.stages
-        self._bypassed.update(key for head in self._heads for key in head.made)
-        frozen = frozen_reads(traced.values, self._model.non_trainable_weights)
-        computed = program(traced.values, traced.frozen | frozen)
-        self._hold_back(traced, computed, [] if metrics is None else metrics.variables)
-        self._metric_arguments, self.reason = tf.nest.flatten([y, outputs, weights]), ""
-        return self._with_plain_gradient(traced.finish(computed), traced)
-
-    def _with_plain_gradient(self, loss: tf.Tensor, traced: Trace) -> tf.Tensor:
-        """Lets a tape reach the outputs. The graph gets no such edge, or it would compute them."""
-        originals = {key: x for head in self._heads for key, x in head.originals.items()}
-        given, count = [*traced.values, *originals.values()], len(traced.values)
-        sources = [x for x in given if x.dtype.is_floating]
-
-        @tf.function(autograph=False)  # A tape sees its call, but would not see copied ops.
-        def plain_loss(values: list[tf.Tensor]) -> tf.Tensor:
-            outputs = dict(zip(originals, values[count:], strict=True))
-            return copied_trace(traced, values[:count], outputs)[tensor_id(traced.result)]
-
-        def backward(grad: tf.Tensor) -> list[Any]:
-            if self._bypassed.isdisjoint(internals.gradient_sources()):
-                return [grad, *(None for _ in sources)]
-            self.reason = "the step takes a gradient by the outputs"
-            with tf.GradientTape() as tape:
-                values = list(map(tf.identity, given))
-                floats = [x for x in values if x.dtype.is_floating]
-                tape.watch(floats)
-                value = plain_loss(values)
-            return [None, *tape.gradient(value, floats, grad)]
-
-        with internals.stop_recording():
-            result = tf.identity(loss)
-        internals.record_operation("TiledLoss", [result], [loss, *sources], backward)
+    def run(self, step: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+        """Returns `step(*args, **kwargs)` with its heads in tiles, and reports on them."""
+        if tf.executing_eagerly() or not (self._is_on and may_recompute()):
+            return step(*args, **kwargs)
+        with (
+            hooks.hooked(*internals.TAPE_GRADIENT, self._gradient),
+            hooks.hooked(*internals.TRACE_FUNCTION, self._trace_function),
+            dense_layers_at_once(),
+        ):
+            result = self._in_this_graph(step, *args, **kwargs)
+        self._report()
         return result
 
-    def graph_gradient(self, proceed: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._bypassed.isdisjoint(map(tensor_id, tensors_in(xs))):
-            raise RecomputeError(
-                "Cannot take tf.gradients by the model's outputs, because its head and its loss "
-                "run in tiles. Use a tf.GradientTape, or granularity='full'."
-            )
-        return proceed(ys, xs, *args, **kwargs)
+    def _trace_function(
+        self, proceed: hooks.Hook, name: str, python_func: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_busy or python_func.__module__.startswith("bigbird_ckpt."):
+            return proceed(name, python_func, *args, **kwargs)
+        body = functools.partial(self._in_this_graph, python_func, is_outermost=False)
+        return proceed(name, body, *args, **kwargs)
 
-    def _hold_back(
-        self, traced: Trace, computed: list[tf.Tensor], variables: list[keras.Variable]
-    ) -> None:
-        values, held = (
-            dict(zip(map(id, traced.outputs), computed, strict=True)),
-            set(map(id, variables)),
-        )
-        self._metric_updates = [(v, values[id(x)]) for v, x in traced.updates if id(v) in held]
-        traced.updates = [(v, x) for v, x in traced.updates if id(v) not in held]
+    def _in_this_graph(
+        self, function: Callable[..., _T], /, *args: Any, is_outermost: bool = True, **kwargs: Any
+    ) -> _T:
+        here = self._graphs[tf.compat.v1.get_default_graph()] = _Graph()
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            del self._graphs[here.graph]
+        if internals.is_recording() or not (is_outermost or here.has_gradients):
+            return result
+        with self._busy():
+            return self._forward_in_tiles(here, result)
 
-    def metrics(
-        self, proceed: Any, metrics: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
-    ) -> None:
-        expected, self._metric_arguments = self._metric_arguments, []
-        given = tf.nest.flatten([y_true, y_pred, sample_weight])
-        is_ours = metrics is internals.compiled_loss_and_metrics(self._model)[1]
-        graph = tf.compat.v1.get_default_graph()  # The loss may have been in a branch or a loop.
-        is_ours &= all(value.graph is graph for _, value in self._metric_updates)
-        if not is_ours or list(map(id, given)) != list(map(id, expected)):
-            return proceed(metrics, y_true, y_pred, sample_weight=sample_weight)
-        for variable, value in self._metric_updates:
-            variable.assign(value)
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        """Our own tapes and functions are left alone."""
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
 
-    def finish(self) -> None:
-        """Looks for ops of the step that use the outputs, and so have them computed after all."""
-        readers = [op.name for head in self._heads for op in head.other_readers()]
-        if self.reason == "" and readers:
-            self.reason = f"the step's op {min(readers)!r} reads the outputs too"
+    def _heads(
+        self, here: _Graph, roots: Callable[[], Sequence[tf.Tensor]], done: dict[int, Any]
+    ) -> Iterator[tuple[WideTensors, Head]]:
+        """`done` gives, for each exit of an earlier head, the tensors that it now comes from."""
+        for wide in wide_tensors(ancestors(roots()), here.is_forward):
+            is_known = all(x.shape.is_fully_defined() for x in wide.products)
+            if tensor_bytes(wide.products) >= self._tiling.least or not is_known:
+                yield wide, Head(wide, roots(), here.is_forward, done)
+
+    def _program(self, head: Head, constants: Sequence[int] = ()) -> tuple[Trace, TiledProgram]:
+        if self._tiling.obstacle:
+            raise NotTileable(self._tiling.obstacle)
+        if head.blocker is not None:
+            raise NotTileable(f"the step's op {head.blocker.name!r} needs all the outputs at once")
+        with trace(lambda _: head.copy(constants), [head.activations()], {}, []) as traced:
+            size = self._tiling.tile_size
+            return traced, program_for(traced, _divide_head, size, self._model, NAME)
+
+    def _gradient(
+        self, proceed: hooks.Hook, tape: Any, targets: Any, sources: Any, **options: Any
+    ) -> Any:
+        here = self._graphs.get(tf.compat.v1.get_default_graph())
+        if here is None or self._is_busy:
+            return proceed(tape, targets, sources, **options)
+        replaced = []
+        with self._busy(), here.in_backward_pass():
+            if not (internals.is_recording() or internals.is_paused()):  # by no second tape
+                with internals.recording_on(tape):
+                    replaced = self._backward_in_tiles(here, targets, sources)
+            try:
+                return proceed(tape, targets, sources, **options)
+            finally:
+                with internals.recording_on(tape):  # It may be asked for another gradient.
+                    for x in replaced:
+                        internals.record_again(x.op)
+
+    def _backward_in_tiles(
+        self, here: _Graph, targets: Sequence[tf.Tensor], sources: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """Records the tiles on the tape. Returns the exits whose records it has replaced."""
+        asked = {tensor_id(internals.captured_as(here.graph, x)) for x in sources}
+        reached = set(asked)
+        for key, x in ancestors(targets, _inputs_of).items():
+            reached.update([key] if reached.intersection(map(tensor_id, _inputs_of(x))) else [])
+        done: dict[int, Any] = {}
+        replaced: list[tf.Tensor] = []
+        for _, head in self._heads(here, lambda: targets, done):
+            floats = {key: x for key, x in head.made.items() if is_differentiable(x)}
+            constants = [key for key, x in floats.items() if not internals.is_watched([x])]
+            exits = [x for x in head.exits if tensor_id(x) in floats.keys() - constants]
+            if not asked.isdisjoint(head.made):
+                self.reason = "the step takes a gradient by the outputs"
+            elif exits and not reached.isdisjoint(head.made):
+                with contextlib.suppress(NotTileable):  # The step's end gives the reason.
+                    _record(*self._program(head, constants), head, exits, reached)
+                    done |= dict.fromkeys(map(tensor_id, exits), head.entries)
+                    replaced += exits
+        return replaced
+
+    def _forward_in_tiles(self, here: _Graph, result: _T) -> _T:
+        latest = [result]
+        for wide, head in self._heads(here, lambda: here.needed(latest), {}):
+            self.size += tensor_bytes(wide.products)
+            self.width = max(self.width, *map(width_of, wide.products))
+            try:
+                traced, program = self._program(head)
+            except NotTileable as obstacle:
+                self.reason = self.reason or str(obstacle)
+                continue
+            computed = program(traced.values, (), program.forward_only(traced.values))
+            new = dict(zip(map(tensor_id, head.exits), traced.finish(computed), strict=True))
+            for old in head.exits:
+                internals.replace_readers(old, new[tensor_id(old)])
+            latest[0] = _replaced(latest[0], new)
+            self.stages, self.reason = self.stages or program.stages, self.reason or ""
+        return latest[0]
+
+    def _report(self) -> None:
+        if self.reason is None:
+            return
+        reports, way = block_reports(self._model), None if self.reason else "tiled"
+        report = BlockReport(NAME, way, 0, self.reason, self.stages)
+        if self.reason and self.width >= _WORTH_A_WARNING and report not in reports.values():
+            warnings.warn(f"Tiled recomputation of {report}", stacklevel=4)
+        reports[NAME] = report
 
 
-@contextlib.contextmanager
-def tiling_loss(model: keras.Model, tiling: LossTiling) -> Iterator[TiledStep]:
-    """Tiles the head and the loss of the step that runs in the block, and reports on that."""
-    step = TiledStep(model, tiling)
+def _replaced(structure: _T, new: dict[int, tf.Tensor]) -> _T:
+    return map_tensors(lambda x: new.get(tensor_id(x), x), structure)
 
-    with (
-        hooks.hooked(*internals.COMPILED_LOSS, step.loss),
-        hooks.hooked(*internals.COMPILED_METRICS, step.metrics),
-        hooks.hooked(*internals.GRAPH_GRADIENTS, step.graph_gradient),
-    ):
-        yield step
-    step.finish()
-    if step.reason is not None:
-        report = BlockReport(NAME, None if step.reason else "tiled", 0, step.reason, step.stages)
-        if (
-            step.reason
-            and step.width >= _WORTH_A_WARNING
-            and report not in block_reports(model).values()
-        ):
-            warnings.warn(f"Tiled recomputation of {report}", stacklevel=3)
-        block_reports(model)[NAME] = report
+
+def _inputs_of(x: tf.Tensor) -> Sequence[tf.Tensor]:
+    return x.op.inputs if tf.is_symbolic_tensor(x) else ()
+
+
+def _record(
+    traced: Trace, program: TiledProgram, head: Head, exits: list[tf.Tensor], reached: set[int]
+) -> None:
+    """Tells the tape that these exits come from a program. `reached` may lead to a source."""
+    places = {tensor_id(y): place for place, y in enumerate(traced.outputs)}
+    copies = dict(zip(map(tensor_id, head.exits), map(tensor_id, traced.result), strict=True))
+    by_place = {places[copies[tensor_id(x)]]: x for x in head.exits}
+    with internals.stop_recording():
+        values = [tf.identity(by_place[place]) for place in range(len(places))]
+    idle = [
+        number
+        for number, x in enumerate(traced.values)
+        if tensor_id(x) not in reached or not internals.is_watched([x])
+    ]
+    attached = program(traced.values, idle, values)
+
+    def backward(*grads: Any) -> list[Any]:
+        """A loss's gradient does not depend on the loss, so both passes could run at once."""
+        return [delayed_until(exits, [g])[0] if isinstance(g, tf.Tensor) else g for g in grads]
+
+    sources = [attached[places[copies[tensor_id(x)]]] for x in exits]
+    internals.record_operation("TiledHead", exits, sources, backward)

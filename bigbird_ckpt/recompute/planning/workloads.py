@@ -7,6 +7,7 @@ that only makes gradients of the right sizes. The graph then shows what the rest
 import bisect
 import dataclasses
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -247,8 +248,11 @@ class _Analysis:
         self.visits, self._graph = visits, graph
         self._describe = functools.cache(functools.partial(_described, graph))
         self._inner = {op.name: number for number, v in enumerate(visits) for op in v.ops}
-        self._places = {op.name: place for place, op in enumerate(graph.get_operations())}
         self._ops = liveness.needed_ops(graph)
+        # An op that runs before older ones, as a head's tiles do, takes the place of the next.
+        numbers = {op: number for number, op in enumerate(graph.get_operations())}
+        places = itertools.accumulate((numbers[op] for op in reversed(self._ops)), min)
+        self._places = {op.name: at for op, at in zip(reversed(self._ops), places, strict=True)}
         self.inputs = self._saved_inputs()
         self.around: list[list[HeldTensor]] = [[] for _ in visits]
         self.before: list[list[HeldTensor]] = [[] for _ in range(len(visits) + 1)]

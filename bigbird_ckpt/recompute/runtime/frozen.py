@@ -4,7 +4,7 @@ Setting `trainable = False` in Keras leaves the TensorFlow variable behind a wei
 gradient tapes go on watching it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import keras
 import tensorflow as tf
@@ -18,16 +18,3 @@ def handle_ids(weights: Iterable[keras.Variable | tf.Variable]) -> frozenset[int
         values = [w.value if isinstance(w, keras.Variable) else w for w in weights]
     copies = (copy for value in values for copy in getattr(value, "values", [value]))
     return frozenset(tensor_id(copy.handle) for copy in copies if isinstance(copy, tf.Variable))
-
-
-def frozen_reads(tensors: Sequence[tf.Tensor], weights: Iterable[keras.Variable]) -> frozenset[int]:
-    """Numbers the tensors of the current function that are reads of these weights."""
-    handles, graph = handle_ids(weights), tf.compat.v1.get_default_graph()
-    inner = {tensor_id(x) for handle, x in graph.captures if tensor_id(handle) in handles}
-    return frozenset(
-        number
-        for number, x in enumerate(tensors)
-        if tf.is_symbolic_tensor(x)
-        and x.op.type == "ReadVariableOp"
-        and tensor_id(x.op.inputs[0]) in inner
-    )

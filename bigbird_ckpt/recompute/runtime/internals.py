@@ -30,14 +30,13 @@ from keras.src.models.functional import Functional
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
 from keras.src.saving import serialization_lib
-from keras.src.trainers import compile_utils
 from keras.src.utils.naming import auto_name
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, core, execute, imperative_grad, record, tape
 from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
-from tensorflow.python.framework import op_def_registry, ops, random_seed
+from tensorflow.python.framework import func_graph, op_def_registry, ops, random_seed
 from tensorflow.python.ops import (
     control_flow_util,
     control_flow_v2_func_graphs,
@@ -69,7 +68,8 @@ EAGER_OP_SEED = (context, "internal_operation_seed")
 # What a function under `tf.custom_gradient` is called through, with (function, args, kwargs).
 EAGER_CUSTOM_GRADIENT = (custom_gradient, "_eager_mode_decorator")
 GRAPH_CUSTOM_GRADIENT = (custom_gradient, "_graph_mode_decorator")
-GRAPH_GRADIENTS = (gradients_util, "_GradientsHelper")  # behind `tf.gradients`, with (ys, xs)
+TAPE_GRADIENT = (imperative_grad, "imperative_grad")  # with (a tape's state, targets, sources)
+TRACE_FUNCTION = (func_graph, "func_graph_from_py_func")  # a loop's or a branch's body too
 CREATE_OP = "_create_op_internal"  # an attribute of each graph
 MERGE_CALL = "_merge_call"  # an attribute of each replica context
 CALL_FUNCTION = (concrete_function.ConcreteFunction, "_call_flat")
@@ -78,11 +78,9 @@ MAYBE_BUILD = (keras.layers.Layer, "_maybe_build")
 _LAYER_LISTS = ("_layers", "_self_tracked_trackables")  # where a layer lists all its sublayers
 READ_LOSSES = (keras.layers.Layer, "_get_own_losses")
 CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
-# What Keras' own layers multiply with, and what its steps call for the compiled loss and metrics.
+# What Keras' own layers multiply with.
 KERAS_MATMUL = (keras_ops, "matmul")
 KERAS_EINSUM = (keras_ops, "einsum")
-COMPILED_LOSS = (compile_utils.CompileLoss, "call")
-COMPILED_METRICS = (compile_utils.CompileMetrics, "update_state")
 
 # Raised in the fast path, this sends an op to EAGER_EXECUTE with its inputs made tensors.
 TakeSlowPath = core._FallbackException
@@ -269,6 +267,47 @@ class VariablesFollowed(keras.StatelessScope):
         self.on_assign(*update)
 
 
+def _flat_attributes(op: tf.Operation) -> tuple[Any, ...]:
+    flat: list[Any] = []
+    for key, value in op.node_def.attr.items():
+        x = op.get_attr(key)
+        flat += [key, tf.TensorShape(x) if value.HasField("shape") else x]
+    return tuple(flat)
+
+
+def record_again(op: tf.Operation) -> None:
+    """Has the tapes take an op's own gradient, whatever they were told of its results since."""
+    tf.__internal__.record_gradient(op.type, list(op.inputs), _flat_attributes(op), op.outputs)
+
+
+@contextlib.contextmanager
+def recording_on(state: Any) -> Iterator[None]:
+    """Lets the tape whose state `TAPE_GRADIENT` was given record the block."""
+    tape.push_tape(state)
+    try:
+        yield
+    finally:
+        tape.pop_tape(state)
+
+
+def replace_readers(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Has all ops that read one tensor read another, even though that was made after them."""
+    new.set_shape(old.shape)
+    for op in old.consumers():
+        for place in [place for place, x in enumerate(op.inputs) if x is old]:
+            op._update_input(place, new)
+
+
+def captured_as(graph: tf.Graph, x: tf.Tensor) -> tf.Tensor:
+    """Returns the tensor that stands for `x` in a function's graph, or `x` if there is none."""
+    if graph.building_function and not (tf.is_symbolic_tensor(x) and x.graph is graph):
+        candidates = x, captured_as(graph.outer_graph, x)
+        for outer, inner in graph.captures:
+            if any(outer is candidate for candidate in candidates):
+                return inner
+    return x
+
+
 def op_maker(op: tf.Operation) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
     """Returns a function that runs an op again on other inputs, eagerly or in the current graph.
 
@@ -276,12 +315,7 @@ def op_maker(op: tf.Operation) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor
     """
     op_type, name, attrs = op.type, op.name.rpartition("/")[2], dict(op.node_def.attr)
     dtypes, shapes = [y.dtype for y in op.outputs], [y.shape for y in op.outputs]
-    values = ((key, op.get_attr(key)) for key in attrs)
-    flat = tuple(
-        item
-        for key, x in values
-        for item in (key, tf.TensorShape(x) if attrs[key].HasField("shape") else x)
-    )
+    flat = _flat_attributes(op)
 
     def make(inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         inputs = list(inputs)
@@ -529,9 +563,9 @@ def save_losses(layer: keras.layers.Layer) -> Callable[[], None]:
     return restore
 
 
-def compiled_loss_and_metrics(model: keras.Model) -> tuple[Any, Any]:
-    """Returns the two objects that `compile` made of its arguments, or None for each it did not."""
-    return getattr(model, "_compile_loss", None), getattr(model, "_compile_metrics", None)
+def compiled_loss(model: keras.Model) -> Any:
+    """Returns the object that `compile` made of its `loss`, or None."""
+    return getattr(model, "_compile_loss", None)
 
 
 def graph_operations(model: Functional) -> list[keras.Operation]:

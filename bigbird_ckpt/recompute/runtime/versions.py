@@ -44,8 +44,7 @@ PRIVATE_NAMES = {
     "keras.src.random.seed_generator": "SeedGenerator global_seed_generator",
     "keras.src.saving.keras_saveable": "_unpickle_model",
     "keras.src.saving.serialization_lib": "serialize_with_public_class",
-    "keras.src.trainers.compile_utils": "CompileLoss CompileMetrics",
-    "keras.src.trainers.trainer": "_compile_loss _compile_metrics",
+    "keras.src.trainers.trainer": "_compile_loss",
     "keras.src.utils.naming": "auto_name",
     "tensorflow.compiler.tf2xla.ops.gen_xla_ops": (
         "xla_dynamic_slice xla_dynamic_update_slice xla_optimization_barrier"
@@ -65,11 +64,11 @@ PRIVATE_NAMES = {
         "VariableWatcher could_possibly_record record_operation_backprop_only "
         "should_record_backprop"
     ),
-    "tensorflow.python.eager.tape": "variable_accessed",
-    "tensorflow.python.framework.func_graph": "is_control_flow_graph",
+    "tensorflow.python.eager.tape": "variable_accessed push_tape pop_tape",
+    "tensorflow.python.framework.func_graph": "is_control_flow_graph func_graph_from_py_func",
     "tensorflow.python.framework.op_def_registry": "get",
     "tensorflow.python.framework.ops": (
-        "EagerTensor uid _create_op_internal _get_function _gradient_registry _id"
+        "EagerTensor uid _create_op_internal _get_function _gradient_registry _id _update_input"
     ),
     "tensorflow.python.framework.random_seed": "_graph_to_seed_dict",
     "tensorflow.python.framework.registry": "_registry",

@@ -76,7 +76,7 @@ class TiledProgram:
             if loop.signature and (equal := compiled.get(loop.signature)):
                 loop.forward, loop.backward = equal.forward, equal.backward
         # TensorFlow would copy both passes into the step for every layer. That pays only where it
-        # can then drop the loop behind an unused result, as `Head` needs.
+        # can then drop the loop behind an unused result, as a head's tiles need.
         is_shared = stages.attended and not (like_xla or self._computation.wide_outputs)
         self._forward, self._backward = (
             tf.function(
@@ -86,11 +86,34 @@ class TiledProgram:
         )
         self._like_xla, self._replay = like_xla, UntiledPass(self._untiled_backward_pass)
 
-    def __call__(self, inputs: Sequence[tf.Tensor], frozen: Collection[int]) -> list[tf.Tensor]:
-        """Returns the outputs, differentiable by the inputs whose numbers are not `frozen`."""
+    def forward_only(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Returns the outputs from a call that TensorFlow does not order among ops with state.
+
+        It would put the call after every earlier assertion, even one that is to read its outputs.
+        """
+        function = self._forward(list(inputs))
+        dtypes = [y.dtype for y in function.outputs]
+        given = [*inputs, *function.captured_inputs]
+        outputs = tf.raw_ops.PartitionedCall(args=given, Tout=dtypes, f=function)
+        for y, traced in zip(outputs, function.outputs, strict=True):
+            y.set_shape(traced.shape)
+        return list(outputs[: len(self._computation.outputs)])
+
+    def __call__(
+        self,
+        inputs: Sequence[tf.Tensor],
+        frozen: Collection[int],
+        outputs: Sequence[tf.Tensor] | None = None,
+    ) -> list[tf.Tensor]:
+        """Returns the outputs, differentiable by the inputs whose numbers are not `frozen`.
+
+        A program that keeps nothing between its passes may be given the values of its `outputs`.
+        """
         inputs = list(inputs)
-        with internals.stop_recording():
-            outputs, kept = self._forward(inputs)(inputs)
+        kept: _Kept = [], [[] for _ in self._loops]
+        if outputs is None:
+            with internals.stop_recording():
+                outputs, kept = self._forward(inputs)(inputs)
         sources = [n for n, x in enumerate(inputs) if is_differentiable(x) and n not in frozen]
         floats = [number for number, y in enumerate(outputs) if is_differentiable(y)]
         if not sources or not floats:

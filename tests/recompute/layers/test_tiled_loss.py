@@ -1,5 +1,7 @@
 """Under `fit` and `evaluate`, a wide head runs in tiles together with its loss and metrics."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -101,27 +103,14 @@ def test_other_ways_to_fit(way, strategy, assert_same):
     assert_same(ours, run(False)[1], 2e-2 if way == "loss scale" else 1e-5)
 
 
-class OwnStep(Tied):
-    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
-        penalty = ops.mean(ops.square(y_pred))
-        return super().compute_loss(x, y, y_pred, sample_weight, training) + penalty
-
-
 def over_positions(labels, logits):
     return SPARSE(**LOGITS, reduction=None)(labels, ops.cumsum(ops.cumsum(logits, 0), 1))
 
 
-@pytest.mark.parametrize(
-    "make, loss, reason",
-    [
-        (functional, over_positions, "needs all the outputs at once"),
-        pytest.param(OwnStep, SPARSE(**LOGITS), "reads the outputs too", marks=pytest.mark.slow),
-    ],
-)
-def test_the_report_says_what_cannot_be_tiled(uncompiled, make, loss, reason, assert_same):
-    model, ours = trained(make, loss, True)
-    assert reason in str(head_report(model))
-    assert_same(ours, trained(make, loss, False)[1])
+def test_the_report_says_what_cannot_be_tiled(uncompiled, assert_same):
+    model, ours = trained(functional, over_positions, True)
+    assert re.search("Cumsum.* needs all the outputs at once. Reduce", str(head_report(model)))
+    assert_same(ours, trained(functional, over_positions, False)[1])
 
 
 class TwiceHeaded(Tied):
@@ -196,24 +185,20 @@ class Curious(Tied):
 DIFFERENTIATIONS = {
     "together": lambda tape, loss, y, weights: tape.gradient(loss, [*weights, y]),
     "apart": lambda tape, loss, y, weights: [*tape.gradient(loss, weights), tape.gradient(loss, y)],
+    "tf.gradients": lambda _, loss, y, weights: tf.gradients(loss, [*weights, y]),
     "never": lambda tape, loss, _, weights: tape.gradient(loss, weights),
 }
 
 
 @pytest.mark.parametrize(
-    "way", ["together", *(pytest.param(way, marks=pytest.mark.slow) for way in ("apart", "never"))]
+    "way",
+    [pytest.param(x, marks=[pytest.mark.slow] * (i > 1)) for i, x in enumerate(DIFFERENTIATIONS)],
 )
 def test_a_gradient_by_the_logits(uncompiled, way, assert_same):
     def run(is_tiled):
         return trained(lambda: Curious(DIFFERENTIATIONS[way]), SPARSE(**LOGITS), is_tiled)
 
     assert_same(run(True)[1], run(False)[1])
-
-
-def test_tf_gradients_by_the_logits_are_refused(uncompiled):
-    model = Curious(lambda _, loss, y, weights: tf.gradients(loss, [*weights, y]))
-    with pytest.raises(bb.RecomputeError, match="Use a tf.GradientTape"):
-        trained(lambda: model, SPARSE(**LOGITS), True, recomputation={"select": layers.Embedding})
 
 
 def test_a_label_outside_the_vocabulary_is_refused():
