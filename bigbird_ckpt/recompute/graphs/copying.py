@@ -24,12 +24,20 @@ def is_copyable(op: tf.Operation) -> bool:
     return not (is_lookup and may_be_weight(op.inputs[0]))
 
 
-def remade(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Makes an op again in the current graph, on inputs that may have other shapes."""
+def remade(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], dtype: tf.DType | None = None
+) -> list[tf.Tensor]:
+    """Makes an op again in the current graph, on inputs that may have other shapes.
+
+    An op that only moves entries may be given another `dtype` for those.
+    """
     if is_redirection(op):
         return [redirected(*inputs)]
-    graph, dtypes = tf.compat.v1.get_default_graph(), [y.dtype for y in op.outputs]
-    return graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attributes_of(op)).outputs
+    graph, attrs = tf.compat.v1.get_default_graph(), attributes_of(op)
+    for name in attrs.keys() & {"T", "Tparams"} if dtype else ():
+        attrs[name] = tf.compat.v1.AttrValue(type=tf.as_dtype(dtype).as_datatype_enum)
+    dtypes = [dtype or y.dtype for y in op.outputs]
+    return graph.create_op(op.type, inputs, dtypes, name=op.name, attrs=attrs).outputs
 
 
 def copied_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Copies:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs.axes import REDUCTIONS
 from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, copied_trace, is_copyable
 from bigbird_ckpt.recompute.graphs.entries import SMALL
 from bigbird_ckpt.recompute.graphs.origins import origin_of
@@ -68,8 +69,9 @@ def kernel_of(x: tf.Tensor) -> tf.Tensor | None:
     """If a tensor is the product of a narrower one with a matrix, returns that matrix."""
     if not tf.is_symbolic_tensor(x) or x.op.type not in _PRODUCTS or len(x.op.inputs) != 2:
         return None
-    rows, kernel = sorted(x.op.inputs, key=lambda y: -(y.shape.rank or 0))
-    return kernel if kernel.shape.rank == 2 and 0 < width_of(rows) < width_of(x) else None
+    _, kernel = sorted(x.op.inputs, key=lambda y: -(y.shape.rank or 0))
+    is_matrix = kernel.shape.rank == 2 and kernel.shape.is_fully_defined()
+    return kernel if is_matrix and min(kernel.shape) < max(kernel.shape) == width_of(x) else None
 
 
 def _widens(x: tf.Tensor) -> bool:
@@ -84,6 +86,8 @@ def _stays_wide(y: tf.Tensor, source: tf.Tensor) -> bool:
     if y.op.type in _READ_SHAPES or y.shape.rank == 0:
         return False
     if y.op.type == "Reshape" or y.shape.rank is None:
+        return True
+    if y.shape.rank == source.shape.rank and not (width_of(y) or y.op.type in REDUCTIONS):
         return True
     keeps_width = 0 < width_of(source) <= 2 * width_of(y) and y.shape.rank > 1
     keeps_width &= y.shape.rank >= (source.shape.rank or 0) or y.op.type.startswith(_KEEP_ROWS)

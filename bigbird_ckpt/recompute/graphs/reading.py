@@ -47,7 +47,7 @@ def read_graph(
     activations: Collection[int],
 ) -> Computation:
     """Reads the pure ops of a graph. `activations` numbers the inputs that are not weights."""
-    reader = _Reader()
+    reader = _Reader(outputs)
     for number, x in enumerate(inputs):
         node = Node(number - len(inputs), "Input", x.op.name, [], {})
         reader.add_result(node, x, [None] * _rank(x)).is_activation = number in activations
@@ -105,7 +105,8 @@ def _makes_scores(node: Node) -> bool:
 class _Reader:
     """Sizes that meet in one op are taken to be equal. A run checks that as it cuts its tiles."""
 
-    def __init__(self) -> None:
+    def __init__(self, outputs: Sequence[tf.Tensor]) -> None:
+        self._wanted = {y.name for y in outputs}
         self.nodes: list[Node] = []
         self.values: dict[str, Value] = {}
         self.sources: dict[int, tuple[Value, int]] = {}
@@ -173,7 +174,7 @@ class _Reader:
         if is_redirection(op):
             node.type = "Redirected"
         results = op.outputs[:1] if node.type in (*CROSS_ENTROPIES, "Redirected") else op.outputs
-        if any(y.consumers() for y in op.outputs[len(results) :]):
+        if any(y.consumers() or y.name in self._wanted for y in op.outputs[len(results) :]):
             raise NotTileable(f"it uses the second result of its {node}")
         entries = [entries_of(node, y) for y in results]
         if entries[0] is not None and can_fold(node):

@@ -175,7 +175,7 @@ class _Rewriter:
         if op.type == "Slice":
             return [tf.slice(numbers[..., 0], inputs[1][:-1], inputs[2][:-1])]
         inputs[_data_input(op)] = numbers
-        return [tf.squeeze(y, -1) for y in remade(op, inputs)]
+        return [tf.squeeze(y, -1) for y in remade(op, inputs, tf.int32)]
 
     def _rows_of(self, x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """Returns the rows of `x` that have these numbers, made from no more than they need."""
@@ -190,6 +190,7 @@ class _Rewriter:
                 return remade(op, [self._operand(y, x, rows) for y in op.inputs])[0]
             if axes := _kernel_axes(x):
                 narrow, kernel = self._rows_of(op.inputs[0], rows), self._copy(op.inputs[1])
+                narrow.set_shape([*narrow.shape[:-1], min(kernel.shape)])
                 return tf.einsum(f"...i,{axes}->...j", narrow, kernel)
             if _moves_rows(x):
                 if op.type not in _RESHAPES:

@@ -219,8 +219,11 @@ class TiledStep:
             if not asked.isdisjoint(head.made):
                 self.reason = "the step takes a gradient by the outputs"
             elif exits and not reached.isdisjoint(head.made):
-                with contextlib.suppress(NotTileable):  # The step's end gives the reason.
+                try:
                     _record(*self._program(head, constants), head, exits, reached)
+                except NotTileable as obstacle:
+                    self.reason = self.reason or str(obstacle)
+                else:
                     done |= dict.fromkeys(map(tensor_id, exits), head.entries)
                     replaced += exits
         return replaced

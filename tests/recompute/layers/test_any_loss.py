@@ -7,6 +7,8 @@ import tensorflow as tf
 from keras import layers, ops
 
 import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.blocks.reports import block_reports
+from bigbird_ckpt.recompute.layers.tiled_loss import NAME
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 WORDS, WIDTH = 30, 4
@@ -120,19 +122,18 @@ def trained(model, is_tiled, shapes=((4, 11), (2, 7), (4, 13)), **options):
     model.compile(keras.optimizers.RMSprop(0.01, epsilon=1e-3), **options)
     if is_tiled:
         bb.enable_recomputation(model, granularity="tiled", tile_size=4)
-    logs = [model.train_on_batch(*batch(*shape), return_dict=True) for shape in shapes]
-    return logs, model.get_weights()
-
-
-def head_report(model):
-    (report,) = (r for r in bb.recomputation_report(model) if r.name == "the head and the loss")
-    return report
+    logs, reasons = [], []
+    for shape in shapes:
+        block_reports(model).clear()
+        logs.append(model.train_on_batch(*batch(*shape), return_dict=True))
+        reasons += [x.reason for x in block_reports(model).values() if x.name == NAME]
+    return reasons, [logs, model.get_weights()]
 
 
 def check(make, assert_same, reason="", **options):
-    ours = trained(model := make(), True, **options)
-    assert reason in (report := head_report(model)).reason and bool(reason) == bool(report.reason)
-    assert_same(ours, trained(make(), False, **options))
+    reasons, ours = trained(make(), True, **options)
+    assert len(reasons) >= 2 and all(reason in x and bool(reason) == bool(x) for x in reasons)
+    assert_same(ours, trained(make(), False, **options)[1])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -180,17 +181,21 @@ def test_other_heads(uncompiled, parts, assert_same):
         keras.utils.set_random_seed(0)
         return network(**parts())
 
-    is_softmax = "head" in parts()
-    check(make, assert_same, loss=keras.losses.SparseCategoricalCrossentropy(not is_softmax))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits="head" not in parts())
+    # Keras' own TimeDistributed fails at an unknown length.
+    check(make, assert_same, loss=loss, shapes=[(4, 11), (2, 11)])
 
 
 class Accumulating(Pair):
     def train_step(self, data):
-        totals, loss = [tf.zeros_like(w) for w in self.ours.trainable_weights], 0.0
-        for start in tf.range(2):
+        def add(start, totals, _):
             loss, logits, gradients = self.gradients(data[0][start::2], data[1][start::2])
-            totals = [a + tf.convert_to_tensor(b) for a, b in zip(totals, gradients, strict=True)]
             self.accuracy.update_state(data[1][start::2], logits)
+            gradients = map(tf.convert_to_tensor, gradients)
+            return start + 1, list(map(tf.add, totals, gradients)), loss
+
+        zeros = [tf.zeros_like(w) for w in self.ours.trainable_weights]
+        _, totals, loss = tf.while_loop(lambda start, *_: start < 2, add, (0, zeros, 0.0))
         self.optimizer.apply(totals, self.ours.trainable_weights)
         return {"loss": loss, "accuracy": self.accuracy.result()}
 
