@@ -76,6 +76,20 @@ class Value:
         """The shape as TensorFlow writes it, with None for what is unknown."""
         return [size.known for size in self.shape]
 
+    def merged_sizes(self) -> tuple[Size, ...]:
+        """Returns the sizes of the axes that an earlier reshape has merged into its first one."""
+        node, first = self.node, self.shape[:1]
+        if node.type == "Reshaped":
+            shape, linked = node.inputs[0].shape, node.inputs
+            for count in range(2, len(shape) + 1):
+                if (product(shape[:count]),) == first != shape[:1]:
+                    return shape[:count]
+        else:
+            link = node.links[0] if node.links and node.type != "Contraction" else None
+            linked = [node.inputs[number] for number, axis in (link or {}).items() if axis == 0]
+        source = max(linked, key=lambda x: x.is_wide, default=None)
+        return source.merged_sizes() if source and first and source.shape[:1] == first else ()
+
     def integers(self) -> list[int] | None:
         """Lists the entries, if all of them are known."""
         if self.entries is None or any(size.symbols for size in self.entries.flat):

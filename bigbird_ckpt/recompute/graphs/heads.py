@@ -207,6 +207,7 @@ class Head:
                 count = x.shape.num_elements()
                 is_shape = x.dtype == tf.int32 and count is not None and count <= SMALL
                 fits = x.op.type in _FOLDED if is_operand else width_of(x) in widths
+                fits |= x.op.type == "Reshape" and width_of(x.op.inputs[0]) in widths
                 if x.op.type == "Const" or is_shape or (fits and not _multiplies(x)):
                     folded.add(tensor_id(x))
                     pending.append((x, is_operand and not is_shape))

@@ -1,6 +1,7 @@
 """Turning a traced graph into a `Computation`, with every size known or named by a symbol."""
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
@@ -84,6 +85,15 @@ def _may_slice_one(op: tf.Operation, inputs: Sequence[Value]) -> bool:
     return min(begin) < 0 or any(n >= 0 and not open_ends >> at & 1 for at, n in enumerate(end))
 
 
+def _broadcasts_sizes(op: tf.Operation) -> bool:
+    """Recognizes the larger of two sizes as Keras' `take_along_axis` uses it."""
+    if op.type != "Maximum" or op.outputs[0].shape.rank != 0:
+        return False
+    readers = op.outputs[0].consumers()
+    later = {x.type for reader in readers for y in reader.outputs for x in y.consumers()}
+    return {reader.type for reader in readers} == {"Pack"} and later == {"BroadcastTo"}
+
+
 def contracted_scores(node: Node) -> int | None:
     """If a node weighs values by attention's scores, returns which of its inputs holds those."""
     if node.type != "Contraction" or not all(x.is_activation for x in node.inputs):
@@ -121,16 +131,24 @@ class _Reader:
         return self._settled(Size(size.factor) * product(parts))
 
     def _unite(self, a: Size, b: Size) -> None:
-        """Records that two sizes are equal, by replacing the newer symbol with the other size."""
+        """Records that two sizes are equal, by replacing a lone symbol, the newer if there are two."""
         a, b = self._settled(a), self._settled(b)
         shared = collections.Counter(a.symbols) & collections.Counter(b.symbols)
         common = Size(math.gcd(a.factor, b.factor), tuple(sorted(shared.elements())))
         if (rest := a.divided_by(common)) and (other := b.divided_by(common)):
             a, b = (rest, other) if rest.symbols and other.symbols else (a, b)
         earlier, later = sorted((a, b), key=lambda s: s.symbols[-1:])
-        is_alone = later.factor == 1 and len(later.symbols) == 1
-        if is_alone and earlier != ONE and later.symbols[0] not in earlier.symbols:
-            self._equal_to[later.symbols[0]] = earlier
+        for old, new in ((later, earlier), (earlier, later)):
+            is_alone = old.factor == 1 and len(old.symbols) == 1
+            if is_alone and new != ONE and old.symbols[0] not in new.symbols:
+                self._equal_to[old.symbols[0]] = new
+                return
+
+    def _unite_merged(self, values: Sequence[Value]) -> None:
+        """Tensors whose first axes were merged from equally many are taken to agree in each."""
+        for first, second in itertools.pairwise(filter(None, (x.merged_sizes() for x in values))):
+            for pair in zip(first, second, strict=True) if len(first) == len(second) else ():
+                self._unite(*pair)
 
     def take_as_equal(self, assertion: tf.Operation, first: tf.Tensor, second: tf.Tensor) -> None:
         """Replaces an assertion that two shapes are equal by the check of a run."""
@@ -168,6 +186,8 @@ class _Reader:
         if op.type in _IDENTITIES and not is_redirection(op):
             self.values.update((y.name, x) for y, x in zip(op.outputs, inputs, strict=True))
             return
+        if _broadcasts_sizes(op) and all(x.entries is not None for x in inputs):
+            self._unite(*(x.entries.item() for x in inputs))  # type: ignore[union-attr]
         for x in inputs:
             self._settle(x)
         node, rank = Node(index, op.type, op.name, inputs, attributes_of(op)), _rank(op.outputs[0])
@@ -184,6 +204,8 @@ class _Reader:
         for axis, link in enumerate(axes.links):
             static = op.outputs[0].shape[axis]
             linked = [node.inputs[number].shape[input_axis] for number, input_axis in link.items()]
+            if link and static is None:
+                self._unite_merged([node.inputs[number] for number, a in link.items() if a == 0])
             if link and static is not None:
                 sizes[axis] = Size(static)
             for size in (s for s in linked if s != ONE and not self._may_broadcast(s, linked)):

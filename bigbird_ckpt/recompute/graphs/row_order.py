@@ -6,9 +6,6 @@ A *row* is what a tensor holds for one position, along its last axis.
 |---|---|
 | It selects some, as `logits[:, :-1]` does. | It selects the narrow rows, and widens only those. |
 | It adds up all their entries. | It adds up each row, and then those sums. |
-| It flattens them, and narrows them. | The narrow result gets the earlier shape for a moment. |
-
-The last gives a loop the same axes as the product that it reaches back to.
 """
 
 import math
@@ -18,7 +15,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.axes import CROSS_ENTROPIES, ELEMENTWISE, REDUCTIONS
+from bigbird_ckpt.recompute.graphs.axes import ELEMENTWISE
 from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, remade
 from bigbird_ckpt.recompute.graphs.heads import ancestors, kernel_of, wide_tensors, width_of
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
@@ -116,7 +113,6 @@ class _Rewriter:
         self._wide, self._like_xla = wide, like_xla
         self.copies: Copies = {}
         self.wide_names: set[str] = set()
-        self._flattened: dict[int, tf.Tensor] = {}  # for a matrix, the tensor whose rows it has
         self._selected: dict[tuple[int, int], tf.Tensor] = {}
 
     def _copy(self, x: tf.Tensor) -> tf.Tensor:
@@ -141,9 +137,6 @@ class _Rewriter:
             result.set_shape(y.shape)
         for y in (y for y in op.outputs if tensor_id(y) in self.copies):
             self._marked(y, self._copy(y))
-        if wide and op.outputs and (results is None or op.type in _SUMS):
-            with tf.name_scope("rows/"):
-                self._follow_flattening(op, wide)
 
     def _rewritten(self, op: tf.Operation) -> list[tf.Tensor] | None:
         if op.type in _SELECTIONS and all(map(_moves_rows, op.outputs)):
@@ -162,7 +155,7 @@ class _Rewriter:
         x, reduce = op.inputs[0], _SUMS[op.type]
         is_short = x.dtype in (tf.float16, tf.bfloat16)
         entries = self._marked(x, tf.cast(self._copy(x), tf.float32 if is_short else x.dtype))
-        by_row = self._unflattened(reduce(entries, -1, keepdims=True), x)
+        by_row = reduce(entries, -1, keepdims=True)
         return tf.cast(reduce(by_row, axes, keepdims=op.get_attr("keep_dims")), x.dtype)
 
     def _moved_numbers(self, op: tf.Operation) -> list[tf.Tensor]:
@@ -207,31 +200,6 @@ class _Rewriter:
             numbers = tf.broadcast_to(tf.reshape(tf.range(math.prod(own)), own), leading)
             rows = tf.gather(tf.reshape(numbers, [-1]), rows)
         return self._rows_of(x, rows)
-
-    def _follow_flattening(self, op: tf.Operation, wide: list[tf.Tensor]) -> None:
-        y, x = op.outputs[0], wide[0]
-        shaped = [self._flattened[key] for key in map(tensor_id, wide) if key in self._flattened]
-        if op.type in _RESHAPES and y.shape.rank == 2 and _moves_rows(y):
-            shaped += [x] if x.shape.rank > 2 else []
-        if tensor_id(y) in self._wide:
-            self._flattened |= {tensor_id(y): shaped[0]} if shaped and y.shape.rank == 2 else {}
-        elif shaped and _narrows_each_row(op):
-            self.copies[tensor_id(y)] = self._unflattened(self._copy(y), x)
-
-    def _unflattened(self, narrow: tf.Tensor, wide: tf.Tensor) -> tf.Tensor:
-        if (earlier := self._flattened.get(tensor_id(wide))) is None:
-            return narrow
-        rest = keras.ops.shape(narrow)[1:]
-        result = tf.reshape(tf.reshape(narrow, [*self._leading(earlier), *rest]), [-1, *rest])
-        result.set_shape(narrow.shape)
-        return result
-
-
-def _narrows_each_row(op: tf.Operation) -> bool:
-    if op.type in REDUCTIONS:
-        return _constant_axes(op.inputs[1], 2) == [1]
-    is_by_row = op.type == "GatherV2" and op.get_attr("batch_dims") == 1
-    return is_by_row or op.type in (*CROSS_ENTROPIES, "InTopKV2")
 
 
 def _gathered(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:

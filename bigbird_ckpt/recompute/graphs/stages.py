@@ -15,6 +15,7 @@ from bigbird_ckpt.recompute.graphs.computation import (
     Computation,
     Node,
     NotTileable,
+    Size,
     Value,
     product,
 )
@@ -257,15 +258,16 @@ class _Divider:
             return self._scores_loop(
                 y, {Dimension(y.shape[a], a == rank - 2): a for a in range(rank - 1)}
             )
-        if not (axes := self._token_axes(y)):
+        if not (tokens := self._token_sizes(y)):
             return follow([], [Piece(x) for x in y.node.outputs], _one_op)
-        sizes = [y.shape[axis] for axis in axes]
+        sizes = [size for size, _ in tokens]
         dimensions = [Dimension(s, i > 0 or len(sizes) == 1) for i, s in enumerate(sizes)]
-        results = [cut_along(y, dict(zip(dimensions, axes, strict=True)))]
-        for x in (x for x in others if not x.is_scores):
-            token_axes = self._token_axes(x)
-            if [x.shape[axis] for axis in token_axes] == sizes:
-                results.append(cut_along(x, dict(zip(dimensions, token_axes, strict=True))))
+        results = []
+        for x in (x for x in (y, *others) if not x.is_scores):
+            own = self._token_sizes(x)
+            if [size for size, _ in own] == sizes:
+                axes = (axis for _, axis in own)
+                results.append(cut_along(x, dict(zip(dimensions, axes, strict=True))))
         loop = follow(dimensions, results, self._by_token)
         loop.results += self._also_needed(loop)
         return loop
@@ -296,6 +298,15 @@ class _Divider:
             reduced = [axis % len(x.shape) for axis in node.inputs[1].integers() or ()]
             self._token_sums[key] = bool(self._token_axes(x, reduced))
         return self._token_sums[key]
+
+    def _token_sizes(self, y: Value) -> list[tuple[Size, int]]:
+        """Lists the size and the axis of each dimension in which a loop for `y` can move.
+
+        A loss often flattens a head's outputs. Its one axis then stands for several.
+        """
+        merged = y.merged_sizes() if any(x.is_wide for x in y.node.inputs) else ()
+        flattened = [(size, 0) for size in merged if size != ONE]
+        return flattened or [(y.shape[axis], axis) for axis in self._token_axes(y)]
 
     def _token_axes(self, y: Value, among: Iterable[int] | None = None) -> list[int]:
         """Lists the axes along which the rows of some matrix product before `y` run.

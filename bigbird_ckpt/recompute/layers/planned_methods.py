@@ -29,7 +29,7 @@ from bigbird_ckpt.recompute.layers.following import Follower
 from bigbird_ckpt.recompute.layers.requests import Request
 from bigbird_ckpt.recompute.layers.step_plans import StepPlan, follow, plan_step
 from bigbird_ckpt.recompute.layers.step_traces import TrainingStep
-from bigbird_ckpt.recompute.layers.tiled_loss import TiledStep
+from bigbird_ckpt.recompute.layers.tiled_loss import TiledStep, tiles_heads
 from bigbird_ckpt.recompute.planning import planner
 from bigbird_ckpt.recompute.planning.plan_store import PlanStore, Shapes, guessed
 from bigbird_ckpt.recompute.replay.context import is_training, may_recompute
@@ -100,7 +100,7 @@ def _stored_plan(
 
     layers = tuple((id(x), x.trainable) for x in internals.sublayers(model))
     weights = tuple((id(w), w.trainable) for w in model.weights)
-    state += request, layers, weights, step.is_eager, step.is_compiled, step.held
+    state += request, layers, weights, step.is_eager, step.is_compiled, step.held, tiles_heads()
     state += tuple(x.dtype for x in tensors)
     state += (store.steady(switches_of([model, *internals.sublayers(model)])),)
     if request.policy.memory_budget:
@@ -352,7 +352,7 @@ def planned_methods(plain: Any, request: Request) -> dict[str, Callable[..., Any
         store = plans_of(self, "train_step")
         plan = store.latest if store.is_pinned else plan_train_step(self, request, data)
         if not isinstance(plan, StepPlan):  # Each call of the model then plans for itself.
-            return bound(plain.train_step, self)(data)
+            return TiledStep(self, request.loss_tiling()).run(bound(plain.train_step, self), data)
         _saves_nothing(self, plan.advice)
         return follow(
             self, plan, has_budget, functools.partial(bound(plain.train_step, self), data)

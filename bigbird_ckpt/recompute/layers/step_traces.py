@@ -12,7 +12,7 @@ from bigbird_ckpt.recompute.blocks.recording import refusing_unbuilt
 from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.layers.following import CallKey, CallPlan, Follower, Marker
 from bigbird_ckpt.recompute.layers.requests import Request
-from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, TiledStep
+from bigbird_ckpt.recompute.layers.tiled_loss import LossTiling, TiledStep, tiles_heads
 from bigbird_ckpt.recompute.planning import planner, trials
 from bigbird_ckpt.recompute.planning.cost_model import Workload, total_size
 from bigbird_ckpt.recompute.planning.schedules import NEGLIGIBLE
@@ -68,7 +68,7 @@ def trace_blocks(
 ) -> TracedStep:
     """Finds a step's blocks under these rules. `most_to_run` is that of `trace_workload`."""
     layers = [step.model, *internals.sublayers(step.model)]
-    leaves_head = loss_tiling is not None or rules.least_tiled != 0
+    leaves_head = loss_tiling is not None or rules.least_tiled != 0 or tiles_heads()
     tiles_loss = loss_tiling is not None and not loss_tiling.obstacle
     rules = dataclasses.replace(rules, leaves_head=leaves_head, tiles_loss=tiles_loss)
     seen: list[tuple[Marker, TiledStep]] = []

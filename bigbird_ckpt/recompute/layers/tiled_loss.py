@@ -9,6 +9,7 @@ Either change is left out if it cannot be made. The plain ops are still there, a
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import warnings
@@ -25,6 +26,7 @@ from bigbird_ckpt.recompute.graphs.heads import (
     Head,
     WideTensors,
     ancestors,
+    sources_of,
     wide_tensors,
     width_of,
 )
@@ -33,6 +35,7 @@ from bigbird_ckpt.recompute.graphs.tracing import Trace, trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
 from bigbird_ckpt.recompute.runtime import hooks, internals
+from bigbird_ckpt.recompute.runtime.context_variables import holding
 from bigbird_ckpt.recompute.runtime.gradients import delayed_until, is_differentiable
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import tensor_bytes
@@ -44,6 +47,12 @@ NAME = "the head and the loss"
 _WORTH_A_WARNING = 1024  # entries for each position
 _REMEDY = "Reduce each position's outputs to a few numbers first, and go on with those"
 _T = TypeVar("_T")
+_IS_FOLLOWED = contextvars.ContextVar("is_followed", default=False)
+
+
+def tiles_heads() -> bool:
+    """Tells whether the caller is inside a step whose heads are to run in tiles."""
+    return _IS_FOLLOWED.get()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +140,7 @@ class TiledStep:
             hooks.hooked(*internals.TAPE_GRADIENT, self._gradient),
             hooks.hooked(*internals.TRACE_FUNCTION, self._trace_function),
             dense_layers_at_once(),
+            holding(_IS_FOLLOWED, True),
         ):
             result = self._in_this_graph(step, *args, **kwargs)
         self._report()
@@ -213,9 +223,8 @@ class TiledStep:
         done: dict[int, Any] = {}
         replaced: list[tf.Tensor] = []
         for _, head in self._heads(here, lambda: targets, done):
-            floats = {key: x for key, x in head.made.items() if is_differentiable(x)}
-            constants = [key for key, x in floats.items() if not internals.is_watched([x])]
-            exits = [x for x in head.exits if tensor_id(x) in floats.keys() - constants]
+            constants = [key for key, x in head.made.items() if _was_left_off_the_tape(x)]
+            exits = [x for x in head.exits if is_differentiable(x) and internals.is_watched([x])]
             if not asked.isdisjoint(head.made):
                 self.reason = "the step takes a gradient by the outputs"
             elif exits and not reached.isdisjoint(head.made):
@@ -254,6 +263,11 @@ class TiledStep:
         if self.reason and self.width >= _WORTH_A_WARNING and report not in reports.values():
             warnings.warn(f"Tiled recomputation of {report}", stacklevel=4)
         reports[NAME] = report
+
+
+def _was_left_off_the_tape(x: tf.Tensor) -> bool:
+    is_watched = internals.is_watched
+    return is_differentiable(x) and is_watched(list(sources_of(x))) and not is_watched([x])
 
 
 def _replaced(structure: _T, new: dict[int, tf.Tensor]) -> _T:

@@ -244,8 +244,9 @@ class VariablesUnchanged(keras.StatelessScope):
     """Drops all assignments. Unlike Keras' own scope, it always gives a trained weight itself."""
 
     def get_current_value(self, variable: keras.Variable) -> Any:
-        assigned = {} if variable.trainable else self.state_mapping
-        return assigned.get(id(variable), variable._value)
+        value = None if variable.trainable else self.state_mapping.get(id(variable))
+        is_lost = tf.is_symbolic_tensor(value) and value.graph not in _graphs()  # in a loop's body
+        return variable._value if value is None or is_lost else value
 
 
 class VariablesFollowed(keras.StatelessScope):

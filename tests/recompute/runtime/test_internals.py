@@ -724,13 +724,11 @@ def test_keras_layers_multiply_through_two_functions(x):
     assert calls(internals.KERAS_EINSUM, lambda: layers.EinsumDense("ab,bc->ac", 2)(x))
 
 
-def test_a_step_calls_the_compiled_loss_and_metrics(x):
+def test_the_compiled_loss():
     model = small_model()
-    assert internals.compiled_loss_and_metrics(model) == (None, None)
-    model.compile(loss="mse", metrics=["mae"])
-    loss, metrics = internals.compiled_loss_and_metrics(model)
-    for place, compiled in ((internals.COMPILED_LOSS, loss), (internals.COMPILED_METRICS, metrics)):
-        assert calls(place, lambda: model.test_step((x, model(x))))[0][0] is compiled
+    assert internals.compiled_loss(model) is None
+    model.compile(loss="mse")
+    assert isinstance(internals.compiled_loss(model), keras.Loss)
 
 
 def test_dynamic_slices():
@@ -762,13 +760,47 @@ def test_layer_attributes_leave_out_the_name():
     assert first == second and first["axis"] == 1
 
 
-def test_graph_gradients_pass_through_one_function(x):
-    def differentiate():
-        source = tf.identity(x)
-        return tf.gradients(tf.sin(source), source)
+def test_a_tapes_record_can_be_replaced_and_put_back():
+    def slopes():
+        x, found = tf.constant(3.0), []
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            y = x * x
+        ((state, *_),) = calls(internals.TAPE_GRADIENT, lambda: tape.gradient(y, x))
+        for change in (
+            lambda: internals.record_operation("Other", [y], [x], lambda grad: [-grad]),
+            lambda: internals.record_again(y.op),
+        ):
+            with internals.recording_on(state):
+                change()
+            found.append(tape.gradient(y, x))
+        return found
 
-    ((ys, xs, *_),) = calls(internals.GRAPH_GRADIENTS, lambda: traced(differentiate))
-    assert ys.op.inputs[0] is xs
+    assert list(map(float, tf.function(slopes, autograph=False)())) == [-1, 6]
+
+
+def test_readers_can_be_given_a_later_tensor():
+    def doubled():
+        result = 2 * (old := tf.constant(1.0))
+        internals.replace_readers(old, tf.constant(5.0))
+        return result
+
+    assert float(tf.function(doubled)()) == 10
+
+
+def test_a_branch_is_traced_by_one_function_and_captures_through_its_graph(x):
+    found = []
+
+    def branch():
+        graph = tf.compat.v1.get_default_graph()
+        found.append(tf.identity(x).op.inputs[0] is internals.captured_as(graph, x))
+        return 0.0
+
+    def either():
+        return calls(internals.TRACE_FUNCTION, lambda: tf.cond(tf.constant(True), branch, branch))
+
+    x = tf.zeros([200])  # too large to become a constant
+    assert len(traced(either)) == 2 and found == [True, True]
 
 
 def test_is_bookkeeping():
