@@ -58,7 +58,10 @@ def note_origins(
     """Marks the results of a block that widens its input, or that passes a wide one on."""
     if len(lookups := _lookups(computation)) != len(looked_up):
         return
-    keys = [tensor_id(traced.graph.get_tensor_by_name(f"{x.node.name}:0")) for x in lookups]
+    if lookups and any(node.outputs[0].is_wide for node in computation.nodes):
+        return  # Its ops were rewritten, and have other places in the trace.
+    ops = traced.graph.get_operations() if lookups else []
+    keys = [tensor_id(ops[int(x.node.index)].outputs[0]) for x in lookups]
     given = dict(zip(keys, looked_up, strict=True))
     values = dict(zip(map(tensor_id, traced.outputs), computation.outputs, strict=False))
     is_after_head = any(hasattr(x, _ORIGIN) for x in traced.values)

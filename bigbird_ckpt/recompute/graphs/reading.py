@@ -131,7 +131,7 @@ class _Reader:
         return self._settled(Size(size.factor) * product(parts))
 
     def _unite(self, a: Size, b: Size) -> None:
-        """Records that two sizes are equal, by replacing a lone symbol, the newer if there are two."""
+        """Records that two sizes are equal, by replacing a lone symbol, the newer if both are."""
         a, b = self._settled(a), self._settled(b)
         shared = collections.Counter(a.symbols) & collections.Counter(b.symbols)
         common = Size(math.gcd(a.factor, b.factor), tuple(sorted(shared.elements())))

@@ -9,17 +9,20 @@ A *row* is what a tensor holds for one position, along its last axis.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.axes import ELEMENTWISE
+from bigbird_ckpt.recompute.graphs.computation import Computation
 from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, remade
 from bigbird_ckpt.recompute.graphs.heads import ancestors, kernel_of, wide_tensors, width_of
+from bigbird_ckpt.recompute.graphs.reading import read_graph
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
+from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 
@@ -29,36 +32,26 @@ _BY_ROW = (*ELEMENTWISE, "BiasAdd", "Identity", "LogSoftmax", "Softmax")
 _SUMS: dict[str, Callable[..., tf.Tensor]] = {"Sum": tf.reduce_sum, "Mean": tf.reduce_mean}
 
 
-class Rewritten(NamedTuple):
-    """A traced graph, with the names of the ops whose results must never exist whole."""
-
-    graph: tf.Graph
-    inputs: Sequence[tf.Tensor]
-    outputs: Sequence[tf.Tensor]
-    wide: frozenset[str] = frozenset()
-
-
-def by_rows(
-    graph: tf.Graph, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor], like_xla: bool
-) -> Rewritten:
-    """Rewrites the heads of which a graph returns only narrow results. Other ops keep their names.
-
-    `like_xla` tells whether XLA will compile the tiles, and so must know how many there are.
-    """
+def read_by_rows(traced: Trace) -> Computation:
+    """Reads a trace. Each head of which it returns only narrow results is rewritten and marked."""
+    graph, inputs, outputs = traced.graph, traced.inputs, traced.outputs
     returned = set(map(tensor_id, outputs))
     heads = (head.tensors for head in wide_tensors(ancestors(outputs)))
     wide = {key for tensors in heads if returned.isdisjoint(tensors) for key in tensors}
     if not wide:
-        return Rewritten(graph, inputs, outputs)
+        return read_graph(graph, inputs, outputs, traced.activations)
+    rewriter = _Rewriter(wide, internals.in_xla_context())
     with internals.FuncGraph(graph.name).as_default() as new, internals.stop_recording():
-        rewriter = _Rewriter(wide, like_xla)
         for x in inputs:
             rewriter.copies[tensor_id(x)] = tf.compat.v1.placeholder(x.dtype, x.shape, x.op.name)
         for op in graph.get_operations():
             if op.type != "Placeholder":
                 rewriter.add(op)
     given, results = ([rewriter.copies[tensor_id(x)] for x in xs] for xs in (inputs, outputs))
-    return Rewritten(new, given, results, frozenset(rewriter.wide_names))
+    computation = read_graph(new, given, results, traced.activations)
+    for node in (node for node in computation.nodes if node.name in rewriter.wide_names):
+        node.outputs[0].is_wide = True
+    return computation
 
 
 def _constant_axes(x: tf.Tensor, rank: int) -> list[int] | None:
@@ -107,7 +100,12 @@ def _kernel_axes(y: tf.Tensor) -> str | None:
 
 
 class _Rewriter:
-    """Copies ops into the current graph. `wide` has the ids of the wide tensors among theirs."""
+    """Copies ops into the current graph.
+
+    Args:
+        wide: The ids of the wide tensors among theirs.
+        like_xla: Whether XLA will compile the tiles, and so must know how many there are.
+    """
 
     def __init__(self, wide: set[int], like_xla: bool) -> None:
         self._wide, self._like_xla = wide, like_xla

@@ -31,7 +31,7 @@ from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory, tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
-FORMAT_VERSION = 9  # raise it whenever a layer's program changes what it costs
+FORMAT_VERSION = 10  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
 _TILED_PASSES = 5  # plain forward passes, in the time of which a tiled block takes both of its own
 # A plain block inside a group, whose replay gives batch normalizations leaner gradients.

@@ -200,7 +200,7 @@ def switches_of(layers: Iterable[keras.Layer]) -> dict[tuple[int, Any], object]:
     reached = [x for layer in own for x in _reached_from(layer) if not stream_state(x)]
     functions = [x for x in reached if isinstance(x, types.FunctionType)]
     names = {name for function in functions for name in _names_in(function.__code__)}
-    switches = {}
+    switches: dict[tuple[int, Any], object] = {}
     for holder in (x for x in reached if not isinstance(x, _SEQUENCES)):
         is_function = isinstance(holder, types.FunctionType)
         entries = (

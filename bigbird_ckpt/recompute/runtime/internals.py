@@ -245,8 +245,9 @@ class VariablesUnchanged(keras.StatelessScope):
 
     def get_current_value(self, variable: keras.Variable) -> Any:
         value = None if variable.trainable else self.state_mapping.get(id(variable))
-        is_lost = tf.is_symbolic_tensor(value) and value.graph not in _graphs()  # in a loop's body
-        return variable._value if value is None or is_lost else value
+        if value is None or (tf.is_symbolic_tensor(value) and value.graph not in _graphs()):
+            return variable._value  # What a loop's body has assigned cannot be read after it.
+        return value
 
 
 class VariablesFollowed(keras.StatelessScope):

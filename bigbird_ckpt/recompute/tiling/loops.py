@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.axes import can_fail
-from bigbird_ckpt.recompute.graphs.computation import Size, Value
+from bigbird_ckpt.recompute.graphs.computation import Size, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import Loop, Piece
 from bigbird_ckpt.recompute.graphs.loop_signatures import loop_signature
 from bigbird_ckpt.recompute.graphs.stages import Stages
@@ -145,6 +145,10 @@ class LoopPasses:
         made = [Piece(y, step.cuts) for step in loop.steps for y in step.node.outputs]
         rows = (x.row_size * Size(entry_bytes(x.value.dtype)) for x in made if x.has_positions)
         self._row_bytes = list(dict.fromkeys(rows))
+        products = (s.node for s in loop.steps if s.node.type == "Contraction")
+        kernels = (x for node in products if node.outputs[0].is_wide for x in node.inputs)
+        sizes = (4 * (product(x.shape).known or 0) for x in kernels if not x.is_activation)
+        self._kernel_bytes = max(sizes, default=None)
         self._stages, self.why_uncompiled = stages, self._obstacle_to_compiling(may_compile)
         is_compiled = self.why_uncompiled is None
         nodes = dict.fromkeys(step.node for step in loop.steps if is_compiled)
@@ -180,7 +184,7 @@ class LoopPasses:
         if is_untiled():
             return {}
         widest = functools.reduce(larger, map(size_of, self._row_bytes), 1)
-        rows = self._tile_size or tile_rows(widest)
+        rows = self._tile_size or tile_rows(widest, self._kernel_bytes)
         grid = filled(self.loop.dimensions, size_of, rows)
         return {d: x for d, x in grid.items() if not (isinstance(x.tiles, int) and x.tiles == 1)}
 

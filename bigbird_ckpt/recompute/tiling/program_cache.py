@@ -14,9 +14,8 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
 from bigbird_ckpt.recompute.graphs.lookups import has_lookup, mark_lookups
 from bigbird_ckpt.recompute.graphs.printing import describe_loops
-from bigbird_ckpt.recompute.graphs.reading import read_graph
 from bigbird_ckpt.recompute.graphs.rounding import mark_thresholds
-from bigbird_ckpt.recompute.graphs.row_order import by_rows
+from bigbird_ckpt.recompute.graphs.row_order import read_by_rows
 from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.runtime import internals
@@ -62,10 +61,7 @@ def program_for(
         options = tile_size, internals.in_xla_context(), shapes in compiled
         key = (traced.fingerprint, traced.activations, tables, is_eager, into_stages, *options)
         if key not in _PROGRAMS:
-            *graph, wide = by_rows(traced.graph, traced.inputs, traced.outputs, options[1])
-            computation = read_graph(*graph, traced.activations)
-            for node in (node for node in computation.nodes if node.name in wide):
-                node.outputs[0].is_wide = True
+            computation = read_by_rows(traced)
             mark_lookups(computation, tables, is_eager)
             mark_thresholds(computation)
             _PROGRAMS[key] = TiledProgram(into_stages(computation), *options, _PROGRAMS.values())

@@ -71,11 +71,15 @@ def entry_bytes(dtype: tf.DType) -> int:
     return max(int(dtype.size), 4)
 
 
-def tile_rows(row_bytes: Index) -> Index:
-    """Returns the rows of a tile, over all examples and heads, given the bytes of its widest."""
+def tile_rows(row_bytes: Index, kernel_bytes: int | None = None) -> Index:
+    """Returns the rows of a tile, over all examples and heads, given the bytes of its widest.
+
+    A head's tile that is as large as the head's kernel no longer waits for that kernel.
+    """
     wants = device()
+    most = min(wants.most_bytes, max(kernel_bytes or wants.most_bytes, wants.filling_bytes))
     filling = wants.rows * larger(wants.filling_bytes // wants.rows // row_bytes, 1)
-    return smaller(filling, larger(wants.most_bytes // row_bytes, wants.fewest_rows))
+    return smaller(filling, larger(most // row_bytes, wants.fewest_rows))
 
 
 class ScoreTile(NamedTuple):
