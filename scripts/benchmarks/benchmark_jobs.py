@@ -69,7 +69,8 @@ def memory(name: str, **_: Any) -> dict[str, float]:
     }
     gap = max(np.linalg.norm(x - updates[0]) for x in updates) / np.linalg.norm(updates[0])
     report: Any = bigbird_ckpt.recomputation_report(jobs[1].model).step
-    return row | {"gap": float(gap), "reported": report.memory / MIB}
+    gradients = sum(weight.numpy().nbytes for weight in jobs[1].model.trainable_weights)
+    return row | {"gap": float(gap), "reported": (report.memory + gradients) / MIB}
 
 
 def times(name: str, **_: Any) -> dict[str, float]:

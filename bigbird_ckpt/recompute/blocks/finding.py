@@ -24,7 +24,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.blocks.block import takes_plan
 from bigbird_ckpt.recompute.blocks.recording import Call, Recording, keys_in, runs_only_keras
 from bigbird_ckpt.recompute.graphs import liveness
-from bigbird_ckpt.recompute.graphs.heads import widening_products
+from bigbird_ckpt.recompute.graphs.heads import may_be_head, widening_products
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
@@ -273,7 +273,7 @@ class _Finder:
         if not self._rules.leaves_head:
             return count
         results = (self._recording.tensors[key] for key in self._results())
-        made = (x for y in results if (y.shape.rank or 0) > 2 for x in widening_products(y))
+        made = (x for y in results if may_be_head(y) for x in widening_products(y))
         start = min((self._place_of(tensor_id(x)) for x in made), default=count)
         is_last = self._made(self._ops_of(start, count)) <= 8 * self._crossing[-1]
         return start if is_last and (start or count == 1) else count

@@ -21,11 +21,12 @@ from bigbird_ckpt.recompute.runtime.structures import by_id
 
 Tensors = dict[int, tf.Tensor]  # by their ids
 Sources = Callable[[tf.Tensor], Sequence[tf.Tensor]]
+MANY_CLASSES = 1024
 _PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
 _FOLDED = ("Cast", "Identity", "Reshape", "Transpose")  # what tiles can fold into a product
 _READ_SHAPES = ("Rank", "Shape", "Size")
 _KEEP_ROWS = ("Gather", "Squeeze", "StridedSlice", "Unpack")  # They may drop a leading axis.
-_MIXING = ("Conv", "While")  # in the names of other ops that only a hidden layer is followed by
+_MIXING = ("Conv", "While")  # in the names of other ops that layers are made of
 
 
 def sources_of(x: tf.Tensor) -> Sequence[tf.Tensor]:
@@ -96,46 +97,46 @@ def _stays_wide(y: tf.Tensor, source: tf.Tensor) -> bool:
 
 @dataclasses.dataclass(eq=False)
 class WideTensors:
-    """Products that widen each position, and the wide tensors that follow from them.
-
-    Attributes:
-        tensors: All of those, the products included.
-        is_hidden: Whether a later product or loop reads one, as in a feed-forward layer.
-    """
+    """The products of one head, and its wide tensors, among which those are too."""
 
     products: list[tf.Tensor]
     tensors: Tensors
-    is_hidden: bool = False
+
+
+def _is_layer(x: tf.Tensor) -> bool:
+    """Tells whether a tensor shows that all before it is hidden: a later layer has made it."""
+    if x.op.type.endswith("Call"):
+        return "_forward_pass" in x.op.get_attr("f").name  # of a tiled block
+    return _multiplies(x) or any(word in x.op.type for word in _MIXING)
+
+
+def may_be_head(x: tf.Tensor) -> bool:
+    """A result for each position may be a head's. One for each example must be very wide."""
+    return (x.shape.rank or 0) > 2 or width_of(x) >= MANY_CLASSES
 
 
 def wide_tensors(
-    tensors: Tensors, is_candidate: Callable[[tf.Tensor], bool] = lambda _: True
+    tensors: Tensors, is_forward: Callable[[tf.Tensor], bool] = tf.is_symbolic_tensor
 ) -> list[WideTensors]:
-    """Finds the heads among tensors that are in the order of `ancestors`.
-
-    Only a tensor that `is_candidate` can be wide, or show that a wide one is a hidden layer's.
-    """
+    """Finds the heads among the forward tensors, which are in the order of `ancestors`."""
+    forward = {key: y for key, y in tensors.items() if is_forward(y)}
+    hidden: set[int] = set()
+    for key, y in reversed(forward.items()):
+        if key in hidden or _is_layer(y):
+            hidden.update(map(tensor_id, sources_of(y)))
     groups: dict[int, WideTensors] = {}
-    for key, y in tensors.items():
-        wide = [x for x in sources_of(y) if tensor_id(x) in groups]
-        if not ((wide or _widens(y)) and is_candidate(y)):
-            continue
-        if _multiplies(y) or any(word in y.op.type for word in _MIXING):
-            for x in wide:
-                groups[tensor_id(x)].is_hidden = True
-            if _widens(y):
-                groups[key] = WideTensors([y], {key: y})
-        elif wide:
+    for key, y in forward.items():
+        if _widens(y) and key not in hidden:
+            groups[key] = WideTensors([y], {key: y})
+        elif wide := [x for x in sources_of(y) if tensor_id(x) in groups]:
             first, *others = dict.fromkeys(groups[tensor_id(x)] for x in wide)
             for other in others:
                 first.products += other.products
                 first.tensors |= other.tensors
-                first.is_hidden |= other.is_hidden
                 groups |= dict.fromkeys(other.tensors, first)
             if any(_stays_wide(y, x) for x in wide):
                 groups[key], first.tensors[key] = first, y
-    heads = (group for group in dict.fromkeys(groups.values()) if not group.is_hidden)
-    return [x for x in heads if any((y.shape.rank or 0) > 2 for y in x.tensors.values())]
+    return [x for x in dict.fromkeys(groups.values()) if any(map(may_be_head, x.tensors.values()))]
 
 
 class Head:

@@ -20,9 +20,11 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.reports import BlockReport, block_reports
+from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
 from bigbird_ckpt.recompute.graphs.equivalents import dense_layers_at_once
 from bigbird_ckpt.recompute.graphs.heads import (
+    MANY_CLASSES,
     Head,
     WideTensors,
     ancestors,
@@ -30,10 +32,12 @@ from bigbird_ckpt.recompute.graphs.heads import (
     wide_tensors,
     width_of,
 )
+from bigbird_ckpt.recompute.graphs.origins import origin_of
 from bigbird_ckpt.recompute.graphs.stages import Stages, divide
 from bigbird_ckpt.recompute.graphs.tracing import Trace, trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
+from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.context_variables import holding
 from bigbird_ckpt.recompute.runtime.gradients import delayed_until, is_differentiable
@@ -44,7 +48,6 @@ from bigbird_ckpt.recompute.tiling.program_cache import program_for
 from bigbird_ckpt.recompute.tiling.programs import TiledProgram
 
 NAME = "the head and the loss"
-_WORTH_A_WARNING = 1024  # entries for each position
 _REMEDY = "Reduce each position's outputs to a few numbers first, and go on with those"
 _T = TypeVar("_T")
 _IS_FOLLOWED = contextvars.ContextVar("is_followed", default=False)
@@ -81,19 +84,25 @@ class _Graph:
 
     def __init__(self) -> None:
         self.graph, self._device = tf.compat.v1.get_default_graph(), internals.current_device()
-        self._others, self.has_gradients = set(self.graph.get_operations()), False
+        self._earlier = set(self.graph.get_operations())
+        self.backward: set[tf.Operation] = set()
+        self.in_blocks: set[tf.Operation] = set()  # These follow a plan of their own.
 
     @contextlib.contextmanager
-    def in_backward_pass(self) -> Iterator[None]:
-        """Notes that the block's ops belong to no head."""
-        before, self.has_gradients = len(self.graph.get_operations()), True
+    def noting(self, ops: set[tf.Operation]) -> Iterator[None]:
+        """Adds the ops that the block makes to a set."""
+        before = len(self.graph.get_operations())
         yield
-        self._others.update(self.graph.get_operations()[before:])
+        ops.update(self.graph.get_operations()[before:])
 
     def is_forward(self, x: tf.Tensor) -> bool:
         """Tells whether this replica's forward pass has made a tensor, in this graph."""
-        is_here = tf.is_symbolic_tensor(x) and x.graph is self.graph
-        return is_here and x.op not in self._others and x.op.device == self._device
+        is_here = tf.is_symbolic_tensor(x) and x.graph is self.graph and x.op.device == self._device
+        return is_here and x.op not in self._earlier and x.op not in self.backward
+
+    def is_free(self, x: tf.Tensor) -> bool:
+        """Tells whether a tensor may be made in a head's tiles."""
+        return self.is_forward(x) and (x.op not in self.in_blocks or origin_of(x) is not None)
 
     def needed(self, result: Any) -> list[tf.Tensor]:
         """Lists the tensors that the graph will compute whatever reads them."""
@@ -139,12 +148,23 @@ class TiledStep:
         with (
             hooks.hooked(*internals.TAPE_GRADIENT, self._gradient),
             hooks.hooked(*internals.TRACE_FUNCTION, self._trace_function),
+            hooks.hooked(run_block, hooks.BODY, self._block),
+            hooks.hooked(run_region, hooks.BODY, self._region),
             dense_layers_at_once(),
             holding(_IS_FOLLOWED, True),
         ):
             result = self._in_this_graph(step, *args, **kwargs)
         self._report()
         return result
+
+    def _block(self, proceed: hooks.Hook, block: Any, plan: Any, *args: Any) -> Any:
+        run = functools.partial(self._region, proceed) if plan.granularity else proceed
+        return run(block, plan, *args)
+
+    def _region(self, proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
+        here = None if self._is_busy else self._graphs.get(tf.compat.v1.get_default_graph())
+        with here.noting(here.in_blocks) if here else contextlib.nullcontext():
+            return proceed(*args, **kwargs)
 
     def _trace_function(
         self, proceed: hooks.Hook, name: str, python_func: Any, *args: Any, **kwargs: Any
@@ -162,7 +182,7 @@ class TiledStep:
             result = function(*args, **kwargs)
         finally:
             del self._graphs[here.graph]
-        if internals.is_recording() or not (is_outermost or here.has_gradients):
+        if internals.is_recording() or not (is_outermost or here.backward):
             return result
         with self._busy():
             return self._forward_in_tiles(here, result)
@@ -182,8 +202,9 @@ class TiledStep:
         """`done` gives, for each exit of an earlier head, the tensors that it now comes from."""
         for wide in wide_tensors(ancestors(roots()), here.is_forward):
             is_known = all(x.shape.is_fully_defined() for x in wide.products)
-            if tensor_bytes(wide.products) >= self._tiling.least or not is_known:
-                yield wide, Head(wide, roots(), here.is_forward, done)
+            is_large = tensor_bytes(wide.products) >= self._tiling.least or not is_known
+            if is_large and any(map(here.is_free, wide.products)):
+                yield wide, Head(wide, roots(), here.is_free, done)
 
     def _program(self, head: Head, constants: Sequence[int] = ()) -> tuple[Trace, TiledProgram]:
         if self._tiling.obstacle:
@@ -201,7 +222,7 @@ class TiledStep:
         if here is None or self._is_busy:
             return proceed(tape, targets, sources, **options)
         replaced = []
-        with self._busy(), here.in_backward_pass():
+        with self._busy(), here.noting(here.backward):
             if not (internals.is_recording() or internals.is_paused()):  # by no second tape
                 with internals.recording_on(tape):
                     replaced = self._backward_in_tiles(here, targets, sources)
@@ -260,7 +281,7 @@ class TiledStep:
             return
         reports, way = block_reports(self._model), None if self.reason else "tiled"
         report = BlockReport(NAME, way, 0, self.reason, self.stages)
-        if self.reason and self.width >= _WORTH_A_WARNING and report not in reports.values():
+        if self.reason and self.width >= MANY_CLASSES and report not in reports.values():
             warnings.warn(f"Tiled recomputation of {report}", stacklevel=4)
         reports[NAME] = report
 

@@ -15,7 +15,7 @@ from bigbird_ckpt.recompute.replay.surroundings import Surroundings
 from bigbird_ckpt.recompute.replay.watching import Watcher, is_watching
 from bigbird_ckpt.recompute.replay.watching_eager import EagerWatcher
 from bigbird_ckpt.recompute.replay.watching_graph import GraphWatcher
-from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import (
     INNER_SOURCE,
     RecomputeError,
@@ -289,6 +289,7 @@ def _total(parts: list[Gradient], first: list[tf.Operation]) -> Gradient:
 
 
 @internals.unconverted
+@hooks.hookable
 def run_region(
     function: Callable[..., Any],
     args: Sequence[Any],

@@ -186,6 +186,24 @@ def test_other_heads(uncompiled, parts, assert_same):
     check(make, assert_same, loss=loss, shapes=[(4, 11), (2, 11)])
 
 
+def classifier():
+    keras.utils.set_random_seed(0)
+    stack = [layers.Embedding(WORDS, WIDTH), layers.GlobalAveragePooling1D(), layers.Dense(1024)]
+    return keras.Sequential([keras.Input([None], dtype="int32"), *stack])
+
+
+def test_many_classes_for_each_example(uncompiled, assert_same):
+    check(
+        classifier, assert_same, loss=lambda y, logits: surprise(tf.cast(y[:, 0], "int32"), logits)
+    )
+
+
+def test_a_wide_hidden_layer_is_no_head(uncompiled):
+    stack = [layers.Embedding(WORDS, WIDTH), layers.Dense(1024), layers.GlobalMaxPooling1D()]
+    model = keras.Sequential([*stack, layers.Dense(1)])
+    assert not trained(model, True, loss=lambda _, y: y**2)[0]
+
+
 class Accumulating(Pair):
     def train_step(self, data):
         def add(start, totals, _):
