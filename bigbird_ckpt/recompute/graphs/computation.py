@@ -103,7 +103,8 @@ class Node:
 
     Attributes:
         index: Its place in an order in which the ops can run.
-        type: TensorFlow's name for it, or one of the few kinds that `simplifying` introduces.
+        type: TensorFlow's name for it, or one of the few kinds that `simplifying` introduces. A
+            "Ruler" makes a vector that is as long as the sum of some sizes.
         attrs: TensorFlow's `AttrValue`s.
         links: For each axis of its results, the axis of each input that runs along it, by the
             input's number. None stands for an axis along which the op mixes or moves entries.

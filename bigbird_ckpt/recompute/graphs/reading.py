@@ -181,6 +181,18 @@ class _Reader:
         self.values[tensor.name] = value
         return value
 
+    def _sum(self, node: Node, sizes: list[Size]) -> Size:
+        """Names the size of a concatenation by a small tensor, so that it need not exist whole."""
+        terms = Node(node.index - 0.2, "Entries", node.name, [], {}, is_constant=True)
+        terms.outputs = [Value(terms, tf.int32, (Size(len(sizes)),), np.array(sizes, object))]
+        ruler = Node(node.index - 0.1, "Ruler", node.name, terms.outputs, {}, links=[None])
+        size = Size(1, (len(self.sources),))
+        ruler.outputs = [Value(ruler, tf.bool, (size,))]
+        self.sources[len(self.sources)] = ruler.outputs[0], 0
+        self.values |= {f"{node.name}:{x.type}": x.outputs[0] for x in (terms, ruler)}
+        self.nodes += [terms, ruler]
+        return size
+
     def add_op(self, index: int, op: tf.Operation) -> None:
         inputs = [self.values[x.name] for x in op.inputs]
         if op.type in _IDENTITIES and not is_redirection(op):
@@ -211,6 +223,14 @@ class _Reader:
             for size in (s for s in linked if s != ONE and not self._may_broadcast(s, linked)):
                 sizes[axis] = first = sizes[axis] or size
                 self._unite(first, size)
+        if contracted_scores(node) is not None:  # The weights may be a slice of a wider softmax.
+            (a, b, c), (x, y) = node.labels, node.inputs
+            for label in sorted(set(a) - set(c)):
+                self._unite(x.shape[a.index(label)], y.shape[b.index(label)])
+        if node.type == "ConcatV2" and len(axes.mixed) == 1:
+            (axis,) = axes.mixed
+            if op.outputs[0].shape[axis] is None:
+                sizes[axis] = self._sum(node, [x.shape[axis] for x in inputs[:-1]])
         node.links = [None if a in axes.mixed else link for a, link in enumerate(axes.links)]
         symbols = len(self.sources)
         for y, known in zip(results, entries, strict=True):

@@ -276,6 +276,8 @@ class Window:
         match node.type:
             case "Entries":
                 return [self._entries(value) for value in node.outputs]
+            case "Ruler":
+                return [tf.zeros([tf.reduce_sum(x[0])], tf.bool)]
             case "Reshaped":
                 return [_reshaped(x[0], self.shape(piece))]
             case "Broadcast":

@@ -44,6 +44,7 @@ BACKBONES = {
     "ViT": (VIT, np.random.default_rng(0).random((2, 8, 12, 3), "float32"), 2),
     "Llama": (SIZES | SHARED_KEYS, TEXT, 2),
     "Gemma": (SIZES | SHARED_KEYS | CAPPED | {"head_dim": 4}, TEXT, 2),
+    "GptOss": (SIZES | SHARED_KEYS | {"num_experts": 3, "top_k": 2, "sliding_window": 5}, TEXT, 2),
     "T5": (SIZES | {"num_heads": 2}, PAIR, 6),
     "DebertaV3": (SIZES | {"num_heads": 2, "bucket_size": 4}, TEXT, 2),
 }
@@ -60,7 +61,7 @@ def test_every_attention_is_tiled_and_exact(name, compare_tiled, uncompiled):
     assert sum(block.attentions for block in report) == attentions, report
 
 
-@pytest.mark.parametrize("name", ["GPT2", "Llama", "Gemma", "T5", "DebertaV3"])
+@pytest.mark.parametrize("name", ["GPT2", "Llama", "Gemma", "GptOss", "T5", "DebertaV3"])
 def test_nothing_is_held_whole_at_an_unknown_length(name):
     model = backbone(name)
     for weight in model.weights:  # A trained one has a row of gradient for each pair of positions.
