@@ -37,7 +37,8 @@ def dense_layers_at_once() -> contextlib.AbstractContextManager[None]:
     def call(proceed: hooks.Hook, self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if type(self.layer) is keras.layers.Dense and self.layer.activation in _BY_POSITION:
             result = self.layer.call(inputs)
-            return tf.transpose(result, range(result.shape.rank))  # It hides the logits, as before.
+            # Keras' own version ends in a transposition, which hides the logits from a loss.
+            return tf.transpose(result, range(result.shape.rank))
         return proceed(self, inputs, *args, **kwargs)
 
     return hooks.lasting(keras.layers.TimeDistributed, "call", call)

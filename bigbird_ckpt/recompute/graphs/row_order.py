@@ -2,10 +2,8 @@
 
 A *row* is what a tensor holds for one position, along its last axis.
 
-| What the trace does with wide rows | What it does after the rewrite |
-|---|---|
-| It selects some, as `logits[:, :-1]` does. | It selects the narrow rows, and widens only those. |
-| It adds up all their entries. | It adds up each row, and then those sums. |
+Where the trace selects wide rows, as `logits[:, :-1]` does, the new one selects the narrow rows and
+widens only those. Where it adds up all their entries, the new one first adds up each row.
 """
 
 import math
@@ -16,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.axes import ELEMENTWISE
-from bigbird_ckpt.recompute.graphs.computation import Computation
+from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
 from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, remade
 from bigbird_ckpt.recompute.graphs.heads import ancestors, kernel_of, wide_tensors, width_of
 from bigbird_ckpt.recompute.graphs.reading import read_graph
@@ -44,9 +42,11 @@ def read_by_rows(traced: Trace) -> Computation:
     with internals.FuncGraph(graph.name).as_default() as new, internals.stop_recording():
         for x in inputs:
             rewriter.copies[tensor_id(x)] = tf.compat.v1.placeholder(x.dtype, x.shape, x.op.name)
-        for op in graph.get_operations():
-            if op.type != "Placeholder":
+        for op in (op for op in graph.get_operations() if op.type != "Placeholder"):
+            try:
                 rewriter.add(op)
+            except ValueError as error:  # from TensorFlow's check of the new shapes
+                raise NotTileable(f"its op {op.name!r} cannot be done row by row") from error
     given, results = ([rewriter.copies[tensor_id(x)] for x in xs] for xs in (inputs, outputs))
     computation = read_graph(new, given, results, traced.activations)
     for node in (node for node in computation.nodes if node.name in rewriter.wide_names):

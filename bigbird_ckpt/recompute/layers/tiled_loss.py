@@ -79,7 +79,7 @@ def _divide_head(computation: Computation) -> Stages:
     return stages
 
 
-class _Graph:
+class _StepGraph:
     """What a step has done in one graph: its own, or that of a loop, a branch or a function."""
 
     def __init__(self) -> None:
@@ -124,13 +124,13 @@ class TiledStep:
     Attributes:
         reason: Why a head's outputs are held whole, or "" if none are. It is None for a step
             without a head.
-        stages: The loops of the largest head that runs in tiles, if any does.
+        stages: The loops of the first head that runs in tiles, if any does.
         width, size: The most entries of a head at one position, and the bytes of all heads.
     """
 
     def __init__(self, model: keras.Layer, tiling: LossTiling | None) -> None:
         self._model, self._tiling, self._is_on = model, tiling or LossTiling(), tiling is not None
-        self._graphs: dict[tf.Graph, _Graph] = {}
+        self._graphs: dict[tf.Graph, _StepGraph] = {}
         self._is_busy = False
         self.stages: Stages | None = None
         self.reason: str | None = None
@@ -163,13 +163,13 @@ class TiledStep:
 
     def _region(self, proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
         here = None if self._is_busy else self._graphs.get(tf.compat.v1.get_default_graph())
-        with here.noting(here.in_blocks) if here else contextlib.nullcontext():
+        with self._busy(), here.noting(here.in_blocks) if here else contextlib.nullcontext():
             return proceed(*args, **kwargs)
 
     def _trace_function(
         self, proceed: hooks.Hook, name: str, python_func: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_busy or python_func.__module__.startswith("bigbird_ckpt."):
+        if self._is_busy:
             return proceed(name, python_func, *args, **kwargs)
         body = functools.partial(self._in_this_graph, python_func, is_outermost=False)
         return proceed(name, body, *args, **kwargs)
@@ -177,7 +177,7 @@ class TiledStep:
     def _in_this_graph(
         self, function: Callable[..., _T], /, *args: Any, is_outermost: bool = True, **kwargs: Any
     ) -> _T:
-        here = self._graphs[tf.compat.v1.get_default_graph()] = _Graph()
+        here = self._graphs[tf.compat.v1.get_default_graph()] = _StepGraph()
         try:
             result = function(*args, **kwargs)
         finally:
@@ -190,14 +190,14 @@ class TiledStep:
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
         """Our own tapes and functions are left alone."""
-        self._is_busy = True
+        before, self._is_busy = self._is_busy, True
         try:
             yield
         finally:
-            self._is_busy = False
+            self._is_busy = before
 
     def _heads(
-        self, here: _Graph, roots: Callable[[], Sequence[tf.Tensor]], done: dict[int, Any]
+        self, here: _StepGraph, roots: Callable[[], Sequence[tf.Tensor]], done: dict[int, Any]
     ) -> Iterator[tuple[WideTensors, Head]]:
         """`done` gives, for each exit of an earlier head, the tensors that it now comes from."""
         for wide in wide_tensors(ancestors(roots()), here.is_forward):
@@ -234,13 +234,11 @@ class TiledStep:
                         internals.record_again(x.op)
 
     def _backward_in_tiles(
-        self, here: _Graph, targets: Sequence[tf.Tensor], sources: Sequence[tf.Tensor]
+        self, here: _StepGraph, targets: Sequence[tf.Tensor], sources: Sequence[tf.Tensor]
     ) -> list[tf.Tensor]:
         """Records the tiles on the tape. Returns the exits whose records it has replaced."""
-        asked = {tensor_id(internals.captured_as(here.graph, x)) for x in sources}
-        reached = set(asked)
-        for key, x in ancestors(targets, _inputs_of).items():
-            reached.update([key] if reached.intersection(map(tensor_id, _inputs_of(x))) else [])
+        inner = [internals.captured_as(here.graph, x) for x in sources]
+        asked, reached = set(map(tensor_id, inner)), _leading_to(inner, targets, here.graph)
         done: dict[int, Any] = {}
         replaced: list[tf.Tensor] = []
         for _, head in self._heads(here, lambda: targets, done):
@@ -258,7 +256,7 @@ class TiledStep:
                     replaced += exits
         return replaced
 
-    def _forward_in_tiles(self, here: _Graph, result: _T) -> _T:
+    def _forward_in_tiles(self, here: _StepGraph, result: _T) -> _T:
         latest = [result]
         for wide, head in self._heads(here, lambda: here.needed(latest), {}):
             self.size += tensor_bytes(wide.products)
@@ -293,6 +291,20 @@ def _was_left_off_the_tape(x: tf.Tensor) -> bool:
 
 def _replaced(structure: _T, new: dict[int, tf.Tensor]) -> _T:
     return map_tensors(lambda x: new.get(tensor_id(x), x), structure)
+
+
+def _leading_to(
+    sources: Sequence[tf.Tensor], targets: Sequence[tf.Tensor], graph: tf.Graph
+) -> set[int]:
+    """Returns the ids of the tensors through which the targets' gradient may reach a source."""
+    tensors = ancestors(targets, _inputs_of)
+    if not all(tf.is_symbolic_tensor(x) and x.graph is graph for x in sources):
+        return set(tensors)  # The graph does not show where that source enters it.
+    reached = set(map(tensor_id, sources))
+    for key, x in tensors.items():
+        if reached.intersection(map(tensor_id, _inputs_of(x))):
+            reached.add(key)
+    return reached
 
 
 def _inputs_of(x: tf.Tensor) -> Sequence[tf.Tensor]:
