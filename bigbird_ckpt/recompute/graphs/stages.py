@@ -64,7 +64,7 @@ class Stages:
     def held_wide(self) -> list[Node]:
         """The ops for which a head's wide tensor is made whole."""
         whole = {x.value for loop in self.loops for x in loop.results if x.value.is_wide}
-        readers = (step.node for loop in reversed(self.loops) for step in loop.steps)
+        readers = (step.node for loop in self.loops for step in loop.steps)
         return list(dict.fromkeys(node for node in readers if whole.intersection(node.inputs)))
 
     @property

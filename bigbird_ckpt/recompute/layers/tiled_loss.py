@@ -32,6 +32,7 @@ from bigbird_ckpt.recompute.graphs.heads import (
     wide_tensors,
     width_of,
 )
+from bigbird_ckpt.recompute.graphs.liveness import size_of
 from bigbird_ckpt.recompute.graphs.origins import origin_of
 from bigbird_ckpt.recompute.graphs.stages import Stages, divide
 from bigbird_ckpt.recompute.graphs.tracing import Trace, trace
@@ -259,7 +260,7 @@ class TiledStep:
     def _forward_in_tiles(self, here: _StepGraph, result: _T) -> _T:
         latest = [result]
         for wide, head in self._heads(here, lambda: here.needed(latest), {}):
-            self.size += tensor_bytes(wide.products)
+            self.size += sum(map(size_of, wide.products))
             self.width = max(self.width, *map(width_of, wide.products))
             try:
                 traced, program = self._program(head)

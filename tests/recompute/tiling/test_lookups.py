@@ -133,7 +133,7 @@ def test_no_other_elementwise_op_hands_a_sparse_gradient_on():
                 return False
         return isinstance(grad, tf.IndexedSlices)
 
-    names = [name for name in axes._ELEMENTWISE.split() if hasattr(tf.raw_ops, name)]
+    names = [name for name in axes.ELEMENTWISE if hasattr(tf.raw_ops, name)]
     found = {n for n in names for place in (0, -1) if is_sparse(getattr(tf.raw_ops, n), place)}
     assert "Neg" in found and found <= {*lookups.KEEP_SPARSE, *lookups.MAY_KEEP_SPARSE}
 
