@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.interception import RunLayer, intercepting
-from bigbird_ckpt.recompute.replay.python_state import private_streams
+from bigbird_ckpt.recompute.replay.python_state import private_streams, private_traces
 from bigbird_ckpt.recompute.replay.region import run_region
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
@@ -42,6 +42,7 @@ def replay_obstacle(
     autocast, call, _ = internals.copy_keras_scopes()
     with contextlib.ExitStack() as stack:
         stack.enter_context(private_streams())
+        stack.enter_context(private_traces())
         for x in given:  # attention layers remove the masks of their inputs
             stack.callback(internals.set_keras_mask, x, internals.get_keras_mask(x))
         stack.enter_context(hooks.suspended())

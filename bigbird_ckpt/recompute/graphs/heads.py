@@ -106,7 +106,7 @@ class WideTensors:
 def _is_layer(x: tf.Tensor) -> bool:
     """Tells whether a tensor shows that all before it is hidden: a later layer has made it."""
     if x.op.type.endswith("Call"):
-        return "_forward_pass" in x.op.get_attr("f").name  # of a tiled block
+        return "_either_forward" in x.op.get_attr("f").name  # of a tiled block
     return _multiplies(x) or any(word in x.op.type for word in _MIXING)
 
 

@@ -8,7 +8,13 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs.axes import CROSS_ENTROPIES, REDUCTIONS, axes_of, is_described
+from bigbird_ckpt.recompute.graphs.axes import (
+    CROSS_ENTROPIES,
+    INDEXING,
+    REDUCTIONS,
+    axes_of,
+    is_described,
+)
 from bigbird_ckpt.recompute.graphs.computation import (
     ONE,
     Computation,
@@ -46,9 +52,15 @@ def read_graph(
     inputs: Sequence[tf.Tensor],
     outputs: Sequence[tf.Tensor],
     activations: Collection[int],
+    may_broadcast: bool = False,
 ) -> Computation:
-    """Reads the pure ops of a graph. `activations` numbers the inputs that are not weights."""
-    reader = _Reader(outputs)
+    """Reads the pure ops of a graph.
+
+    Args:
+        activations: The numbers of the inputs that are not weights.
+        may_broadcast: Whether an unknown size may be 1 where it meets another, and not equal to it.
+    """
+    reader = _Reader(outputs, may_broadcast)
     for number, x in enumerate(inputs):
         node = Node(number - len(inputs), "Input", x.op.name, [], {})
         reader.add_result(node, x, [None] * _rank(x)).is_activation = number in activations
@@ -115,7 +127,8 @@ def _makes_scores(node: Node) -> bool:
 class _Reader:
     """Sizes that meet in one op are taken to be equal. A run checks that as it cuts its tiles."""
 
-    def __init__(self, outputs: Sequence[tf.Tensor]) -> None:
+    def __init__(self, outputs: Sequence[tf.Tensor], may_broadcast: bool) -> None:
+        self._any_may_broadcast = may_broadcast
         self._wanted = {y.name for y in outputs}
         self.nodes: list[Node] = []
         self.values: dict[str, Value] = {}
@@ -160,8 +173,10 @@ class _Reader:
                 return
         raise NotTileable(f"its op {assertion.name!r} checks sizes that are unknown while tracing")
 
-    def _may_broadcast(self, size: Size, linked: Sequence[Size]) -> bool:
-        return not self._sliced.isdisjoint(size.symbols) and bool({*linked} - {size, ONE})
+    def _may_broadcast(self, node: Node, size: Size, linked: Sequence[Size]) -> bool:
+        is_free = self._any_may_broadcast and node.type not in INDEXING
+        may_be_one = bool(size.symbols) if is_free else not self._sliced.isdisjoint(size.symbols)
+        return may_be_one and bool({*map(self._settled, linked)} - {self._settled(size), ONE})
 
     def _settle(self, value: Value) -> None:
         value.shape = tuple(map(self._settled, value.shape))
@@ -198,7 +213,8 @@ class _Reader:
         if op.type in _IDENTITIES and not is_redirection(op):
             self.values.update((y.name, x) for y, x in zip(op.outputs, inputs, strict=True))
             return
-        if _broadcasts_sizes(op) and all(x.entries is not None for x in inputs):
+        is_assumed = _broadcasts_sizes(op) and not self._any_may_broadcast
+        if is_assumed and all(x.entries is not None for x in inputs):
             self._unite(*(x.entries.item() for x in inputs))  # type: ignore[union-attr]
         for x in inputs:
             self._settle(x)
@@ -216,11 +232,13 @@ class _Reader:
         for axis, link in enumerate(axes.links):
             static = op.outputs[0].shape[axis]
             linked = [node.inputs[number].shape[input_axis] for number, input_axis in link.items()]
-            if link and static is None:
+            if link and static is None and (node.type in INDEXING or not self._any_may_broadcast):
                 self._unite_merged([node.inputs[number] for number, a in link.items() if a == 0])
             if link and static is not None:
                 sizes[axis] = Size(static)
-            for size in (s for s in linked if s != ONE and not self._may_broadcast(s, linked)):
+            for size in (
+                s for s in linked if s != ONE and not self._may_broadcast(node, s, linked)
+            ):
                 sizes[axis] = first = sizes[axis] or size
                 self._unite(first, size)
         if contracted_scores(node) is not None:  # The weights may be a slice of a wider softmax.

@@ -30,14 +30,14 @@ _BY_ROW = (*ELEMENTWISE, "BiasAdd", "Identity", "LogSoftmax", "Softmax")
 _SUMS: dict[str, Callable[..., tf.Tensor]] = {"Sum": tf.reduce_sum, "Mean": tf.reduce_mean}
 
 
-def read_by_rows(traced: Trace) -> Computation:
+def read_by_rows(traced: Trace, may_broadcast: bool) -> Computation:
     """Reads a trace. Each head of which it returns only narrow results is rewritten and marked."""
     graph, inputs, outputs = traced.graph, traced.inputs, traced.outputs
     returned = set(map(tensor_id, outputs))
     heads = (head.tensors for head in wide_tensors(ancestors(outputs)))
     wide = {key for tensors in heads if returned.isdisjoint(tensors) for key in tensors}
     if not wide:
-        return read_graph(graph, inputs, outputs, traced.activations)
+        return read_graph(graph, inputs, outputs, traced.activations, may_broadcast)
     rewriter = _Rewriter(wide, internals.in_xla_context())
     with internals.FuncGraph(graph.name).as_default() as new, internals.stop_recording():
         for x in inputs:
@@ -48,7 +48,7 @@ def read_by_rows(traced: Trace) -> Computation:
             except ValueError as error:  # from TensorFlow's check of the new shapes
                 raise NotTileable(f"its op {op.name!r} cannot be done row by row") from error
     given, results = ([rewriter.copies[tensor_id(x)] for x in xs] for xs in (inputs, outputs))
-    computation = read_graph(new, given, results, traced.activations)
+    computation = read_graph(new, given, results, traced.activations, may_broadcast)
     for node in (node for node in computation.nodes if node.name in rewriter.wide_names):
         node.outputs[0].is_wide = True
     return computation

@@ -19,6 +19,7 @@ from bigbird_ckpt.recompute.replay.context import new_context, recomputation_swi
 from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
 from bigbird_ckpt.recompute.replay.journal import read_variable
 from bigbird_ckpt.recompute.replay.logits import logits_of, with_logits
+from bigbird_ckpt.recompute.replay.python_state import private_traces
 from bigbird_ckpt.recompute.runtime import hooks, internals
 from bigbird_ckpt.recompute.runtime.internals import get_keras_mask, set_keras_mask, tensor_id
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
@@ -201,6 +202,7 @@ def _trace(
             hooks.hooked(*internals.NEW_TAPE, refuse_tape),
             hooks.hooked(*internals.READ_LOSSES, refuse_losses),
             equivalent_forms(),
+            private_traces(),
             hooks.hooked(graph, internals.CREATE_OP, read_as_input),
             variables := internals.VariablesAsTensors(graph),
             raw := internals.VariableWatcher(),

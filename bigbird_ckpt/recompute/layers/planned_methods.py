@@ -128,7 +128,13 @@ def _taking(
             return tf.nest.map_structure(lambda _: next(each), x, expand_composites=True)
 
         given = tf.nest.map_structure(filled, arguments)
-        return [gradient for _, gradient in step(given) if gradient is not None]
+        found = [gradient for _, gradient in step(given) if gradient is not None]
+        if any(x.graph is not tf.compat.v1.get_default_graph() for x in tensors_in(found)):
+            raise planner.BudgetError(
+                "Cannot plan a train_step that applies its gradients inside a tf.function, a loop "
+                "or a branch. Take that away, since Keras makes a tf.function of the step itself."
+            )
+        return found
 
     return gradients
 

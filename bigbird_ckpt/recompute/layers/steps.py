@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.planning import trials
-from bigbird_ckpt.recompute.replay.python_state import python_state_kept
+from bigbird_ckpt.recompute.replay.python_state import private_traces, python_state_kept
 from bigbird_ckpt.recompute.runtime import hooks, internals
 
 Gradients = list[tuple[keras.Variable, Any]]
@@ -25,6 +25,7 @@ def gradients_of_step(train_step: Callable[[Any], Any], data: Any) -> Gradients:
     with (
         hooks.hooked(internals.BaseOptimizer, "apply", apply),
         hooks.hooked(keras.optimizers.LossScaleOptimizer, "apply", apply),
+        private_traces(),
     ):
         train_step(data)
     return given

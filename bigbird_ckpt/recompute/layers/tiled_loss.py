@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -32,7 +33,6 @@ from bigbird_ckpt.recompute.graphs.heads import (
     wide_tensors,
     width_of,
 )
-from bigbird_ckpt.recompute.graphs.liveness import size_of
 from bigbird_ckpt.recompute.graphs.origins import origin_of
 from bigbird_ckpt.recompute.graphs.stages import Stages, divide
 from bigbird_ckpt.recompute.graphs.tracing import Trace, trace
@@ -73,8 +73,13 @@ class LossTiling:
     obstacle: str = ""
 
 
+def _divide_alone(computation: Computation) -> Stages:
+    """The two passes of a head are different calls, and share nothing but its entries."""
+    return dataclasses.replace(divide(computation), keeps_results=False)
+
+
 def _divide_head(computation: Computation) -> Stages:
-    stages = dataclasses.replace(divide(computation), keeps_results=False)
+    stages = _divide_alone(computation)
     if stages.held_wide:
         raise NotTileable(f"its {stages.held_wide[0]} needs all the outputs at once. {_REMEDY}")
     return stages
@@ -126,7 +131,8 @@ class TiledStep:
         reason: Why a head's outputs are held whole, or "" if none are. It is None for a step
             without a head.
         stages: The loops of the first head that runs in tiles, if any does.
-        width, size: The most entries of a head at one position, and the bytes of all heads.
+        width, size: The most entries of a head at one position, and the bytes of all heads. Those
+            are infinite if a size is unknown.
     """
 
     def __init__(self, model: keras.Layer, tiling: LossTiling | None) -> None:
@@ -135,7 +141,7 @@ class TiledStep:
         self._is_busy = False
         self.stages: Stages | None = None
         self.reason: str | None = None
-        self.width = self.size = 0
+        self.width, self.size = 0, 0.0
 
     @property
     def is_tiled(self) -> bool:
@@ -214,7 +220,7 @@ class TiledStep:
             raise NotTileable(f"the step's op {head.blocker.name!r} needs all the outputs at once")
         with trace(lambda _: head.copy(constants), [head.activations()], {}, []) as traced:
             size = self._tiling.tile_size
-            return traced, program_for(traced, _divide_head, size, self._model, NAME)
+            return traced, program_for(traced, _divide_head, size, self._model, NAME, _divide_alone)
 
     def _gradient(
         self, proceed: hooks.Hook, tape: Any, targets: Any, sources: Any, **options: Any
@@ -230,8 +236,8 @@ class TiledStep:
             try:
                 return proceed(tape, targets, sources, **options)
             finally:
-                with internals.recording_on(tape):  # It may be asked for another gradient.
-                    for x in replaced:
+                for x in replaced:  # The tape may be asked for another gradient.
+                    with internals.recording_on(tape):
                         internals.record_again(x.op)
 
     def _backward_in_tiles(
@@ -260,7 +266,7 @@ class TiledStep:
     def _forward_in_tiles(self, here: _StepGraph, result: _T) -> _T:
         latest = [result]
         for wide, head in self._heads(here, lambda: here.needed(latest), {}):
-            self.size += sum(map(size_of, wide.products))
+            self.size += tensor_bytes(wide.products) or math.inf
             self.width = max(self.width, *map(width_of, wide.products))
             try:
                 traced, program = self._program(head)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.reports import reports_kept
 from bigbird_ckpt.recompute.replay import effects
-from bigbird_ckpt.recompute.replay.python_state import private_streams
+from bigbird_ckpt.recompute.replay.python_state import private_streams, private_traces
 from bigbird_ckpt.recompute.replay.undo import Irreversible, Undo
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.gradients import let_go_of
@@ -30,7 +30,7 @@ def isolated(function: Callable[[], _T]) -> _T:
     ranks = current_ranks()
 
     def run() -> _T:
-        with private_streams(), simulated_rank(ranks.size), reports_kept():
+        with private_streams(), private_traces(), simulated_rank(ranks.size), reports_kept():
             keras.random.normal([])  # Keras makes this thread's seed generator, outside any trace
             with warnings.catch_warnings(action="ignore"):
                 return function()

@@ -75,6 +75,22 @@ def private_streams(with_seeds: bool = True) -> Iterator[Changes]:
         yield changes
 
 
+def private_traces() -> contextlib.AbstractContextManager[None]:
+    """Has this thread call copies of the user's `tf.function`s during the block.
+
+    A trace that is made for trial assigns nothing, and the real step would go on to use it.
+    """
+    copies: dict[Any, Any] = {}
+
+    def call(proceed: hooks.Hook, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        package = (getattr(function, "__module__", None) or "").partition(".")[0]
+        if package not in ("tensorflow", "bigbird_ckpt"):
+            function = copies[function] = copies.get(function) or internals.untraced_copy(function)
+        return proceed(function, *args, **kwargs)
+
+    return hooks.lasting(*internals.CALL_TF_FUNCTION, call)
+
+
 def stream_state(x: object) -> tuple[Any, Callable[[Any], None]] | None:
     """Returns a random stream's state and what sets it, or None for any other object."""
     if isinstance(x, np.random.Generator):
@@ -274,7 +290,7 @@ def python_state_kept(layers: Iterable[keras.Layer], with_seeds: bool = True) ->
     reached = [(layer, x) for layer in layers if layer.built for x in _reached_from(layer)]
     holders = {id(holder): holder for _, holder in reached}
     before = {key: _state_of(holder) for key, holder in holders.items()}
-    with private_streams(with_seeds) as changes:
+    with private_streams(with_seeds) as changes, private_traces():
         try:
             yield changes
         finally:

@@ -35,7 +35,11 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, core, execute, imperative_grad, record, tape
-from tensorflow.python.eager.polymorphic_function import concrete_function, function_context
+from tensorflow.python.eager.polymorphic_function import (
+    concrete_function,
+    function_context,
+    polymorphic_function,
+)
 from tensorflow.python.framework import func_graph, op_def_registry, ops, random_seed
 from tensorflow.python.ops import (
     control_flow_util,
@@ -73,6 +77,7 @@ TRACE_FUNCTION = (func_graph, "func_graph_from_py_func")  # a loop's or a branch
 CREATE_OP = "_create_op_internal"  # an attribute of each graph
 MERGE_CALL = "_merge_call"  # an attribute of each replica context
 CALL_FUNCTION = (concrete_function.ConcreteFunction, "_call_flat")
+CALL_TF_FUNCTION = (polymorphic_function.Function, "__call__")
 READ_MASK = (masking, "get_tensor_attr")
 MAYBE_BUILD = (keras.layers.Layer, "_maybe_build")
 _LAYER_LISTS = ("_layers", "_self_tracked_trackables")  # where a layer lists all its sublayers
@@ -163,6 +168,11 @@ def tensor_id(tensor: tf.Tensor) -> int:
 def in_forward_mode() -> bool:
     """Tells whether a `tf.autodiff.ForwardAccumulator` is recording."""
     return bool(pywrap_tfe.TFE_Py_PackJVPs([])[0])
+
+
+def untraced_copy(function: Any) -> Any:
+    """Returns a `tf.function` with the same code and options, which shares none of its traces."""
+    return function._clone(function.python_function)
 
 
 def updated_replica() -> int:

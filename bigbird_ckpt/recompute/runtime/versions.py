@@ -58,7 +58,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.eager.polymorphic_function.concrete_function": "_call_flat",
     "tensorflow.python.eager.polymorphic_function.function_context": "make_function_context",
     "tensorflow.python.eager.polymorphic_function.polymorphic_function": (
-        "_omit_frequent_tracing_warning"
+        "Function _clone _omit_frequent_tracing_warning"
     ),
     "tensorflow.python.eager.record": (
         "VariableWatcher could_possibly_record record_operation_backprop_only "

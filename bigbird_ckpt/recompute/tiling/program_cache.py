@@ -47,13 +47,24 @@ def program_for(
     tile_size: int | None,
     owner: keras.layers.Layer,
     name: str,
+    into_fallback: Callable[[Computation], Stages] | None = None,
 ) -> TiledProgram:
-    """Returns the program for a trace. Equal traces share one, whichever layer they come from."""
+    """Returns the program for a trace. Equal traces share one, whichever layer they come from.
+
+    `into_fallback` gives the stages of its `fallback`, should it need one.
+    """
     if any(0 in x.shape for x in traced.inputs if x.shape.rank):
         raise NotTileable("one of its inputs is empty")
     shapes = repr([traced.inputs[number].shape for number in sorted(traced.activations)])
     tables = traced.tables if has_lookup(traced.graph) else frozenset()
     is_eager = bool(tables) and tf.executing_eagerly()
+
+    def read(may_broadcast: bool) -> Computation:
+        computation = read_by_rows(traced, may_broadcast)
+        mark_lookups(computation, tables, is_eager)
+        mark_thresholds(computation)
+        return computation
+
     with _LOCK:
         compiled = _SHAPES.setdefault(owner, {}).setdefault(name, set())
         if len(compiled) < _COMPILED_SHAPES or _SHAPES_ARE_FEW.get():
@@ -61,10 +72,13 @@ def program_for(
         options = tile_size, internals.in_xla_context(), shapes in compiled
         key = (traced.fingerprint, traced.activations, tables, is_eager, into_stages, *options)
         if key not in _PROGRAMS:
-            computation = read_by_rows(traced)
-            mark_lookups(computation, tables, is_eager)
-            mark_thresholds(computation)
-            _PROGRAMS[key] = TiledProgram(into_stages(computation), *options, _PROGRAMS.values())
+            computation = read(may_broadcast=False)
+            program = TiledProgram(into_stages(computation), *options, _PROGRAMS.values())
+            if into_fallback and computation.assumed:
+                cautious = read(may_broadcast=True)
+                if len(cautious.assumed) < len(computation.assumed):
+                    program.fallback = TiledProgram(into_fallback(cautious), *options[:2], False)
+            _PROGRAMS[key] = program
             _log(_PROGRAMS[key], name, tile_size)
             if len(_PROGRAMS) > _KEPT_PROGRAMS:
                 _PROGRAMS.popitem(last=False)

@@ -1,5 +1,6 @@
 """A traced computation that runs in tiles, with a backward pass that recomputes them."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -59,6 +60,10 @@ class TiledProgram:
     Between the passes it keeps its inputs and `Stages.kept`. Weights are inputs, so blocks of one
     shape share a program and its compilations. A loop that one of the `earlier` programs has too
     is not traced or compiled again.
+
+    Attributes:
+        fallback: The program that runs instead when its inputs' sizes are not as it assumes, or
+            None to raise an error then. Neither may keep anything between its passes.
     """
 
     def __init__(
@@ -82,8 +87,9 @@ class TiledProgram:
             tf.function(
                 function, autograph=False, experimental_attributes={"_noinline": bool(is_shared)}
             ).get_concrete_function
-            for function in (self._forward_pass, self._backward_pass)
+            for function in (self._either_forward, self._either_backward)
         )
+        self.fallback: TiledProgram | None = None
         self._like_xla, self._replay = like_xla, UntiledPass(self._untiled_backward_pass)
 
     def forward_only(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -110,7 +116,7 @@ class TiledProgram:
         A program that keeps nothing between its passes may be given the values of its `outputs`.
         """
         inputs = list(inputs)
-        kept: _Kept = [], [[] for _ in self._loops]
+        kept = self._nothing_kept()
         if outputs is None:
             with internals.stop_recording():
                 outputs, kept = self._forward(inputs)(inputs)
@@ -202,6 +208,39 @@ class TiledProgram:
         return [
             group for group in (watched, tuple(n for n in sources if n not in watched)) if group
         ]
+
+    def _either(self, inputs: list[tf.Tensor], run: Callable[["TiledProgram"], Any]) -> Any:
+        """XLA compiles only the branch that is chosen."""
+        whole = dict(zip(self._computation.inputs, inputs, strict=True))
+        size_of, computation = size_reader(self._computation, whole), self._computation
+        agreements = [
+            tf.shape(whole[x])[axis] == size_of(x.shape[axis])
+            for x, axis in computation.assumed
+            if x in whole and all(computation.sources[s][0] in whole for s in x.shape[axis].symbols)
+        ]
+        branches = [functools.partial(run, program) for program in (self.fallback or self, self)]
+        return tf.switch_case(tf.cast(tf.reduce_all([True, *agreements]), tf.int32), branches)
+
+    def _either_forward(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], _Kept]:
+        if self.fallback is None:
+            return self._forward_pass(inputs)
+        outputs = self._either(inputs, lambda program: program._forward_pass(inputs)[0])
+        return tf.nest.flatten(outputs), self._nothing_kept()
+
+    def _either_backward(
+        self, inputs: list[tf.Tensor], kept: _Kept, grads: Gradients, numbers: Collection[int]
+    ) -> Gradients:
+        if self.fallback is None:
+            return self._backward_pass(inputs, kept, grads, numbers)
+
+        def run(program: TiledProgram) -> dict[int, tf.Tensor]:
+            results = program._backward_pass(inputs, program._nothing_kept(), grads, numbers)
+            return {n: dense(g) for n, g in zip(numbers, results, strict=True) if g is not None}
+
+        return list(map(self._either(inputs, run).get, numbers))
+
+    def _nothing_kept(self) -> _Kept:
+        return [], [[] for _ in self._loops]
 
     def _forward_pass(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], _Kept]:
         whole = dict(zip(self._computation.inputs, inputs, strict=True))

@@ -204,6 +204,20 @@ def test_a_wide_hidden_layer_is_no_head(uncompiled):
     assert not trained(model, True, loss=lambda _, y: y**2)[0]
 
 
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_unknown_size_may_turn_out_to_broadcast(uncompiled, jit_compile, assert_same):
+    def run(is_tiled):
+        keras.utils.set_random_seed(0)
+        (model := network()).compile("sgd", "mse", jit_compile=jit_compile)
+        if is_tiled:
+            bb.enable_recomputation(model, granularity="tiled", tile_size=4)
+        for length, targets in ((11, 11), (7, 7), (7, 1)):
+            loss = model.train_on_batch(batch(2, length)[0], np.ones([2, targets, WORDS]))
+        return loss, model.get_weights()
+
+    assert_same(run(True), run(False))
+
+
 class Accumulating(Pair):
     def train_step(self, data):
         def add(start, totals, _):
@@ -236,7 +250,22 @@ class Penalized(Pair):
         return loss, logits, tape.gradient(loss, self.ours.trainable_weights)
 
 
-class Printing(Pair):
+class PenalizedOnOneTape(Pair):
+    def gradients(self, x, y):
+        with tf.GradientTape(persistent=True) as tape:
+            logits = self.ours(x, training=True)
+            loss = self.loss_of(logits, self.theirs(x), y)
+            loss += tf.reduce_sum(tape.gradient(loss, self.ours.trainable_weights[-1]) ** 2)
+        return loss, logits, tape.gradient(loss, self.ours.trainable_weights)
+
+
+class Decorated(Pair):
+    @tf.function
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+class Asserting(Pair):
     def gradients(self, x, y):
         loss, logits, gradients = super().gradients(x, y)
         tf.debugging.assert_greater(loss, 0.0)
@@ -248,7 +277,9 @@ class Printing(Pair):
     [
         (Accumulating, ""),
         (Paused, ""),
-        pytest.param(Printing, "", marks=pytest.mark.slow),
+        (Decorated, ""),
+        (PenalizedOnOneTape, "needs all the outputs"),
+        pytest.param(Asserting, "", marks=pytest.mark.slow),
         pytest.param(Penalized, "needs all the outputs", marks=pytest.mark.slow),
     ],
 )

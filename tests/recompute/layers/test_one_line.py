@@ -152,6 +152,7 @@ GLUE = {
     "Keras' global seeds": lambda self, x: x + keras.random.normal(x.shape),
     "a weight that a layer assigns": lambda self, x: self.normalized(x, training=True),
     "a check": checking,
+    "a function that assigns": lambda self, x: self.traced(x),
     "the losses so far": reading_losses,
     "a global list": through_a_list,
     "an object of its own": through_an_object,
@@ -167,7 +168,7 @@ GLUE |= SHARED_STATE
 
 # These keep a region from holding that code.
 UNCUT = {"NumPy's stream", "a branch", "a Python counter", "a tape", "the losses so far"}
-UNCUT |= {"a global list", "an object of its own", *SHARED_STATE}
+UNCUT |= {"a global list", "an object of its own", "a function that assigns", *SHARED_STATE}
 
 
 class Glued(keras.Model):
@@ -184,6 +185,8 @@ class Glued(keras.Model):
         self.mean = self.add_weight(shape=(), trainable=False)
         self.table = self.add_weight(shape=(3, 8))
         self.stack = [layers.Dense(8, "gelu") for _ in range(6)]
+
+    traced = tf.function(with_state)
 
     def call(self, x):
         for number, layer in enumerate(self.stack):

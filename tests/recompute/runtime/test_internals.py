@@ -779,6 +779,14 @@ def test_a_tapes_record_can_be_replaced_and_put_back():
     assert list(map(float, tf.function(slopes, autograph=False)())) == [-1, 6]
 
 
+def test_a_copy_of_a_function_is_traced_anew():
+    traces = []
+    function = tf.function(lambda: traces.append(1))
+    assert calls(internals.CALL_TF_FUNCTION, function) == [(function,)]
+    internals.untraced_copy(function)(), function()
+    assert len(traces) == 2
+
+
 def test_readers_can_be_given_a_later_tensor():
     def doubled():
         result = 2 * (old := tf.constant(1.0))
