@@ -83,8 +83,10 @@ def private_traces() -> contextlib.AbstractContextManager[None]:
     copies: dict[Any, Any] = {}
 
     def call(proceed: hooks.Hook, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        package = (getattr(function, "__module__", None) or "").partition(".")[0]
-        if package not in ("tensorflow", "bigbird_ckpt"):
+        code = function.python_function
+        package = (getattr(code, "__module__", None) or "").partition(".")[0]
+        is_layers = isinstance(getattr(code, "__self__", code), keras.Layer)
+        if is_layers or package not in ("tensorflow", "bigbird_ckpt"):
             function = copies[function] = copies.get(function) or internals.untraced_copy(function)
         return proceed(function, *args, **kwargs)
 
