@@ -79,7 +79,8 @@ class Stages:
         results = (x for loop in self.loops if loop.dimensions for x in loop.results)
         narrow = [y for y, tiles in self.key_tiles.items() if tiles.is_narrow]
         costly = [y for y in self.attended if not (y in narrow or has_accelerator())]
-        return list(dict.fromkeys(costly + [x.value for x in results if x.row_size == ONE]))
+        numbers = [x.value for x in results if x.row_size == ONE and x.value.dtype.is_floating]
+        return list(dict.fromkeys(costly + numbers))
 
     def needs(self, loop: Loop) -> list[Value]:
         """Lists the tensors that a loop takes, for their entries or only for their shapes."""
@@ -321,7 +322,8 @@ class _Divider:
                 s.node for s in loop.steps if s.node.type in ("Contraction", "Conv2D") and s.cuts
             }
 
-        if not y.is_activation:
+        narrows_head = any(x.is_wide for x in y.node.inputs)
+        if not (y.is_activation and (y.dtype.is_floating or narrows_head)):
             return []
         axes = range(len(y.shape)) if among is None else among
         reached = {axis: products_along(axis) for axis in axes if y.shape[axis] != ONE}

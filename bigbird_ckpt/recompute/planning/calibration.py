@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import logging
 import math
 import os
 import pathlib
@@ -31,6 +32,7 @@ from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory, tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
+_log = logging.getLogger(__name__)
 FORMAT_VERSION = 10  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
 _TILED_PASSES = 5  # plain forward passes, in the time of which a tiled block takes both of its own
@@ -220,6 +222,7 @@ def cost_of(
     try:
         function, outputs, seeds = _trace(call, plan)
     except Exception:  # If the block itself is at fault, the real step raises that again.
+        _log.debug("Cannot trace %s %s.", call.block.name, plan, exc_info=True)
         return None
     cost = _estimate(function, outputs, seeds)
     report = block_reports(call.block.owner).get(call.block.name)
