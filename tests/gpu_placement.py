@@ -186,6 +186,13 @@ def measured_sizes(function, graph, probes, batches):
     return found
 
 
+def pruned(function):
+    """Returns what TensorFlow runs of a function. A tiled head's plain ops are not among that."""
+    ends = [x.op for x in (*function.inputs, *function.outputs)] + function.graph.control_outputs
+    graph = function.graph.as_graph_def(add_shapes=True)
+    return tf.compat.v1.graph_util.extract_sub_graph(graph, [op.name for op in ends])
+
+
 def ops_with_large_host_tensors(function, batches):
     """Finds the ops that need more than two entries for each token in host memory.
 
@@ -195,7 +202,7 @@ def ops_with_large_host_tensors(function, batches):
             The runs must take each branch, and a tile must be well above that limit.
     """
     limits = [max(2 * np.prod(tf.nest.flatten(x)[0].shape[:2]), SHAPE) for x in batches]
-    graph, found = function.graph.as_graph_def(add_shapes=True), set()
+    graph, found = pruned(function), set()
     probes, users = {}, collections.defaultdict(set)
     for number, (body, nodes) in enumerate(uncompiled_bodies(graph)):
         for node, tensor, dtype, size in host_tensors(body, nodes):

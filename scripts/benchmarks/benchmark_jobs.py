@@ -69,8 +69,7 @@ def memory(name: str, **_: Any) -> dict[str, float]:
     }
     gap = max(np.linalg.norm(x - updates[0]) for x in updates) / np.linalg.norm(updates[0])
     report: Any = bigbird_ckpt.recomputation_report(jobs[1].model).step
-    gradients = sum(weight.numpy().nbytes for weight in jobs[1].model.trainable_weights)
-    return row | {"gap": float(gap), "reported": (report.memory + gradients) / MIB}
+    return row | {"gap": float(gap), "reported": report.memory / MIB}
 
 
 def times(name: str, **_: Any) -> dict[str, float]:
