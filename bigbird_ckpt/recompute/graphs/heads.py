@@ -6,7 +6,6 @@ wide tensor ever exists whole. Heads whose tensors meet, as a student's and a te
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
@@ -16,6 +15,7 @@ from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, copied_trac
 from bigbird_ckpt.recompute.graphs.entries import SMALL
 from bigbird_ckpt.recompute.graphs.origins import origin_of
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
+from bigbird_ckpt.recompute.graphs.unknown_sizes import known_entries
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.structures import by_id
 
@@ -79,10 +79,6 @@ def _widens(x: tf.Tensor) -> bool:
     return _multiplies(x) and (origin_of(x) is not None or kernel_of(x) is not None)
 
 
-def _known_entries(x: tf.Tensor) -> int:
-    return math.prod(filter(None, x.shape)) if x.shape.rank is not None else 0
-
-
 def _stays_wide(y: tf.Tensor, source: tf.Tensor) -> bool:
     if y.op.type in _READ_SHAPES or y.shape.rank == 0:
         return False
@@ -92,7 +88,7 @@ def _stays_wide(y: tf.Tensor, source: tf.Tensor) -> bool:
         return True
     keeps_width = 0 < width_of(source) <= 2 * width_of(y) and y.shape.rank > 1
     keeps_width &= y.shape.rank >= (source.shape.rank or 0) or y.op.type.startswith(_KEEP_ROWS)
-    return keeps_width or _known_entries(y) >= _known_entries(source) > 1
+    return keeps_width or known_entries(y) >= known_entries(source) > 1
 
 
 @dataclasses.dataclass(eq=False)

@@ -21,7 +21,8 @@ class Bound(NamedTuple):
     length: int = 0
 
 
-def _known(x: tf.Tensor) -> int:
+def known_entries(x: tf.Tensor) -> int:
+    """Multiplies those of a tensor's sizes that are known."""
     return math.prod(filter(None, x.shape)) if x.shape.rank is not None else 1
 
 
@@ -29,7 +30,7 @@ def _selected_length(y: tf.Tensor, most: int) -> int:
     source = y.op.inputs[0].shape if y.op.type in _SLICES else tf.TensorShape(None)
     if y.shape.rank is not None and source.rank == y.shape.rank:
         return max(size or 0 for size, own in zip(source, y.shape, strict=True) if own is None)
-    return most if y.op.type == "Where" else most // _known(y)
+    return most if y.op.type == "Where" else most // known_entries(y)
 
 
 def _bound(y: tf.Tensor, given: list[Bound]) -> Bound | None:
@@ -40,10 +41,10 @@ def _bound(y: tf.Tensor, given: list[Bound]) -> Bound | None:
         return Bound(most, length) if is_size else None
     unknown = 0 if y.shape.rank is None else y.shape.as_list().count(None)
     if y.op.type == "Reshape" and unknown == 1:
-        return Bound(given[0].entries, given[0].entries // _known(y))
+        return Bound(given[0].entries, given[0].entries // known_entries(y))
     length = length or _selected_length(y, most)
     if unknown == 1 or (unknown and any(word in y.op.type for word in _PAIRING)):
-        return Bound(_known(y) * length ** min(unknown, 2), length)
+        return Bound(known_entries(y) * length ** min(unknown, 2), length)
     return Bound(most, length)
 
 
@@ -54,7 +55,7 @@ def bound_of(x: tf.Tensor) -> Bound:
     if not hasattr(x, _BOUNDS):
         for op in x.graph.get_operations():
             for y in (y for y in op.outputs if not hasattr(y, _BOUNDS)):
-                given = [getattr(z, _BOUNDS, None) or Bound(_known(z)) for z in op.inputs]
+                given = [getattr(z, _BOUNDS, None) or Bound(known_entries(z)) for z in op.inputs]
                 setattr(y, _BOUNDS, _bound(y, given))
     return getattr(x, _BOUNDS)
 
@@ -62,5 +63,5 @@ def bound_of(x: tf.Tensor) -> Bound:
 def largest_shape(x: tf.Tensor) -> list[int]:
     """Fills in a tensor's unknown sizes so that it has about as many entries as its bound."""
     unknown = x.shape.as_list().count(None)
-    size = round((bound_of(x).entries / _known(x)) ** (1 / unknown)) if unknown else 0
+    size = round((bound_of(x).entries / known_entries(x)) ** (1 / unknown)) if unknown else 0
     return [max(size, 1) if n is None else n for n in x.shape]

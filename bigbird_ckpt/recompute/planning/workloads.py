@@ -159,19 +159,11 @@ class _Recorder:
         roles = [tensor_id(x) in by_id(watched) for x in inputs], [w.shape for w in weights]
         # The ops show what a number or a text does, but not whether the code can be replayed.
         code = [(name, [x for x in rest if isinstance(x, tuple)]) for name, *rest in block.code]
-        shapes = [x.shape for x in inputs]
+        sizes, shapes = list(map(liveness.size_of, inputs)), [x.shape for x in inputs]
         call = BlockCall(
             *(block, arguments, inputs, masks, set(by_id(watched)), weights, scopes),
             liveness.work(ops),
-            repr(
-                [
-                    fingerprint(ops, with_values=False),
-                    roles,
-                    list(map(liveness.size_of, inputs)),
-                    shapes,
-                    code,
-                ]
-            ),
+            repr([fingerprint(ops, with_values=False), roles, sizes, shapes, code]),
             any(is_batch_statistic(op.type, op.inputs) for op in ops),
             self.notes,
         )
@@ -402,5 +394,6 @@ def trace_workload(
     schedule, notes = recorders[-1].schedule, recorders[-1].notes
     made = (y for visit in visits for op in visit.ops for y in op.outputs if y.dtype.is_floating)
     unknown = sum(liveness.allocated_bytes(y) for y in made if not y.shape.is_fully_defined())
-    workload = Workload(blocks, head, gradients, seconds, ranks, schedule=schedule, notes=notes)
-    return dataclasses.replace(workload, varying=unknown)
+    return Workload(
+        blocks, head, gradients, seconds, ranks, schedule=schedule, notes=notes, varying=unknown
+    )
