@@ -139,7 +139,7 @@ def _within(
     def trial(schedule: Schedule) -> int:
         """Where sizes depend on the data, another batch may take more than this one."""
         measured = measure_step(step, sample, traced.marker.plans(schedule), traced.loss_tiling)
-        predicted = predict(traced.workload, schedule, schedule).memory
+        predicted = planner.as_if_measured(predict(traced.workload, schedule, schedule).memory)
         return max(measured, min(predicted, measured + traced.workload.varying))
 
     search = functools.partial(fastest_schedule, traced.workload)

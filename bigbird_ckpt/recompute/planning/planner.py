@@ -67,6 +67,11 @@ def needed(prediction: Prediction[Any]) -> int:
     return math.ceil(max(size * margin, size + min(_LEAST_MARGIN, size / 2)) / MIB) * MIB
 
 
+def as_if_measured(predicted: int) -> int:
+    """Returns the measurement that needs the same budget as a prediction, whose margin is wider."""
+    return math.ceil(predicted * _MARGIN / _MEASURED_MARGIN)
+
+
 def reserved_bytes(
     weights: Sequence[keras.Variable], gradient_copies: int = 1, has_optimizer_state: bool = False
 ) -> int:
