@@ -21,12 +21,7 @@ from benchmark_processes import in_turns
 SCRIPT = "benchmark_language_model.py"
 RANK, RATE = 8, 1e-4
 LOSS_CHUNK = 256  # positions
-OPTIONS: dict[str, dict[str, str]] = {
-    "one-line": {},
-    "tiled": {"granularity": "tiled"},
-    "budget": {"memory_budget": "200MiB"},
-}
-WAYS = ("PEFT", *OPTIONS, "plain")
+WAYS = ("PEFT", "one-line", "tiled", "budget", "plain")
 Step = Callable[[], float]
 
 
@@ -44,8 +39,9 @@ def keras_step(case: dict[str, Any], ids: np.ndarray) -> Step:
     model = keras_hub.models.Llama3CausalLM(backbone, preprocessor=None)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.AdamW(RATE), loss, jit_compile=False)
-    if case["way"] in OPTIONS:
-        bigbird_ckpt.enable_recomputation(model, **OPTIONS[case["way"]])
+    options = {"tiled": {"granularity": "tiled"}, "budget": {"memory_budget": case["budget"]}}
+    if case["way"] != "plain":
+        bigbird_ckpt.enable_recomputation(model, **options.get(case["way"], {}))
     x = {"token_ids": ids[:, :-1], "padding_mask": np.ones_like(ids[:, 1:])}
     return lambda: model.fit(x, ids[:, 1:], batch_size=1, verbose=0).history["loss"][0]
 
@@ -102,6 +98,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--lengths", nargs="*", type=int, default=[2048, 8192])
     parser.add_argument("--ways", nargs="*", choices=WAYS, default=WAYS[:2])
+    parser.add_argument("--budget", default="500MiB", help="for the way of that name")
     parser.add_argument("--quantize", choices=["int8", "int4"], help="for the Keras ways")
     parser.add_argument("--steps", type=int, default=3, help="warm steps to time")
     options = parser.parse_args()

@@ -34,6 +34,7 @@ OURS: dict[str, Flags] = {
     "roberta-defaults": ROBERTA | TUNED,
     "modernbert": MODERNBERT,
     "modernbert-8192": MODERNBERT | {"max_encoder_length": 8192},
+    "modernbert-passes": MODERNBERT | {"gradient_accumulation_steps": 2, "max_grad_norm": 1.0},
     "roberta": ROBERTA,
     "roberta-8bit": ROBERTA | {"optimizer": "AdamW8bit"},
     "roberta-lora": ROBERTA | {"lora_rank": 8},

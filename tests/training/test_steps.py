@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.runtime.memory import step_memory, weight_bytes
 from bigbird_ckpt.recompute.runtime.shards import read_whole
 from bigbird_ckpt.tasks.classification.task import ClassifierTask
 from bigbird_ckpt.training.stepping.layout import Layout
@@ -78,3 +79,11 @@ def test_releasing_gradients_changes_no_update(assert_same):
     (releases, ours), (plain_releases, plain) = weights(use_gradient_checkpointing=True), weights()
     assert releases and not plain_releases
     assert_same(ours, plain, 1e-4)
+
+
+@pytest.mark.parametrize("flags", [{"use_gradient_checkpointing": True}, {"jit_compile": True}])
+def test_several_passes_hold_the_gradients_once(flags):
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 6}
+    task = ClassifierTask(PARAMS | sizes | flags | {"micro_batch_size": 2, "max_grad_norm": 0.01})
+    step = TrainStep(task, model := task.build_model())
+    assert step_memory(lambda: step([BATCH])) < 1.6 * weight_bytes(model.weights)

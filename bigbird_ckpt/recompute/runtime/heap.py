@@ -14,6 +14,8 @@ from collections.abc import Iterator
 
 import psutil
 
+from bigbird_ckpt.recompute.runtime import library_pages
+
 _MIB = 2**20
 _INTERVAL, _SLACK = 0.1, 32 * _MIB  # seconds, bytes
 
@@ -25,6 +27,7 @@ class _Statistics(ctypes.Structure):
 
 
 _MAPPED, _IN_HEAPS = 4, 7  # the places of its `hblkhd` and `uordblks`
+_most_needed = 0  # bytes, in any block of `trimmed_as_it_grows` so far
 
 
 @functools.cache
@@ -58,16 +61,21 @@ def trimmed_as_it_grows() -> Iterator[None]:
     """Trims the heaps during the block whenever the process is about to reach a new peak.
 
     Each of TensorFlow's threads has a heap of its own, and so has the code that traces and compiles
-    a step. What one has freed is of no use to the others until it is trimmed.
+    a step. What one has freed is of no use to the others until it is trimmed. Above all
+    earlier peaks the libraries' pages go too, since compiling has then read further ones.
     """
     process, has_ended = psutil.Process(), threading.Event()
 
     def watch() -> None:
+        global _most_needed
         needed = 0
         while not has_ended.wait(_INTERVAL):
             if process.memory_info().rss > needed + _SLACK:
                 trim()
+                if process.memory_info().rss > _most_needed + _SLACK:
+                    library_pages.release()
                 needed = max(needed, process.memory_info().rss)
+                _most_needed = max(_most_needed, needed)
 
     watcher = threading.Thread(target=watch, name="bigbird_ckpt trimming", daemon=True)
     watcher.start()
@@ -79,6 +87,7 @@ def trimmed_as_it_grows() -> Iterator[None]:
 
 
 def release() -> None:
-    """Collects Python's garbage, and then trims."""
+    """Gives back what tracing and compiling have left: garbage, free pages and the libraries'."""
     gc.collect()
     trim()
+    library_pages.release()

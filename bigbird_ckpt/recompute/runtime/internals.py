@@ -540,7 +540,7 @@ def _bookkeeping() -> frozenset[str]:
 
 def is_bookkeeping(name: str) -> bool:
     """Tells whether Keras or TensorFlow keeps an attribute of this name on any layer."""
-    return name in _bookkeeping() or name.startswith(("_self_", "_bigbird_ckpt_"))
+    return name in _bookkeeping() or name.startswith("_bigbird_ckpt_")
 
 
 def layer_attributes(layer: keras.layers.Layer) -> dict[str, Any]:

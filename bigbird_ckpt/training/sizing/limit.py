@@ -181,7 +181,7 @@ def _fastest(forecast: Forecast, limit: int) -> tuple[Task, RecomputePolicy] | N
 
 def refusal(forecast: Forecast, limit: int) -> BudgetError:
     """Names the smallest limit, and remedies that are predicted with tiled layers."""
-    # The smallest passes need not be the leanest, because several hold the gradients twice.
+    # The smallest passes need not be the leanest, because several hold all the gradients.
     tasks = list(_batch_sizes(forecast.task))
     task = min(tasks, key=lambda task: forecast.peak(_TILED, task).total)
     settings, tiled = task.settings, forecast.peak(_TILED, task).total

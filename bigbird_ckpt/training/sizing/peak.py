@@ -148,11 +148,12 @@ class Forecast:
         activations = search.predict(policy).memory
         if settings.releases_gradients and self._ranks.size == 1:
             activations, gradients = self._activations(policy, task), 0
+        elif not settings.takes_one_pass:  # Each gradient goes into its sum at once.
+            activations = self._activations(policy, task)
         if search.workload.gradients < weight_bytes(trained):  # the update makes rows dense
             activations = max(activations, *(weight_bytes([weight]) for weight in trained))
         if settings.memory.precision == "mixed_float16":  # unscaling copies them
             activations = max(activations, gradients)
-        gradients *= pressure.gradient_copies(settings)
         runtime = _LIBRARIES + _program_bytes(settings, sum(search.layer_counts))
         runtime += _TOKENIZER_PER_PIECE * settings.model.vocab_size
         runtime += int(_HEAP_GAPS * (activations + gradients))

@@ -6,12 +6,11 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from bigbird_ckpt.recompute.runtime import capacity, heap
+from bigbird_ckpt.recompute.runtime import capacity, heap, library_pages
 from bigbird_ckpt.recompute.runtime.capacity import MIB
 from bigbird_ckpt.recompute.runtime.context_variables import holding
 from bigbird_ckpt.recompute.runtime.memory import peak_memory, polling
 from bigbird_ckpt.training import allocator
-from bigbird_ckpt.training.stepping import library_pages
 
 _log = logging.getLogger(__name__)
 _INTERVAL = 0.005  # seconds

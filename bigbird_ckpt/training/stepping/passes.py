@@ -42,8 +42,8 @@ def cuts_padding(settings: Settings) -> bool:
 def may_take_single_rows(settings: Settings) -> bool:
     """Tells whether each document of a batch may get a pass of its own length.
 
-    A CPU computes tiles one by one, so it loses nothing by that. The passes need a second copy of
-    the gradients, so under a memory limit only the planner divides a batch.
+    A CPU computes tiles one by one, so it loses nothing by that. Several passes hold all the
+    gradients at once, so under a memory limit only the planner divides a batch.
     """
     is_free = settings.optimizer.replicas == 1 and not settings.memory.memory_limit
     return cuts_padding(settings) and settings.is_tiled_on_cpu and is_free

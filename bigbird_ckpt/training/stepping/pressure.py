@@ -36,8 +36,8 @@ def policy_step(task: Task, model: keras.layers.Layer, ranks: Ranks) -> PolicySt
     return PolicyStep(forward, weights, sample, RecomputePolicy, gradient_sums.compact, ranks)
 
 
-def gradient_copies(settings: Settings) -> int:
-    """Several passes for one update hold the sum so far beside a pass's own gradients."""
+def _gradient_copies(settings: Settings) -> int:
+    """Activations may use the room of gradients that are still to come, but not that of sums."""
     return 1 if settings.takes_one_pass else 2
 
 
@@ -57,7 +57,7 @@ class Pressure:
         self._replicas_in_memory = 1 if tf.config.get_visible_devices("GPU") else layout.devices
         self.task, self._model, self._ranks = task, model, layout.ranks
         self._reserved = planner.reserved_bytes(
-            task.trained_weights(model), gradient_copies(settings), has_optimizer_state=True
+            task.trained_weights(model), _gradient_copies(settings), has_optimizer_state=True
         )
         self._held = capacity.held_memory()
         self._planned: Prediction[RecomputePolicy] | None = None

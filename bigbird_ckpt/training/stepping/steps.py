@@ -12,7 +12,7 @@ from bigbird_ckpt.optimizers.schedules import get_schedule
 from bigbird_ckpt.recompute.replay.dropout import first_example
 from bigbird_ckpt.recompute.runtime import device_errors, heap, internals, shards
 from bigbird_ckpt.training.stepping import gradient_sums
-from bigbird_ckpt.training.stepping.gradient_sums import Result
+from bigbird_ckpt.training.stepping.gradient_sums import Handles, Result, RunningSums
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.passes import Pass, may_take_single_rows
 from bigbird_ckpt.training.stepping.pressure import Pressure
@@ -67,6 +67,9 @@ class TrainStep:
             self.optimizer = self._new_optimizer() if optimizer is None else optimizer
             if not self.optimizer.built:
                 self.optimizer.build(list(self._weights.values()))
+            is_one_pass = settings.takes_one_pass and not may_take_single_rows(settings)
+            is_one_pass &= not settings.memory.memory_limit  # under which the passes may shrink
+            self._sums = RunningSums({} if is_one_pass else self._weights, self.layout.devices)
         shards.shard_slots(self.optimizer, list(self._weights.values()))
         self._passes = self.layout.on_devices(self._gradients, settings.compiles_whole_step)
         self._window_passes = self._new_window_passes(settings.compiles_whole_step)
@@ -88,7 +91,7 @@ class TrainStep:
         return keras.optimizers.LossScaleOptimizer(optimizer) if is_half else optimizer
 
     def _new_window_passes(self, is_compiled: bool) -> WindowPasses:
-        of_step = self._loss, self._weights, self.optimizer.scale_loss
+        of_step = self._loss, self._weights, self.optimizer.scale_loss, self._sums
         return WindowPasses(self.task, self._model, self.layout, *of_step, is_compiled)
 
     @property
@@ -146,7 +149,8 @@ class TrainStep:
         Under `mixed_float16` the gradients carry the loss scale.
         """
         each = self.layout.devices
-        return self._passes(self.layout.split(batch), [tf.ones([])] * each, [tf.constant(0)] * each)
+        shares, firsts = [tf.ones([])] * each, [tf.constant(0)] * each
+        return self._passes(self.layout.split(batch), shares, firsts, [{}] * each)
 
     def _shares(self, micro_batches: list[Pass]) -> list[list[tf.Tensor]]:
         """Returns the weight of each pass on each device in the mean over all of them."""
@@ -177,8 +181,11 @@ class TrainStep:
     ) -> list[Result] | None:
         """Returns None if memory ran out, and has then let go of all that the attempt held."""
         totals: list[Result] = []
+        in_sums: set[str] = set()
         try:
+            self._sums.start()
             for results in self._each_pass(micro_batches, shares):
+                in_sums.update(path for path, x in results[0][1].items() if x is None)
                 for device, (so_far, total) in enumerate(totals):
                     with tf.device(so_far.device):
                         gradient_sums.add_into(total, results[device][1])
@@ -188,6 +195,11 @@ class TrainStep:
             if not device_errors.is_out_of_memory(error):
                 raise
             return None
+        finally:
+            sums = [self._sums.take(device, in_sums) for device in range(self.layout.devices)]
+        for (loss, total), more in zip(totals, sums, strict=True):
+            with tf.device(loss.device):
+                gradient_sums.add_into(total, more)
         return totals
 
     def _each_pass(
@@ -206,19 +218,20 @@ class TrainStep:
                 )
             else:
                 firsts = [tf.constant(micro.first)] * self.layout.devices
-                yield self._passes(micro.parts, pass_shares, firsts)
+                yield self._passes(micro.parts, pass_shares, firsts, self._sums.handles)
 
-    def _gradients(self, batch: Batch, share: tf.Tensor, first: tf.Tensor) -> Result:
+    def _gradients(self, batch: Batch, share: tf.Tensor, first: tf.Tensor, sums: Handles) -> Result:
         with first_example(first if self._divides_batches else None):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_sum(share * self._loss(batch))
                 scaled = self.optimizer.scale_loss(loss)
             gradients = tape.gradient(scaled, self._weights)
-        return loss, gradient_sums.kept(gradients, self.layout.strategy is None)
+        kept = gradient_sums.kept(gradients, self.layout.strategy is None)
+        return loss, self._sums.added(sums, kept)
 
     def _release_gradients(self, batch: Batch) -> tf.Tensor:
         """In one graph, each update waits only for its own gradient, which is then freed."""
-        return self._apply(self._gradients(batch, tf.ones([]), tf.constant(0)))
+        return self._apply(self._gradients(batch, tf.ones([]), tf.constant(0), {}))
 
     def _apply(self, result: Result) -> tf.Tensor:
         loss, total = result

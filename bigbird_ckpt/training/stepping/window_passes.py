@@ -9,6 +9,7 @@ recompute policy, so the memory does not grow with the number of windows.
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -17,7 +18,7 @@ import tensorflow as tf
 from bigbird_ckpt.data.windows import real_windows
 from bigbird_ckpt.recompute.replay.dropout import first_example
 from bigbird_ckpt.training.stepping import gradient_sums
-from bigbird_ckpt.training.stepping.gradient_sums import Result
+from bigbird_ckpt.training.stepping.gradient_sums import Handles, Result, RunningSums
 from bigbird_ckpt.training.stepping.layout import Layout
 from bigbird_ckpt.training.stepping.passes import Pass, needed_length, passes_of
 from bigbird_ckpt.training.task import Batch, Pooled, Task
@@ -57,6 +58,7 @@ class WindowPasses:
         loss: The step's function of a batch.
         weights: Those that are trained, by path.
         scale_loss: The optimizer's method of that name.
+        sums: They get the gradients of each pass.
         is_compiled: Whether XLA compiles each pass whole.
     """
 
@@ -66,6 +68,7 @@ class WindowPasses:
     loss: Callable[[Batch], tf.Tensor]
     weights: Mapping[str, keras.Variable]
     scale_loss: Callable[[tf.Tensor], tf.Tensor]
+    sums: RunningSums
     is_compiled: bool
 
     def __post_init__(self) -> None:
@@ -91,7 +94,7 @@ class WindowPasses:
         )
         starts = range(0, _most(self.layout, max(map(len, owners))), size)
 
-        def run(function: Callable[..., list], start: int, *more: list[tf.Tensor]) -> list:
+        def run(function: Callable[..., list], start: int, *more: list[Any]) -> list:
             rewind()
             rows = [self._rows(fields, start, size) for fields in windows]
             length = needed_length(task.settings, np.stack([fields[0] for fields in rows]))
@@ -117,7 +120,7 @@ class WindowPasses:
             incoming = [rows[start : start + size] for rows in output_gradients]
             # Under max pooling most windows have no gradient. One pass gives every weight its zero.
             if _most(self.layout, not start or any(rows.numpy().any() for rows in incoming)):
-                yield run(self._backward, start, incoming)
+                yield run(self._backward, start, incoming, self.sums.handles)
 
     def _rows(self, fields: list[tf.Tensor], start: int, size: int) -> Batch:
         """Returns the windows of one pass. Any that only fill it have a single token."""
@@ -142,9 +145,12 @@ class WindowPasses:
         of_weights, of_outputs = tape.gradient(scaled, (dict(self.weights), batch[0].outputs))
         return (loss, gradient_sums.kept(of_weights, self.layout.strategy is None)), of_outputs
 
-    def _weight_gradients(self, windows: Batch, first: tf.Tensor, incoming: tf.Tensor) -> Result:
+    def _weight_gradients(
+        self, windows: Batch, first: tf.Tensor, incoming: tf.Tensor, sums: Handles
+    ) -> Result:
         with first_example(first):
             with tf.GradientTape() as tape:
                 outputs = self.task.window_outputs(self.model, windows, True)
             gradients = tape.gradient(outputs, dict(self.weights), incoming)
-        return tf.zeros([]), gradient_sums.kept(gradients, self.layout.strategy is None)
+        kept = gradient_sums.kept(gradients, self.layout.strategy is None)
+        return tf.zeros([]), self.sums.added(sums, kept)

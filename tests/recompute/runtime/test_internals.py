@@ -813,6 +813,8 @@ def test_a_branch_is_traced_by_one_function_and_captures_through_its_graph(x):
 
 def test_is_bookkeeping():
     assert internals.is_bookkeeping("_inbound_nodes") and not internals.is_bookkeeping("_dropout")
+    assert internals.is_bookkeeping("_self_update_uid")
+    assert not internals.is_bookkeeping("_self_attention_layer")
 
 
 def test_gradient_sources(x):

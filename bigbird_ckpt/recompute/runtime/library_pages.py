@@ -7,12 +7,13 @@ them by itself at a cgroup's limit, but a limit on the resident memory counts th
 
 import ctypes
 import functools
+import importlib.util
 import mmap
 import os
 import sys
+from typing import Any
 
 import psutil
-import tensorflow as tf
 
 
 @functools.cache
@@ -20,7 +21,8 @@ def _read_only_ranges() -> list[tuple[int, int]]:
     """Lists the starts and ends of unchanged mappings. These libraries are never unloaded."""
     if sys.platform != "linux":
         return []
-    folder = os.path.realpath(os.path.dirname(tf.__file__)) + os.sep
+    package: Any = importlib.util.find_spec("tensorflow")
+    folder = os.path.realpath(os.path.dirname(package.origin)) + os.sep
     ranges = (
         mapping.addr.split("-")
         for mapping in psutil.Process().memory_maps(grouped=False)
