@@ -22,6 +22,7 @@ class Block:
         variables: The weights that it reads besides those of its layers.
         falls_back: Whether the blocks inside it are recomputed if it cannot be replayed itself.
         may_tile: False if it is known that tiles would gain nothing.
+        is_spatial: Whether its tiles would be those of a convolutional or recurrent network.
         adapter: For a block whose stack hands on something else than its arguments and result,
             `adapter(call, x)` takes the former from `x`, calls, and returns what to hand on.
         handover: If another block of its stack comes before it, `handover(x)` is what it gets. This
@@ -35,6 +36,7 @@ class Block:
     variables: Sequence[keras.Variable] = ()
     falls_back: bool = False
     may_tile: bool = True
+    is_spatial: bool = False
     adapter: Callable[[Callable[..., Any], Any], Any] | None = None
     handover: Callable[[Any], Any] = lambda x: x
 

@@ -25,6 +25,7 @@ from bigbird_ckpt.recompute.blocks.block import takes_plan
 from bigbird_ckpt.recompute.blocks.recording import Call, Recording, keys_in, runs_only_keras
 from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.graphs.heads import may_be_head, widening_products
+from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, TRANSPOSED
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
@@ -46,8 +47,14 @@ class Role(enum.Enum):
     PLAIN = "It runs as it is."
     BLOCK = "It may be recomputed."
     TILEABLE = "It may also run in tiles."
+    SPATIAL = "It may also run in tiles of space, time and the batch, which span its layers."
     HEAD = "It makes a wide result, and is always traced for tiles, so that the loss can join it."
     ENTERED = "It is one call, whose code runs as it is, and whose layers are divided in turn."
+
+    @property
+    def may_tile(self) -> bool:
+        """Whether it is a block that may run in tiles."""
+        return self in (Role.TILEABLE, Role.SPATIAL)
 
 
 class Span(NamedTuple):
@@ -69,11 +76,13 @@ class Partition:
     Attributes:
         layers: The classes of the layers that it calls, in order. The spans suit any such call.
         obstacle: If its own code runs as it is and keeps all that it makes, the reason.
+        has_neighbours: Whether it has a convolution or a recurrent layer.
     """
 
     spans: tuple[Span, ...]
     layers: tuple[str, ...] = ()
     obstacle: str = ""
+    has_neighbours: bool = False
 
     @property
     def acts_without_blocks(self) -> bool:
@@ -95,6 +104,7 @@ class Rules:
         leaves_head: Whether a last product that widens each position stays plain, so that it can
             run in tiles with the loss.
         tiles_loss: Whether the step will try that.
+        tiles_space: Whether each stretch of convolutional or recurrent layers is one block.
         is_eager: Whether the blocks will run eagerly.
     """
 
@@ -105,6 +115,7 @@ class Rules:
     is_whole: bool = True
     leaves_head: bool = False
     tiles_loss: bool = False
+    tiles_space: bool = False
     is_eager: bool = dataclasses.field(default_factory=tf.executing_eagerly)
 
 
@@ -116,6 +127,15 @@ def _bytes(x: tf.Tensor) -> int:
 
 def _multiplies(op: tf.Operation) -> bool:
     return op.type in MATRIX_PRODUCTS or op.type == "Einsum"
+
+
+def _convolves(op: tf.Operation) -> bool:
+    return op.type in (*CONVOLUTIONS, *TRANSPOSED)
+
+
+def _recurs(call: Call | None) -> bool:
+    calls = (call, *call.descendants()) if call else ()
+    return any(isinstance(x.layer, keras.layers.RNN) for x in calls)
 
 
 class _Place(NamedTuple):
@@ -304,10 +324,22 @@ class _Finder:
     def _divided(self, first: int, last: int) -> dict[int, Role]:
         """Returns the role of each block between two places, by the place where it starts."""
         roles = {first: Role.PLAIN}
-        for start, end in self._tileable(first, last):
-            roles |= dict.fromkeys(self._cuts(first, start), Role.BLOCK) | {start: Role.TILEABLE}
+        for start, end, role in self._with_tiles(first, last):
+            roles |= dict.fromkeys(self._cuts(first, start), Role.BLOCK) | {start: role}
             first = end
         return roles | dict.fromkeys(self._cuts(first, last), Role.BLOCK)
+
+    def _with_tiles(self, first: int, last: int) -> Iterator[tuple[int, int, Role]]:
+        """Yields the start, the end and the role of each block that may run in tiles."""
+        pieces = range(first, last) if self._rules.tiles_space else ()
+        for stops, run in ((x, list(y)) for x, y in itertools.groupby(pieces, self._stops_space)):
+            start, end = run[0], run[-1] + 1
+            recurs = any(_recurs(self._closed.get(piece)) for piece in run)
+            if not stops and (recurs or self._has(_convolves, start, end)):
+                yield from ((*span, Role.TILEABLE) for span in self._tileable(first, start))
+                yield start, end, Role.SPATIAL
+                first = end
+        yield from ((*span, Role.TILEABLE) for span in self._tileable(first, last))
 
     def _cuts(self, first: int, last: int) -> list[int]:
         """Cuts a stretch at its narrowest place, again and again, while that is of any use.
@@ -327,20 +359,30 @@ class _Finder:
         """Of equally narrow places it takes the last of those that lie in the fewest calls."""
         return min(places, key=lambda n: (self._crossing[n], self._places[n].depth, -n))
 
+    def _is_impure(self, piece: int, but: Collection[str] = ()) -> bool:
+        """Tells whether a piece is sure not to trace as a pure function, apart from these ops."""
+        ops = ((place, self._ops[place].type) for place in self._ops_of(piece, piece + 1))
+        allowed = ("ReadVariableOp", "ResourceGather", *but)
+        return takes_plan(getattr(self._closed.get(piece), "layer", None)) or any(
+            place in self._recording.custom_gradients
+            or not (effects.effect_of(kind) is effects.Effect.PURE or kind in allowed)
+            for place, kind in ops
+        )
+
     def _stops_tiles(self, piece: int) -> bool:
         """Guesses where tiles end. The tiler still judges each block, and refuses what it must."""
-        if takes_plan(getattr(self._closed.get(piece), "layer", None)):
-            return True
-        for place in self._ops_of(piece, piece + 1):
-            op = self._ops[place]
-            is_pure = effects.effect_of(op.type) is effects.Effect.PURE
-            if not (is_pure or op.type in ("ReadVariableOp", "ResourceGather")):
-                return True
-            if place in self._recording.custom_gradients or is_batch_statistic(op.type, op.inputs):
-                return True
-            if any(word in op.type for word in _NEIGHBOURS):
-                return True
-        return False
+
+        def mixes(op: tf.Operation) -> bool:
+            return is_batch_statistic(op.type, op.inputs) or any(x in op.type for x in _NEIGHBOURS)
+
+        return self._is_impure(piece) or self._has(mixes, piece, piece + 1)
+
+    def _stops_space(self, piece: int) -> bool:
+        """Does the same for tiles of space and time. Attention has better tiles of its own."""
+        if _recurs(self._closed.get(piece)):
+            return self._is_impure(piece, but=("While", "StatelessWhile"))
+        attends = self._attends(piece) and self._has(_multiplies, piece, piece + 1)
+        return attends or self._is_impure(piece)
 
     def _given(self, piece: int) -> int:
         """Returns the size of the largest tensor that a piece takes from earlier ones."""
@@ -459,7 +501,8 @@ def find_blocks(recording: Recording, rules: Rules) -> Partition:
     spans, root = tuple(_Finder(recording, rules).spans()), recording.root
     is_entered = spans == (Span(0, Role.ENTERED),)
     obstacle = (root.obstacle or EAGER) if is_entered else ""
-    return Partition(spans, called_layers(recording), obstacle)
+    has_neighbours = _recurs(root) or any(map(_convolves, recording.ops))
+    return Partition(spans, called_layers(recording), obstacle, has_neighbours)
 
 
 def called_layers(recording: Recording) -> tuple[str, ...]:

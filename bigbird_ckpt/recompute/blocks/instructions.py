@@ -220,7 +220,8 @@ class Instructions:
             earlier = [x for before in self._spans[:number] for x in before if x.call][-1:]
             block = dataclasses.replace(
                 self._block(span, sorted(reads), sorted(needed), final),
-                may_tile=self._roles[number] is Role.TILEABLE,
+                may_tile=self._roles[number].may_tile,
+                is_spatial=self._roles[number] is Role.SPATIAL,
                 handover=functools.partial(_in_turn, final, [*earlier, *_calls(span)[:1]]),
             )
             blocks.append(block)

@@ -21,7 +21,7 @@ from bigbird_ckpt.recompute.blocks.splitting import ENTERED, Splitter, taking_ov
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.examples import divide_examples
 from bigbird_ckpt.recompute.graphs.origins import divide_block, note_origins
-from bigbird_ckpt.recompute.graphs.tracing import NEW_VARIABLES, trace
+from bigbird_ckpt.recompute.graphs.tracing import NEW_VARIABLES, Trace, trace
 from bigbird_ckpt.recompute.graphs.twins import shared_trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
 from bigbird_ckpt.recompute.replay.offload import offloading
@@ -32,6 +32,8 @@ from bigbird_ckpt.recompute.runtime.frozen import handle_ids
 from bigbird_ckpt.recompute.runtime.gradients import RecomputeError
 from bigbird_ckpt.recompute.runtime.structures import tensors_in
 from bigbird_ckpt.recompute.tiling.program_cache import program_for
+from bigbird_ckpt.recompute.tiling.programs import TiledProgram
+from bigbird_ckpt.recompute.tiling.spatial_stages import SpatialTiling, has_neighbours
 
 _log = logging.getLogger(__name__)
 # By a block's class and its code, why it cannot be replayed.
@@ -167,6 +169,20 @@ def _is_long(x: tf.Tensor) -> bool:
     return length is None or (batch or 1) * length**2 >= _MANY_PAIRS
 
 
+@hooks.hookable
+def block_program(traced: Trace, block: Block, plan: LayerPlan) -> TiledProgram:
+    """Returns the program that runs a block's trace in tiles, or raises `NotTileable`."""
+    options = plan.tile_size, block.owner, block.name
+    if plan.space or has_neighbours(traced):
+        tiling = (plan.space or SpatialTiling()).for_trace(traced)
+        program = program_for(traced, tiling, *options, reader=tiling.read)
+    else:
+        program = program_for(traced, divide_block, *options)
+    if not program.stages.attended and not any(loop.dimensions for loop in program.stages.loops):
+        raise NotTileable(_NO_PRODUCT)
+    return program
+
+
 def _run_in_tiles(
     block: Block, plan: LayerPlan, args: Sequence[Any], kwargs: dict[str, Any], training: bool
 ) -> Any:
@@ -174,13 +190,11 @@ def _run_in_tiles(
     if block.is_layer:
         tracing = shared_trace(block.function, args, kwargs, block.owner)
     else:
-        tracing = trace(block.function, args, kwargs, block.layers)
+        tracing = trace(block.function, args, kwargs, block.layers, over_time=True)
     try:
         with tracing as traced:
-            program = program_for(traced, divide_block, plan.tile_size, block.owner, name)
+            program = block_program(traced, block, plan)
             stages = program.stages
-            if not stages.attended and not any(loop.dimensions for loop in stages.loops):
-                raise NotTileable(_NO_PRODUCT)
     except NotTileable as obstacle:
         report = BlockReport(name, "full", reason=str(obstacle))
     else:
@@ -197,7 +211,7 @@ def _run_in_tiles(
         report = tiler.report(block) or report
     if expects_gradient(training):
         _report(block, report)
-    if program:
+    if program and program.stages.held is None:
         note_origins(traced, program.stages.computation, result, looked_up)
     return result
 

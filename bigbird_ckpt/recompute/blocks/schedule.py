@@ -3,16 +3,23 @@
 import dataclasses
 from collections.abc import Sequence
 
+from bigbird_ckpt.recompute.tiling.spatial_stages import SpatialTiling
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerPlan:
-    """How one layer runs. The fields mean what those of `RecomputePolicy` do."""
+    """How one layer runs. The fields mean what those of `RecomputePolicy` do.
+
+    Attributes:
+        space: How the planner has chosen to tile a convolutional or recurrent block, if it has.
+    """
 
     granularity: str | None = None
     tile_size: int | None = None
     modules: tuple[str, ...] = ()
     offload: bool = False
     micro_batch_size: int | None = None
+    space: SpatialTiling | None = None
 
     def __str__(self) -> str:
         if self.micro_batch_size:

@@ -221,7 +221,8 @@ class Splitter:
         if instructions is None or len(partition.spans) == 1:
             whole = dataclasses.replace(
                 root,
-                may_tile=partition.spans[0].role is Role.TILEABLE,
+                may_tile=partition.spans[0].role.may_tile,
+                is_spatial=partition.spans[0].role is Role.SPATIAL,
                 adapter=lambda call, given: call(*given[0], **given[1]),
             )
             return self._run_spans(partition, [whole], (args, kwargs), is_training(kwargs), False)
@@ -235,7 +236,7 @@ class Splitter:
         stacks: list[list[Block]] = []
         roles: list[Role] = []
         for span, block in zip(partition.spans, blocks, strict=True):
-            role: Role = Role.BLOCK if span.role is Role.TILEABLE else span.role
+            role: Role = Role.BLOCK if span.role.may_tile else span.role
             if not (span.joins and [role] == roles[-1:] == [Role.BLOCK]):
                 stacks.append([])
                 roles.append(role)

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable
 
 from bigbird_ckpt.recompute.graphs.computation import Node
+from bigbird_ckpt.recompute.graphs.reaches import TRANSPOSED
 
 ELEMENTWISE = """
     Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor Cast
@@ -19,8 +20,8 @@ ELEMENTWISE = """
     StopGradient Sub Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py Xlogy XlaOptimizationBarrier
 """.split()  # noqa: SIM905
 _BY_EXAMPLE = """
-    AvgPool AvgPool3D Conv3D DepthToSpace ExtractImagePatches MaxPool MaxPool3D ResizeBilinear
-    ResizeNearestNeighbor SpaceToDepth
+    AvgPool AvgPool3D Conv3D DepthToSpace ExtractImagePatches MaxPool MaxPool3D ResizeBicubic
+    ResizeBilinear ResizeNearestNeighbor SpaceToDepth
 """
 CROSS_ENTROPIES = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
 REDUCTIONS = ("All", "Any", "ArgMax", "ArgMin", "Max", "Mean", "Min", "Prod", "Sum")
@@ -196,6 +197,7 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys(["Conv2D", "DepthwiseConv2dNative"], _convolution),
     **dict.fromkeys([*CROSS_ENTROPIES, "InTopKV2"], lambda node, rank: _aligned(rank, [0, 1])),
     **dict.fromkeys(_BY_EXAMPLE.split(), lambda node, rank: _aligned(rank, [0], range(1, rank))),
+    **dict.fromkeys(TRANSPOSED, lambda node, rank: _aligned(rank, [2], range(1, rank))),
     "BiasAdd": _bias_add,
     "Bitcast": lambda node, rank: _aligned(rank, [0]) if rank == _rank(node) else None,
     "ConcatV2": _resizing(-1, lambda node: range(len(node.inputs) - 1)),

@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -45,6 +46,27 @@ ONE = Size()
 def product(sizes: Iterable[Size]) -> Size:
     """Multiplies sizes."""
     return math.prod(sizes, start=ONE)  # type: ignore[arg-type, return-value]
+
+
+class Reach(NamedTuple):
+    """How an op that does the same at every position reads its neighbours along one axis.
+
+    Attributes:
+        stride, factor: The result has `factor` positions for every `stride` of the input.
+        before, after: At most how far the result's first and last entry read beyond the input's, in
+            positions of the input times `factor`.
+        growth: If the result's length is `(factor * the input's + growth) // stride`, that number.
+        sources: The numbers of the inputs that run along the axis.
+        mirrors: Whether the result runs the other way.
+    """
+
+    stride: int = 1
+    factor: int = 1
+    before: int = 0
+    after: int = 0
+    growth: int | None = None
+    sources: tuple[int, ...] = (0,)
+    mirrors: bool = False
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -108,6 +130,7 @@ class Node:
         attrs: TensorFlow's `AttrValue`s.
         links: For each axis of its results, the axis of each input that runs along it, by the
             input's number. None stands for an axis along which the op mixes or moves entries.
+        reaches: For some of the axes that have no link, how the op reads its neighbours.
         labels: For a contraction, the names of the axes of both inputs and of the result.
         is_constant: Whether its results are small and follow from constants and shapes alone.
         is_threshold: Whether XLA's own rounding could move its result by a whole step.
@@ -122,6 +145,7 @@ class Node:
     attrs: dict[str, Any]
     outputs: list[Value] = dataclasses.field(default_factory=list)
     links: list[dict[int, int] | None] = dataclasses.field(default_factory=list)
+    reaches: dict[int, Reach] = dataclasses.field(default_factory=dict)
     labels: tuple[str, str, str] = ("", "", "")
     is_constant: bool = False
     is_threshold: bool = False
@@ -140,6 +164,8 @@ class Computation:
         nodes: The ops that the outputs need, in order.
         sources: For each symbol, the tensor and the axis whose size it stands for.
         assumed: The tensors and axes whose sizes were unknown, and were taken to equal another.
+        formulas: For a symbol that stands for a later tensor's length, the ops that lead to that
+            from the length of its source.
     """
 
     nodes: list[Node]
@@ -147,6 +173,22 @@ class Computation:
     outputs: list[Value]
     sources: dict[int, tuple[Value, int]]
     assumed: list[tuple[Value, int]]
+    formulas: dict[int, tuple[Reach, ...]] = dataclasses.field(default_factory=dict)
+
+    def derived(self, symbol: int, length: Any) -> Any:
+        """Returns a symbol's value, given the length of its source as a number or a tensor."""
+        for reach in self.formulas.get(symbol, ()):
+            length = (reach.factor * length + reach.growth) // reach.stride
+        return length
+
+    @functools.cached_property
+    def readers(self) -> dict[Value, list[Node]]:
+        """For each tensor, the ops that read it."""
+        readers: dict[Value, list[Node]] = collections.defaultdict(list)
+        for node in self.nodes:
+            for x in dict.fromkeys(node.inputs):
+                readers[x].append(node)
+        return readers
 
     @property
     def wide_outputs(self) -> list[Value]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs.fingerprints import attributes_of
 from bigbird_ckpt.recompute.graphs.lookups import LOOKUPS, may_be_weight
-from bigbird_ckpt.recompute.graphs.reading import attributes_of
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection, redirected
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.replay.effects import Effect, effect_of

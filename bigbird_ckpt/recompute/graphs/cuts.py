@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from bigbird_ckpt.recompute.graphs.computation import ONE, Node, Size, Value, product
@@ -15,10 +16,29 @@ class Dimension:
 
     Attributes:
         is_position: True for queries and tokens, False for examples and heads.
+        has_neighbours: Whether its tiles may pass through ops that read neighbouring positions.
     """
 
     size: Size
     is_position: bool
+    has_neighbours: bool = False
+
+    def scaled(self, size: Size, ratio: Fraction) -> "Dimension":
+        """Returns this dimension in a tensor that has `ratio` positions for each of its own."""
+        root, scale = (self.root, self.scale * ratio) if isinstance(self, Scaled) else (self, ratio)
+        return root if (size, scale) == (root.size, 1) else Scaled(size, True, True, root, scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled(Dimension):
+    """A loop's positions, in a tensor of another length or resolution than its results.
+
+    For each position that a tile leaves out of `root`, it leaves out `scale` positions here. A
+    negative scale runs the other way.
+    """
+
+    root: Dimension = Dimension(ONE, True)
+    scale: Fraction = Fraction(1)
 
 
 class Cut(NamedTuple):
@@ -90,9 +110,15 @@ def _through_reshape(piece: Piece, cut: Cut) -> Cut:
         for axis in range(len(shape)):
             step = stride.divided_by(product(shape[axis + 1 :]))
             if step and (room := shape[axis].divided_by(step)) and room != ONE:
+                may_scale = cut.dimension.has_neighbours
+                if may_scale and room == size and step.known:
+                    return Cut(cut.dimension.scaled(shape[axis], Fraction(step.known)), axis)
                 if room.divided_by(size):
                     return Cut(cut.dimension, axis, step)
-                if size.divided_by(room):
+                if (outer := size.divided_by(room)) and may_scale and room.known:
+                    coarser = cut.dimension.scaled(outer, Fraction(1, room.known))
+                    return _through_reshape(piece, Cut(coarser, cut.axis, cut.step * room))
+                if outer:
                     raise Blocked(node, cut.dimension, room)
     raise Blocked(node, cut.dimension)
 
@@ -107,8 +133,17 @@ def inputs_of(piece: Piece) -> list[Piece]:
     cuts: list[set[Cut]] = [set() for _ in node.inputs]
     for cut in piece.cuts:
         if (link := node.links[cut.axis]) is None:
-            raise Blocked(node, cut.dimension)
-        for number, axis in link.items():
+            reach, dimension = node.reaches.get(cut.axis), cut.dimension
+            if (
+                not (reach and dimension.has_neighbours)
+                or dimension.size != piece.value.shape[cut.axis]
+            ):
+                raise Blocked(node, dimension)
+            ratio = Fraction(-reach.stride if reach.mirrors else reach.stride, reach.factor)
+            for number in reach.sources:
+                scaled = dimension.scaled(node.inputs[number].shape[cut.axis], ratio)
+                cuts[number].add(Cut(scaled, cut.axis))
+        for number, axis in (link or {}).items():
             cuts[number].add(cut._replace(axis=axis))
     return [
         Piece(x, frozenset(input_cuts)) for x, input_cuts in zip(node.inputs, cuts, strict=True)

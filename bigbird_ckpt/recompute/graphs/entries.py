@@ -63,7 +63,7 @@ def _number(size: Size) -> int:
 def _combined(op_type: str, a: Size, b: Size) -> Size:
     if op_type == "FloorDiv":
         return a.divided_by(b) or Size(_number(a) // _number(b))
-    if op_type in ("Maximum", "Minimum") and a == b:
+    if (op_type in ("Maximum", "Minimum") and a == b) or (op_type == "AddV2" and b.factor == 0):
         return a
     return Size(_ON_NUMBERS[op_type](_number(a), _number(b)))
 

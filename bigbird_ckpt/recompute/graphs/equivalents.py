@@ -23,6 +23,10 @@ def equivalent_forms() -> Iterator[None]:
         for owner, name, hook in (
             (tf.nn, "silu", _plain_silu),
             (tf.nn, "swish", _plain_silu),
+            (tf.nn, "moments", _moments),
+            (tf.nn, "convolution", _convolution),
+            (tf.nn, "depthwise_conv2d", _depthwise),
+            (tf.nn, "separable_conv2d", _separable),
             (*internals.KERAS_MATMUL, _matmul),
             (*internals.KERAS_EINSUM, _einsum),
             (*internals.GRAPH_CUSTOM_GRADIENT, with_surrogate),
@@ -50,6 +54,62 @@ def _plain_silu(_: hooks.Hook, features: tf.Tensor, beta: float = 1.0) -> tf.Ten
     return x * tf.sigmoid(
         x if isinstance(beta, float) and beta == 1 else tf.cast(beta, x.dtype) * x
     )
+
+
+def _moments(proceed: hooks.Hook, x: Any, axes: Any, *args: Any, **kwargs: Any) -> Any:
+    """Writes a variance over examples or positions in the one form that `totals` knows.
+
+    Some versions of TensorFlow subtract a further term from it, which is zero but for rounding.
+    """
+    is_plain = isinstance(axes, list | tuple) and not args and kwargs.keys() <= {"keepdims"}
+    if not (is_plain and (0 in axes or (1 in axes and len(axes) > 1)) and x.dtype.size >= 4):
+        return proceed(x, axes, *args, **kwargs)
+    mean = tf.reduce_mean(x, axes, keepdims=True)
+    squares = tf.math.squared_difference(x, tf.stop_gradient(mean))
+    moments = mean, tf.reduce_mean(squares, axes, keepdims=True)
+    return moments if kwargs.get("keepdims") else tuple(tf.squeeze(y, axes) for y in moments)
+
+
+def _gaps(dilations: Any, strides: Any, data_format: str | None) -> list[int] | None:
+    """Returns the dilations of a convolution that TensorFlow would write as three ops."""
+    gaps, steps = (tf.nest.flatten(x or 1) for x in (dilations, strides))
+    is_last = data_format is None or data_format.endswith("C")
+    return gaps if is_last and max(gaps) > 1 and max(steps) == 1 else None
+
+
+def _convolution(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
+    """Writes a dilated convolution as one op, whose reach is then plain."""
+    names = ("input", "filters", "strides", "padding", "data_format", "dilations")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    gaps = _gaps(given.get("dilations"), given.get("strides"), given.get("data_format"))
+    x, padding = given["input"], given.get("padding", "VALID")
+    if gaps is None or not isinstance(padding, str) or x.shape.rank != len(given["filters"].shape):
+        return proceed(*args, **kwargs)
+    convolve = {3: tf.nn.conv1d, 4: tf.nn.conv2d, 5: tf.nn.conv3d}[x.shape.rank]
+    gaps = gaps * (x.shape.rank - 2) if len(gaps) == 1 else gaps
+    gaps = gaps if len(gaps) == x.shape.rank else [1, *gaps, 1]
+    return convolve(x, given["filters"], [1] * x.shape.rank, padding, dilations=gaps)
+
+
+def _depthwise(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
+    names = ("input", "filter", "strides", "padding", "data_format", "dilations")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    gaps = _gaps(given.get("dilations"), given["strides"], given.get("data_format"))
+    if gaps is None or len(gaps) != 2 or not isinstance(given["padding"], str):
+        return proceed(*args, **kwargs)
+    return tf.raw_ops.DepthwiseConv2dNative(
+        **{name: given[name] for name in names[:4]}, dilations=[1, *gaps, 1]
+    )
+
+
+def _separable(proceed: hooks.Hook, x: Any, *args: Any, **kwargs: Any) -> Any:
+    names = ("depthwise_filter", "pointwise_filter", "strides", "padding", "data_format")
+    given = dict(zip((*names, "dilations"), args, strict=False)) | kwargs
+    if _gaps(given.get("dilations"), given["strides"], given.get("data_format")) is None:
+        return proceed(x, *args, **kwargs)
+    kernel, strides, padding = (given[name] for name in (names[0], *names[2:4]))
+    x = tf.nn.depthwise_conv2d(x, kernel, strides, padding, dilations=given["dilations"])
+    return tf.nn.conv2d(x, given["pointwise_filter"], 1, "VALID")
 
 
 def _source(x: tf.Tensor) -> tf.Tensor:

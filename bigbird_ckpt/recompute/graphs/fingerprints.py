@@ -6,9 +6,13 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.liveness import bodies_of
-from bigbird_ckpt.recompute.graphs.reading import attributes_of
 
 _VALUES = ("value", "seed", "seed2", "token")  # attributes that change results, but not costs
+
+
+def attributes_of(op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
+    """Returns an op's attributes, without those that TensorFlow adds for its own use."""
+    return {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
 
 
 def _is_message(op: tf.Operation) -> bool:

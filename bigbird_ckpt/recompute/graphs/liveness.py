@@ -25,7 +25,7 @@ _READ_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
 _IN_PLACE = {"AddN", "AddV2", "BiasAdd", "Mul", "Neg", "RealDiv", "Relu", "ReluGrad", "SelectV2"}
 _IN_PLACE |= {"Sub", "Exp", "Sigmoid", "Softmax", "Tanh", "TensorScatterAdd", "TensorScatterUpdate"}
 _MAPPED_ALONE = 2**17  # bytes
-_FLOPS_PER_BYTE = 32  # that a processor could do while it writes a byte
+FLOPS_PER_BYTE = 32  # that a processor could do while it writes a byte
 
 
 def size_of(tensor: tf.Tensor) -> int:
@@ -216,7 +216,7 @@ def work(ops: Iterable[tf.Operation]) -> float:
     total = 0.0
     for op in (op for op in ops if op.type not in _VIEWS or op.type in _BY_PLACE):
         written = 0 if op.type in _VIEWS else sum(map(allocated_bytes, op.outputs))
-        total += _flops(op) + _FLOPS_PER_BYTE * written
+        total += _flops(op) + FLOPS_PER_BYTE * written
         inside = sum(work(needed_ops(body)) for body in bodies_of(op))
         total += inside * iterations(op) if op.type in _LOOPS else inside
     return total

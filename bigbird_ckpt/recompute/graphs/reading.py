@@ -20,21 +20,20 @@ from bigbird_ckpt.recompute.graphs.computation import (
     Computation,
     Node,
     NotTileable,
+    Reach,
     Size,
     Value,
     product,
 )
 from bigbird_ckpt.recompute.graphs.entries import SMALL, can_fold, entries_of
+from bigbird_ckpt.recompute.graphs.fingerprints import attributes_of
+from bigbird_ckpt.recompute.graphs.reaches import RESIZINGS, TRANSPOSED, reaches_of
+from bigbird_ckpt.recompute.graphs.recurrences import recognize
 from bigbird_ckpt.recompute.graphs.simplifying import simplify
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
 from bigbird_ckpt.recompute.runtime.sizes import size_setters
 
 _IDENTITIES = ("Identity", "IdentityN", "Snapshot", "EnsureShape")
-
-
-def attributes_of(op: tf.Operation) -> dict[str, tf.compat.v1.AttrValue]:
-    """Returns an op's attributes, without those that TensorFlow adds for its own use."""
-    return {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
 
 
 def compared_shapes(op: tf.Operation) -> list[tf.Tensor]:
@@ -79,7 +78,7 @@ def read_graph(
         if node in needed:
             needed.update(x.node for x in node.inputs)
     nodes = [node for node in reader.nodes if node in needed]
-    return Computation(nodes, given, wanted, reader.sources, reader.assumed)
+    return Computation(nodes, given, wanted, reader.sources, reader.assumed, reader.formulas)
 
 
 def _rank(tensor: tf.Tensor) -> int:
@@ -134,6 +133,7 @@ class _Reader:
         self.values: dict[str, Value] = {}
         self.sources: dict[int, tuple[Value, int]] = {}
         self.assumed: list[tuple[Value, int]] = []
+        self.formulas: dict[int, tuple[Reach, ...]] = {}
         self._equal_to: dict[int, Size] = {}
         self._sliced: set[int] = set()  # such as the length of x[:, :1], which may broadcast
 
@@ -208,6 +208,36 @@ class _Reader:
         self.nodes += [terms, ruler]
         return size
 
+    def _length_after(self, reach: Reach, size: Size) -> Size | None:
+        """Names a length by a formula, so that its tensor need not exist whole."""
+        if reach.growth is None or (reach.stride, reach.growth) == (1, 0):
+            return None if reach.growth is None else size * Size(reach.factor)
+        if size.known is not None:
+            return Size((reach.factor * size.known + reach.growth) // reach.stride)
+        if len(size.symbols) > 1:
+            return None
+        (symbol,) = size.symbols
+        step = Reach(reach.stride, reach.factor * size.factor, growth=reach.growth)
+        formula, source = (*self.formulas.get(symbol, ()), step), self.sources[symbol]
+        equal = (s for s, x in self.formulas.items() if (x, self.sources[s]) == (formula, source))
+        symbol = next(equal, len(self.sources))
+        self.sources[symbol], self.formulas[symbol] = source, formula
+        return self._settled(Size(1, (symbol,)))
+
+    def _lengths(self, node: Node) -> dict[int, Size | None]:
+        """Returns the sizes of a result that follow from how its op reads its neighbours."""
+        x = node.inputs
+        if node.type == "Final":
+            recurrence = x[0].node
+            carry = recurrence.inputs[recurrence.attrs["kernel"].carry]
+            return dict(enumerate(carry[node.attrs["number"]].shape))
+        if node.type in ("Recurrence", "ReverseV2"):
+            return dict(enumerate(x[0].shape[: 2 if node.type == "Recurrence" else None]))
+        if node.type in (*TRANSPOSED, *RESIZINGS):
+            named = x[0].entries if node.type in TRANSPOSED else x[1].entries
+            return dict(enumerate(() if named is None else named.flat, node.type in RESIZINGS))
+        return {a: self._length_after(reach, x[0].shape[a]) for a, reach in node.reaches.items()}
+
     def add_op(self, index: int, op: tf.Operation) -> None:
         inputs = [self.values[x.name] for x in op.inputs]
         if op.type in _IDENTITIES and not is_redirection(op):
@@ -221,6 +251,7 @@ class _Reader:
         node, rank = Node(index, op.type, op.name, inputs, attributes_of(op)), _rank(op.outputs[0])
         if is_redirection(op):
             node.type = "Redirected"
+        recognize(node)
         results = op.outputs[:1] if node.type in (*CROSS_ENTROPIES, "Redirected") else op.outputs
         if any(y.consumers() or y.name in self._wanted for y in op.outputs[len(results) :]):
             raise NotTileable(f"it uses the second result of its {node}")
@@ -229,6 +260,9 @@ class _Reader:
             node.type, node.inputs = "Entries", []
         sizes: list[Size | None] = list(simplify(node, op.outputs[0]) or [None] * rank)
         axes = axes_of(node, rank)
+        node.reaches = {a: x for a, x in reaches_of(node, rank).items() if a in axes.mixed}
+        for axis, size in self._lengths(node).items():
+            sizes[axis] = sizes[axis] or size
         for axis, link in enumerate(axes.links):
             static = op.outputs[0].shape[axis]
             linked = [node.inputs[number].shape[input_axis] for number, input_axis in link.items()]
@@ -268,10 +302,12 @@ class _Reader:
         """Applies all that was learned, and unlinks the axes whose sizes are not seen to agree."""
         for value in self.values.values():
             self._settle(value)
-        self.assumed = [at for s, at in self.sources.items() if s in self._equal_to]
+        replaced = (s for s in self.sources if s in self._equal_to and s not in self.formulas)
+        self.assumed = [self.sources[symbol] for symbol in replaced]
         self.sources = {s: at for s, at in self.sources.items() if s not in self._equal_to}
         measured = {value.node for value, _ in self.sources.values()}
         for node in self.nodes:
+            node.reaches = {} if node in measured else node.reaches
             for axis, link in enumerate(node.links):
                 sizes = {number: node.inputs[number].shape[a] for number, a in (link or {}).items()}
                 agree = {*sizes.values()} <= {ONE, node.outputs[0].shape[axis]}

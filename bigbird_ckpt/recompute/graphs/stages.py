@@ -8,6 +8,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from bigbird_ckpt.recompute.graphs.axes import REDUCTIONS
 from bigbird_ckpt.recompute.graphs.computation import (
@@ -40,6 +41,14 @@ _SPARSE = (
 )
 
 
+class Footprint(NamedTuple):
+    """An estimate of both passes: the bytes between them and at their peak, and the operations."""
+
+    kept: float
+    peak: float
+    work: float
+
+
 @dataclasses.dataclass
 class Stages:
     """How a computation runs.
@@ -51,6 +60,9 @@ class Stages:
         notes: Sentences on the tensors that are held whole although they grow with the square of
             the length.
         keeps_results: False if the backward pass must need nothing from the forward pass.
+        held: For loops over space and time, what the forward pass keeps. None for other loops.
+        spread: How many times as wide as their margins the tiles of such loops are at least.
+        footprint: The estimate by which such loops were chosen.
     """
 
     computation: Computation
@@ -59,6 +71,9 @@ class Stages:
     key_tiles: dict[Value, KeyTiles] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     keeps_results: bool = True
+    held: list[Value] | None = None
+    spread: int = 1
+    footprint: Footprint | None = None
 
     @property
     def held_wide(self) -> list[Node]:
@@ -74,8 +89,8 @@ class Stages:
         Attention that takes little time to compute again is left out. That is attention in a narrow
         window, and any on an accelerator, where its results would be a third of a step's memory.
         """
-        if not self.keeps_results:
-            return []
+        if self.held is not None or not self.keeps_results:
+            return self.held or []
         results = (x for loop in self.loops if loop.dimensions for x in loop.results)
         narrow = [y for y, tiles in self.key_tiles.items() if tiles.is_narrow]
         costly = [y for y in self.attended if not (y in narrow or has_accelerator())]

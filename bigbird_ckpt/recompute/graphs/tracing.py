@@ -14,6 +14,7 @@ from bigbird_ckpt.recompute.graphs.equivalents import equivalent_forms
 from bigbird_ckpt.recompute.graphs.fingerprints import fingerprint
 from bigbird_ckpt.recompute.graphs.lookups import may_be_weight
 from bigbird_ckpt.recompute.graphs.reading import compared_shapes
+from bigbird_ckpt.recompute.graphs.recurrences import recurrences_as_ops
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
 from bigbird_ckpt.recompute.replay.context import new_context, recomputation_switch
 from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
@@ -137,21 +138,26 @@ def trace(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     layers: Sequence[keras.layers.Layer],
+    over_time: bool = False,
 ) -> Iterator[Trace]:
     """Traces a call of these layers, or raises `NotTileable` if it is not a pure function.
 
     If the block raises, the arguments get their masks back, so that the call can be made anew.
+    With `over_time`, the loop of a recurrent layer counts as one pure op.
     """
     given = tensors_in([args, kwargs])
     with contextlib.ExitStack() as undo:
         for x in given:  # attention layers remove the masks of their inputs
             undo.callback(set_keras_mask, x, get_keras_mask(x))
-        yield _trace(lambda: function(*args, **kwargs), given, layers)
+        yield _trace(lambda: function(*args, **kwargs), given, layers, over_time)
         undo.pop_all()
 
 
 def _trace(
-    call: Callable[[], Any], given: list[tf.Tensor], layers: Sequence[keras.layers.Layer]
+    call: Callable[[], Any],
+    given: list[tf.Tensor],
+    layers: Sequence[keras.layers.Layer],
+    over_time: bool,
 ) -> Trace:
     graph, outside = internals.FuncGraph(_GRAPH_NAME), internals.copy_keras_scopes()
     losses: list[tuple[keras.layers.Layer, tf.Tensor]] = []
@@ -211,7 +217,8 @@ def _trace(
             stack.enter_context(manager)  # type: ignore[arg-type]
         stack.enter_context(refusing_variables(NotTileable(NEW_VARIABLES)))
         try:
-            result = call()
+            with recurrences_as_ops() if over_time else contextlib.nullcontext():
+                result = call()
         except NotTileable:
             raise
         except Exception as error:  # If the call itself is wrong, its plain run raises again.

@@ -141,7 +141,7 @@ def shared_trace(
         yield templates[key].for_twin(call)
         return
     masked = [n for n, x in enumerate(call.members if call else ()) if _has_mask(x)]
-    with trace(function, args, kwargs, [layer]) as traced:
+    with trace(function, args, kwargs, [layer], over_time=True) as traced:
         yield traced
     if call:
         unmasked = [number for number in masked if not _has_mask(call.members[number])]

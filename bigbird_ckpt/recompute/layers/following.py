@@ -72,6 +72,11 @@ class Marker(_Counting):
         self.blocks: list[CallKey] = []
         self.obstacles: list[tuple[str, str]] = []
 
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether any call so far has a convolution or a recurrent layer."""
+        return any(partition.has_neighbours for partition in self._partitions.values())
+
     def division_of(self, root: Block, rules: Rules) -> Rules | Partition:
         if self._calls[-1] in self._plain:
             return PLAIN

@@ -59,6 +59,7 @@ _log = logging.getLogger(__name__)
 _WORTHWHILE = 0.97  # of the plain step's memory
 _CLEARLY = 0.8  # of one estimate, below which another is trusted to be leaner
 _NEGLIGIBLE_SHARE = 0.01  # of the plain step's memory
+_LEAN = 0.15  # of the plain step's memory, below which tiles of space are not looked for
 _SMALL_STEP = 16 * MIB
 _EAGER_FACTOR = 2.2  # An eager step has held up to twice as much as the same step in a graph.
 _LATER_SHARE = 16  # A model's later calls in one step keep this fraction of what is left.
@@ -197,7 +198,32 @@ def _leanest_division(
         best = leaner(rules := dataclasses.replace(rules, may_copy_code=True))
     if not request.policy.is_tiled and _has_idle_tiles(best[0].workload, best[1]):
         best = leaner(dataclasses.replace(rules, least_tiled=None))
+    is_large = best[1].memory > max(_SMALL_STEP, _LEAN * plain_schedule(traced.workload).memory)
+    if is_large and request.least_tiled is not None and _may_tile_space(traced, step, rules):
+        best = leaner(dataclasses.replace(rules, tiles_space=True))
     return best
+
+
+def _may_tile_space(traced: TracedStep, step: TrainingStep, rules: Rules) -> bool:
+    """An eager step would have to trace the whole network anew each time."""
+    return traced.marker.has_neighbours and not step.is_eager and rules.members is None
+
+
+def _division_within(
+    budget: int, traced: TracedStep, step: TrainingStep, sample: Sequence[Any], rules: Rules
+) -> tuple[TracedStep, Prediction[Schedule]]:
+    """Turns to tiles of space and time, which take long to trace, only if nothing else fits."""
+    try:
+        return traced, _within(budget, traced, step, sample)
+    except planner.BudgetError as error:
+        if not (error.smallest and _may_tile_space(traced, step, rules)):
+            raise
+        rules, refusal = dataclasses.replace(rules, tiles_space=True), error
+    traced = trace_blocks(step, sample, rules, traced.loss_tiling, budget, traced.second_order)
+    try:
+        return traced, _within(budget, traced, step, sample)
+    except planner.BudgetError as error:
+        raise (error if 0 < error.smallest < refusal.smallest else refusal) from None
 
 
 def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPlan:
@@ -208,7 +234,7 @@ def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPl
         budget = planner.budget_bytes(request.policy.memory_budget, reserved)
     traced = traced_step(step, sample, rules, request, budget)
     if budget is not None:
-        best = _within(budget, traced, step, sample)
+        traced, best = _division_within(budget, traced, step, sample, rules)
     else:
         traced, best = _leanest_division(traced, step, sample, rules, request)
     report = step_report(traced.workload, best)

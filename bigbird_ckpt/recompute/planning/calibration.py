@@ -11,7 +11,7 @@ import os
 import pathlib
 import platform
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -19,21 +19,21 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.reports import block_reports
-from bigbird_ckpt.recompute.blocks.running import run_block
+from bigbird_ckpt.recompute.blocks.running import block_program, run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.graphs import liveness
 from bigbird_ckpt.recompute.graphs.unknown_sizes import largest_shape
 from bigbird_ckpt.recompute.planning import trials
 from bigbird_ckpt.recompute.replay.batch_norms import lean_batch_norms
 from bigbird_ckpt.recompute.replay.undo import Irreversible
-from bigbird_ckpt.recompute.runtime import capacity, internals
+from bigbird_ckpt.recompute.runtime import capacity, hooks, internals
 from bigbird_ckpt.recompute.runtime.cache_folder import cache_folder
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory, tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
 _log = logging.getLogger(__name__)
-FORMAT_VERSION = 10  # raise it whenever a layer's program changes what it costs
+FORMAT_VERSION = 11  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
 _TILED_PASSES = 5  # plain forward passes, in the time of which a tiled block takes both of its own
 # A plain block inside a group, whose replay gives batch normalizations leaner gradients.
@@ -175,6 +175,29 @@ def _estimate(function: Any, outputs: list[tf.Tensor], seeds: list[tf.Tensor]) -
     )
 
 
+class _Divided(BaseException):
+    """Ends a trace once a block's loops are known, and has their `Footprint` as its argument."""
+
+
+def _footprint(call: BlockCall, plan: LayerPlan) -> Cost | None:
+    """Loops over space and time estimate themselves, since tracing them all would take long."""
+
+    def divide(proceed: hooks.Hook, *args: Any) -> None:
+        raise _Divided(proceed(*args).stages.footprint)
+
+    try:
+        with hooks.hooked(block_program, hooks.BODY, divide):
+            _trace(call, plan)
+    except _Divided as found:
+        kept, peak, work = found.args[0]
+        return Cost(kept, peak, work / flops_per_second())
+    except Exception:
+        _log.debug("Cannot trace %s %s.", call.block.name, plan, exc_info=True)
+    if report := block_reports(call.block.owner).get(call.block.name):
+        call.notes += [f"It cannot run in tiles, because {report.reason}."]
+    return None
+
+
 def _run(call: BlockCall, function: Any, estimate: Cost) -> Cost:
     samples = [trials.sample_like(call.spec_of(x)) for x in call.inputs]
     times: list[float] = []
@@ -219,6 +242,9 @@ def cost_of(
     key = repr([call.signature, plan])
     if most_to_run and (stored := stored_cost(key)):
         return stored
+    if plan.space:
+        cost = _footprint(call, plan)
+        return cost and _measured(call, lambda: _trace(call, plan)[0], cost, key, most_to_run)
     try:
         function, outputs, seeds = _trace(call, plan)
     except Exception:  # If the block itself is at fault, the real step raises that again.
@@ -240,12 +266,19 @@ def cost_of(
             return dataclasses.replace(cost, peak=peak, seconds=seconds)
     if plan.granularity == "tiled" or plan.micro_batch_size:  # whose graphs hide their work
         cost = dataclasses.replace(cost, seconds=_TILED_PASSES * call.work / flops_per_second())
+    return _measured(call, lambda: function, cost, key, most_to_run)
+
+
+def _measured(
+    call: BlockCall, traced: Callable[[], Any], cost: Cost, key: str, most_to_run: float
+) -> Cost:
+    """Returns a measurement in place of an estimate, if the block can be run."""
     needed = 1.5 * cost.peak + tensor_bytes(call.inputs)
     is_too_large = cost.peak >= most_to_run or needed > capacity.free_memory()
     if is_too_large or cost.seconds > _LONGEST_RUN or not can_measure():
         return cost
     try:
-        cost = _run(call, function, cost)
+        cost = _run(call, traced(), cost)
     except (tf.errors.OpError, Irreversible):  # Made-up inputs may be invalid, or too large.
         return cost
     store_cost(key, cost)

@@ -51,6 +51,7 @@ class BlockCosts:
         batch: The size of its first input's first axis.
         incoming: The bytes of its results' gradients.
         may_tile: Whether tiles are worth trying.
+        spatial_shapes: If those would be tiles of space or time, the shapes of its inputs.
     """
 
     name: str
@@ -64,6 +65,7 @@ class BlockCosts:
     batch: int = 1
     incoming: int = 0
     may_tile: bool = True
+    spatial_shapes: tuple[tuple[int, ...], ...] | None = None
 
     def __post_init__(self) -> None:
         sizes = {name: total_size(getattr(self, name)) for name in ("around", "before")}

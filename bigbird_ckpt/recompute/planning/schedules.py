@@ -18,6 +18,7 @@ from bigbird_ckpt.recompute.planning.cost_model import (
     predict,
     total_size,
 )
+from bigbird_ckpt.recompute.tiling.spatial_stages import SpatialTiling
 from bigbird_ckpt.recompute.tiling.tile_sizes import device
 
 Schedule = tuple[Node, ...]
@@ -28,6 +29,7 @@ _TICKS = 10**9  # into which the time of the plain blocks is divided
 _LARGEST_GROUP = 32
 _HEAVY = 3  # a block is worth compiling in tiles if it alone takes this fraction of the memory
 _NEARLY, NEGLIGIBLE = 1.02, 2**20  # a ratio of memory, and bytes
+_REPEATS = 1, 2, 4, 8  # the further forward passes that tiles of space may cost
 _PLAIN, _FULL = LayerPlan(), LayerPlan("full")
 
 
@@ -52,6 +54,12 @@ class Constraints:
         """Lists the plans that are worth a look for a block, in a step of `size` bytes."""
         plans, tiled = [_PLAIN, _FULL], LayerPlan("tiled", self.tile_size)
         may_tile = block.may_tile and self.granularity != "full"
+        if may_tile and (shapes := block.spatial_shapes) is not None:
+            for repeats in _REPEATS[:1] if self.repeats_once else _REPEATS:
+                if min(block.under(plan).peak for plan in plans) > size / 2:
+                    space = SpatialTiling(repeats, True, shapes)
+                    plans.append(dataclasses.replace(tiled, space=space))
+            return [plan for plan in plans if block.under(plan).follows_plan]
         is_asked_for = may_tile and self.granularity == "tiled"
         if is_asked_for and block.under(tiled).peak <= block.under(_PLAIN).peak + NEGLIGIBLE:
             return [tiled]

@@ -377,7 +377,8 @@ def trace_workload(
         under = distinct.setdefault(call.signature, _costs(call, visit.ops, most_to_run, progress))
         if only and visit.backward and visit.is_read_inside:
             under = functools.partial(_only_plain, under)
-        first = next((call.spec_of(x).shape[0] for x in call.inputs if x.shape.rank), 1)
+        shapes = tuple(tuple(call.spec_of(x).shape) for x in call.inputs)
+        first = next((shape[0] for shape in shapes if shape), 1)
         blocks.append(
             BlockCosts(
                 *(call.block.name, under, list(analysis.inputs[number].values()), stacks[number]),
@@ -386,6 +387,7 @@ def trace_workload(
                 first,
                 max((tensor_bytes(got) for _, got in visit.backward), default=0),
                 call.block.may_tile,
+                shapes if call.block.is_spatial else None,
             )
         )
     seconds = analysis.work / trials.isolated(calibration.flops_per_second)

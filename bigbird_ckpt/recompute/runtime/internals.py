@@ -82,6 +82,7 @@ READ_MASK = (masking, "get_tensor_attr")
 MAYBE_BUILD = (keras.layers.Layer, "_maybe_build")
 _LAYER_LISTS = ("_layers", "_self_tracked_trackables")  # where a layer lists all its sublayers
 READ_LOSSES = (keras.layers.Layer, "_get_own_losses")
+RECURRENT_LOOP = "inner_loop"  # the method of a recurrent layer that runs all its steps
 CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
 # What Keras' own layers multiply with.
 KERAS_MATMUL = (keras_ops, "matmul")
@@ -173,6 +174,13 @@ def in_forward_mode() -> bool:
 def untraced_copy(function: Any) -> Any:
     """Returns a `tf.function` with the same code and options, which shares none of its traces."""
     return function._clone(function.python_function)
+
+
+def call_with_captures(
+    function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor]
+) -> Any:
+    """Calls a concrete function with other tensors in place of those that it has captured."""
+    return function._call_flat(list(arguments), list(captures))
 
 
 def updated_replica() -> int:

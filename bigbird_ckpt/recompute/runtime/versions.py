@@ -31,6 +31,7 @@ PRIVATE_NAMES = {
         "_convert_input_args _flatten_layers _is_quantized _layers _loss_ids _losses _maybe_build "
         "_obj_type _open_name_scope _tracker"
     ),
+    "keras.src.layers.rnn.rnn": "inner_loop",
     "keras.src.models.cloning": "_clone_functional_model _clone_sequential_model",
     "keras.src.models.functional": "Functional",
     "keras.src.models.sequential": "_functional",

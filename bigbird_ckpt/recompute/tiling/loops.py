@@ -130,11 +130,12 @@ class LoopPasses:
         needs: The tensors that both passes take, in order.
         checked: The ops whose invalid inputs XLA would let pass.
         needs_results: Whether the backward pass takes the results too, before the statistics.
+        keeps_statistics: Whether the statistics are kept even if the results are not.
         keeps_sparse: Whether it is one op that runs whole, and takes or gives a sparse gradient.
         why_uncompiled: A clause that says why XLA does not compile the loop by itself, or None.
     """
 
-    needs_results = False
+    needs_results = keeps_statistics = False
 
     def __init__(
         self, stages: Stages, loop: Loop, tile_size: int | None, like_xla: bool, may_compile: bool
@@ -188,6 +189,16 @@ class LoopPasses:
         grid = filled(self.loop.dimensions, size_of, rows)
         return {d: x for d, x in grid.items() if not (isinstance(x.tiles, int) and x.tiles == 1)}
 
+    def _tile_at(self, grid: Grid, index: tf.Tensor, size_of: SizeReader) -> tuple[Window, Place]:
+        place = Place.at(grid, index)
+        return Window(size_of, place.spans, self._like_xla), place
+
+    def _write(
+        self, window: Window, place: Place, piece: Piece, x: tf.Tensor, tile: tf.Tensor
+    ) -> tf.Tensor:
+        """Returns a whole result with one more tile in it."""
+        return window.put(piece, x, tile)
+
     def _each_tile(
         self,
         whole: Whole,
@@ -201,8 +212,7 @@ class LoopPasses:
         def step(index: tf.Tensor, carried: list[tf.Tensor]) -> list[tf.Tensor]:
             # XLA must see the sizes of a tile follow from shapes in this very graph.
             size_of = size_reader(self._computation, whole)
-            place = Place.at(grid_of(size_of), index)
-            window = Window(size_of, place.spans, self._like_xla)
+            window, place = self._tile_at(grid_of(size_of), index, size_of)
             window.faults = dict(zip(self.checked, carried[count:], strict=True))
             return body(window, place, carried[:count]) + self._witnesses(window)
 
@@ -236,8 +246,9 @@ class LoopPasses:
         def tiles(window: Window) -> list[tf.Tensor]:
             return window.compute(loop, window.read(loop, whole))
 
-        def body(window: Window, _: Place, results: list[tf.Tensor]) -> list[tf.Tensor]:
-            return list(map(window.put, loop.results, results, tiles(window)))
+        def body(window: Window, place: Place, results: list[tf.Tensor]) -> list[tf.Tensor]:
+            write = functools.partial(self._write, window, place)
+            return list(map(write, loop.results, results, tiles(window)))
 
         size_of = size_reader(self._computation, whole)
         if not self._grid(size_of):

@@ -48,10 +48,12 @@ def program_for(
     owner: keras.layers.Layer,
     name: str,
     into_fallback: Callable[[Computation], Stages] | None = None,
+    reader: Callable[[Trace, bool], Computation] = read_by_rows,
 ) -> TiledProgram:
     """Returns the program for a trace. Equal traces share one, whichever layer they come from.
 
-    `into_fallback` gives the stages of its `fallback`, should it need one.
+    `into_fallback` gives the stages of its `fallback`, should it need one. `reader` is called
+    with the trace and `may_broadcast`, and must follow from `into_stages`.
     """
     if any(0 in x.shape for x in traced.inputs if x.shape.rank):
         raise NotTileable("one of its inputs is empty")
@@ -60,7 +62,7 @@ def program_for(
     is_eager = bool(tables) and tf.executing_eagerly()
 
     def read(may_broadcast: bool) -> Computation:
-        computation = read_by_rows(traced, may_broadcast)
+        computation = reader(traced, may_broadcast)
         mark_lookups(computation, tables, is_eager)
         mark_thresholds(computation)
         return computation

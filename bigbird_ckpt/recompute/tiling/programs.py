@@ -1,5 +1,6 @@
 """A traced computation that runs in tiles, with a backward pass that recomputes them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -36,6 +37,8 @@ from bigbird_ckpt.recompute.tiling.loops import (
 from bigbird_ckpt.recompute.tiling.mask_patterns import MaskPattern
 from bigbird_ckpt.recompute.tiling.masked_attention import MaskedAttentionPasses
 from bigbird_ckpt.recompute.tiling.planned_attention import PlannedAttentionPasses
+from bigbird_ckpt.recompute.tiling.recurrent_loops import RecurrentPasses
+from bigbird_ckpt.recompute.tiling.spatial_loops import SpatialPasses
 from bigbird_ckpt.recompute.tiling.tile_ops import size_reader
 
 # `Stages.kept`, and the statistics of each loop whose result is among those.
@@ -44,6 +47,9 @@ _Kept = tuple[list[tf.Tensor], list[list[tf.Tensor]]]
 
 def _passes(stages: Stages, loop: Loop, *options: Any) -> LoopPasses:
     """A CPU skips all that a batch's mask hides. An accelerator would wait for that choice."""
+    if stages.held is not None and loop.dimensions:
+        is_recurrent = any(step.node.type == "Recurrence" for step in loop.steps)
+        return (RecurrentPasses if is_recurrent else SpatialPasses)(stages, loop, *options)
     if (tiles := stages.key_tiles.get(loop.results[0].value)) is None:
         return LoopPasses(stages, loop, *options)
     pattern = MaskPattern(stages.computation, tiles, stages.needs(loop))
@@ -246,19 +252,19 @@ class TiledProgram:
         whole = dict(zip(self._computation.inputs, inputs, strict=True))
         checks, statistics = self._shape_checks(whole, self._computation.inputs), []
         arrived = [x for v, x in whole.items() if v.is_activation and x.dtype.is_floating][:1]
+        previous: list[tf.Tensor] = []
         for loop in self._loops:
-            with tf.control_dependencies(checks):
+            with tf.control_dependencies(checks), _in_turn(loop, previous):
                 forward = _run(loop, whole, arrived, lambda x: not x.is_activation)
-            checks = []
+            checks, previous = [], forward.results if loop.loop.dimensions else previous
             if failures := list(map(checked, loop.checked, forward.witnesses)):
                 made = [y.value for y in loop.loop.results]
                 results = delayed_until(failures, [whole[y] for y in made])
                 whole.update(zip(made, results, strict=True))
             if not loop.loop.dimensions:
                 checks += self._shape_checks(whole, [y.value for y in loop.loop.results])
-            statistics.append(
-                forward.statistics if loop.loop.results[0].value in self._kept else []
-            )
+            is_kept = loop.keeps_statistics or loop.loop.results[0].value in self._kept
+            statistics.append(forward.statistics if is_kept else [])
         with tf.control_dependencies(checks):
             outputs = [tf.identity(whole[y]) for y in self._computation.outputs]
         return outputs, ([whole[y] for y in self._kept], statistics)
@@ -288,6 +294,7 @@ class TiledProgram:
         whole = dict(zip([*self._computation.inputs, *self._kept], inputs + kept[0], strict=True))
         # A loss's gradient does not depend on the loss, so both passes could hold a tile at once.
         losses = [whole[x] for x in self._kept if x not in self.stages.attended]
+        losses = losses if self.stages.held is None else []
         output_grads = [
             delayed_until(losses, [g])[0] if losses and isinstance(g, tf.Tensor) else g
             for g in output_grads
@@ -319,6 +326,7 @@ class TiledProgram:
         sources = [computation.inputs[number] for number in numbers]
         leads_back = self._leading_back(sources)
         grads: dict[Value, Gradient] = {}
+        previous: Gradients = []
         for y, grad in zip(computation.outputs, output_grads, strict=True):
             if grad is not None and y in leads_back:
                 grads[y] = gradient_sum(grads.get(y), grad)
@@ -338,7 +346,10 @@ class TiledProgram:
                     if isinstance(grads.get(x), tf.IndexedSlices)
                 }
                 so_far = [grads.get(x) for x in loop.needs]
-                sums = loop.backward(tensors, results + statistics[loop], incoming, wanted, so_far)
+                with _in_turn(loop, present + previous):
+                    kept = results + statistics[loop]
+                    sums = loop.backward(tensors, kept, incoming, wanted, so_far)
+                previous = sums if loop.loop.dimensions else previous
                 for x, total in zip(loop.needs, sums, strict=True):
                     grads[x] = gradient_sum(total, sparse.get(x))
         return [grads.get(x) for x in sources]
@@ -356,6 +367,12 @@ class TiledProgram:
                 loops.append(loop)
                 missing |= set(loop.needs) - whole.keys()
         return {x: _run(x, whole, grads, lambda _: True).statistics for x in reversed(loops)}
+
+
+def _in_turn(loop: LoopPasses, earlier: Gradients) -> contextlib.AbstractContextManager[Any]:
+    """Has a loop wait for these tensors. Unless it is compiled, its first tile would start at once."""
+    waits = loop.loop.dimensions and loop.why_uncompiled
+    return tf.control_dependencies([x for x in earlier if waits and isinstance(x, tf.Tensor)])
 
 
 def _run(

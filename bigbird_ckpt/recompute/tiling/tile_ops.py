@@ -18,7 +18,7 @@ from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.placement import uses_gpu_kernels
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
-from bigbird_ckpt.recompute.tiling import device_integers
+from bigbird_ckpt.recompute.tiling import device_integers, neighbour_ops
 from bigbird_ckpt.recompute.tiling.dropout_runs import Mask
 from bigbird_ckpt.recompute.tiling.faults import (
     indexed_axis,
@@ -45,7 +45,7 @@ def size_reader(
     @functools.cache
     def symbol(number: int) -> tf.Tensor:
         value, axis = computation.sources[number]
-        return tf.shape(whole[value])[axis]
+        return computation.derived(number, tf.shape(whole[value])[axis])
 
     return functools.cache(lambda size: multiply([size.factor, *map(symbol, size.symbols)]))
 
@@ -55,9 +55,22 @@ def _reshaped(x: tf.Tensor, shape: Sequence[Index]) -> tf.Tensor:
     return x if is_known and x.shape == shape else tf.reshape(x, shape)
 
 
+def with_slice(x: tf.Tensor, corner: Any, part: tf.Tensor) -> tf.Tensor:
+    """Writes a part into a tensor, in place if nothing else reads that.
+
+    TensorFlow's scatter ops would copy the whole tensor on a CPU.
+    """
+    if internals.in_xla_context():
+        return internals.dynamic_update_slice(x, part, tf.convert_to_tensor(corner))
+    end, strides = corner + tf.shape(part), [1] * part.shape.rank
+    return tf.raw_ops.TensorStridedSliceUpdate(
+        input=x, begin=corner, end=end, strides=strides, value=part
+    )
+
+
 def _scatter_dtype(dtype: tf.DType) -> tf.DType:
     """Outside XLA, a GPU scatters neither 16-bit floats, booleans nor short integers."""
-    if not has_accelerator() or dtype.is_complex:
+    if dtype.is_complex:
         return dtype
     return at_least_float32(dtype) if dtype.is_floating else tf.int64
 
@@ -75,6 +88,8 @@ class Window:
 
     Attributes:
         faults: The witness of each op that was computed so far and may have met an invalid input.
+        carried: For each recurrent op, the carry that it starts from, and then that which it gives.
+        is_first: If the window is a tile of time, whether the ops start from their own inputs.
     """
 
     def __init__(
@@ -85,6 +100,8 @@ class Window:
     ) -> None:
         self.size_of, self._spans, self._like_xla = size_of, spans, like_xla
         self.faults: dict[Node, tf.Tensor] = {}
+        self.carried: dict[Node, list[tf.Tensor]] = {}
+        self.is_first: tf.Tensor | None = None
         self._is_on_gpu = uses_gpu_kernels()
         self._places = functools.cache(self._number_places)
         self._length = functools.cache(self._axis_length)
@@ -174,6 +191,7 @@ class Window:
         """Returns a shape in which the tile is one slice, and that slice's corner and size."""
         cuts = [(cut.dimension, piece.stride(cut)) for cut in self.cuts(piece)]
         axes = self._split_axes(product(piece.value.shape), cuts)
+        axes = [x for x in axes if x[0] != ONE or x[2] or internals.in_xla_context()]
         shape = [self.size_of(size) for size, _, _ in axes]
         spans = [self._spans[d] if d else (0, n) for (_, _, d), n in zip(axes, shape, strict=True)]
         return shape, tf.stack([start for start, _ in spans]), [size for _, size in spans]
@@ -204,7 +222,7 @@ class Window:
 
         The reshape fails unless the sizes are as assumed.
         """
-        if not (cuts := self.cuts(piece)):
+        if not self.cuts(piece):
             is_carried = self._is_on_gpu and piece.cuts and x.dtype == tf.int32
             return device_integers.carried(x) if is_carried else tf.identity(x)
         if internals.in_xla_context():
@@ -215,20 +233,26 @@ class Window:
         else:
             shape, numbers = self._rows(piece)
             rows = tf.gather_nd(_reshaped(x, shape), numbers)
-        sizes = keras.ops.shape(rows)
-        for number, cut in enumerate(reversed(cuts)):
-            if first_visit and cut.dimension in first_visit:  # Kernels broadcast only a few axes.
-                span, *inner = sizes[-2 * number - 2 :]
-                rows = tf.reshape(rows, [-1, span, multiply(inner)])
-                rows = tf.where(first_visit[cut.dimension][:, None], rows, tf.zeros([], rows.dtype))
-        return _reshaped(rows, self.shape(piece))
+        return self.only(piece, _reshaped(rows, self.shape(piece)), first_visit or {})
+
+    def only(
+        self, piece: Piece, tile: tf.Tensor, wanted: Mapping[Dimension, tf.Tensor]
+    ) -> tf.Tensor:
+        """Returns a tile with zeros wherever `wanted` is False along one of its dimensions."""
+        for dimension in (cut.dimension for cut in self.cuts(piece) if cut.dimension in wanted):
+            before, _, after = self.grouped(
+                piece, [dimension]
+            )  # Kernels broadcast only a few axes.
+            rows = tf.reshape(tile, [before, self.span(dimension), after])
+            tile = tf.where(wanted[dimension][:, None], rows, tf.zeros([], rows.dtype))
+        return _reshaped(tile, self.shape(piece))
 
     def put(self, piece: Piece, x: tf.Tensor, tile: tf.Tensor, add: bool = False) -> tf.Tensor:
         """Writes or adds a piece that has cuts to a whole tensor."""
-        if internals.in_xla_context():
+        if internals.in_xla_context() or not has_accelerator():
             shape, corner, box = self._box(piece)
             tile = _reshaped(tile + self.take(piece, x) if add else tile, box)
-            changed = internals.dynamic_update_slice(_reshaped(x, shape), tile, corner)
+            changed = with_slice(_reshaped(x, shape), corner, tile)
             return _reshaped(changed, self.shape(Piece(piece.value)))
         scatter = tf.tensor_scatter_nd_add if add else tf.tensor_scatter_nd_update
         shape, numbers = self._rows(piece)
@@ -299,11 +323,24 @@ class Window:
                 mask = Mask(x[0], x[1], x[2], node.attrs["is_strict"], self._like_xla)
                 reached = _reshaped(self._draw(piece, mask), self.shape(piece))
                 return [~reached if node.attrs["is_inverted"] else reached]
+            case "Recurrence":
+                kernel = node.attrs["kernel"]
+                if self.is_first is not None:
+                    pairs = zip(x[kernel.carry], self.carried[node], strict=True)
+                    x[kernel.carry] = [tf.where(self.is_first, *pair) for pair in pairs]
+                outputs, self.carried[node] = kernel.run(x)
+                return [outputs]
+            case "Final":
+                return [tf.identity(self.carried[node.inputs[0].node][node.attrs["number"]])]
+            case _ if neighbour_ops.is_dilated(node):
+                return [neighbour_ops.dilated(node, *x)]
             case "MatrixBandPart":
                 below = self._positions(piece, -2, carries) - self._positions(piece, -1, carries)
                 lower, upper = (tf.cast(width, below.dtype) for width in x[1:])
                 inside = ((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper))
                 return [tf.where(inside, x[0], tf.zeros([], x[0].dtype))]
+        if self.cuts(piece) and neighbour_ops.names_sizes(node):
+            x = neighbour_ops.resized_inputs(node, x, self.shape(step.inputs[0]), self.shape(piece))
         if carries:
             if wide := device_integers.run_carried(node, x):
                 return wide
@@ -344,7 +381,8 @@ class Window:
             )
             stride, size = piece.stride(cuts[-1]), cuts[-1].dimension.size
             steps = [stride.factor * n for n in (rows, size.known) if isinstance(n, int)]
-            is_aligned = stride.factor % 4 == 0 or [n % 4 for n in steps] == [0, 0]
+            is_even = [n % 4 for n in steps] == [0, 0] and not cuts[-1].dimension.has_neighbours
+            is_aligned = stride.factor % 4 == 0 or is_even
         return mask.runs(tf.reshape(starts, [-1]), count, is_aligned)
 
     def _contract(self, step: Step, x: list[tf.Tensor]) -> tf.Tensor:

@@ -15,7 +15,7 @@ from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 _MIB = 2**20
 _FEWEST_QUERIES = 512  # XLA leaves a smaller product to a single thread of the CPU
-_FEWEST_KEYS = 16
+_FEWEST_KEYS, _FEWEST_STEPS = 16, 4
 _ALIGNMENT = 16  # keys; matrix kernels are fastest on multiples of it
 
 
@@ -80,6 +80,18 @@ def tile_rows(row_bytes: Index, kernel_bytes: int | None = None) -> Index:
     most = min(wants.most_bytes, max(kernel_bytes or wants.most_bytes, wants.filling_bytes))
     filling = wants.rows * larger(wants.filling_bytes // wants.rows // row_bytes, 1)
     return smaller(filling, larger(most // row_bytes, wants.fewest_rows))
+
+
+def spatial_tile_bytes() -> int:
+    """Returns the size that the widest tensor in a tile of a convolutional network should have."""
+    return 2 * device().filling_bytes
+
+
+def steps_in_a_tile(length: Index) -> Index:
+    """Returns a tile's time steps. What they save then about equals the states between tiles."""
+    if isinstance(length, int):
+        return max(math.isqrt(length // 2), _FEWEST_STEPS)
+    return larger(tf.cast(tf.sqrt(tf.cast(length // 2, tf.float32)), tf.int32), _FEWEST_STEPS)
 
 
 class ScoreTile(NamedTuple):

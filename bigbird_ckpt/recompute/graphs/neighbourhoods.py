@@ -1,0 +1,230 @@
+"""Finding the loops of a convolutional or recurrent network, given the tensors that exist whole.
+
+Each such *held* tensor gets a loop over examples and over one axis of positions, which reaches back
+through any number of layers to earlier held ones. A total, such as a batch's mean, needs all tiles
+and so ends a loop. Small tensors, and ops that are not described, run whole.
+"""
+
+import collections
+import contextlib
+import enum
+import heapq
+from collections.abc import Callable, Collection, Iterator
+
+from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Node, Value
+from bigbird_ckpt.recompute.graphs.cuts import (
+    Blocked,
+    Dimension,
+    Loop,
+    Piece,
+    cut_along,
+    follow,
+    inputs_of,
+)
+from bigbird_ckpt.recompute.graphs.margins import position_cut, scale_of
+from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, POOLS, TRANSPOSED
+from bigbird_ckpt.recompute.graphs.stages import Stages
+from bigbird_ckpt.recompute.graphs.totals import is_partial_total
+
+PRODUCTS = (*CONVOLUTIONS, *TRANSPOSED, "Contraction", "Recurrence")
+_LAYOUTS = ("Cast", "MirrorPad", "Pad", "PadV2", "Reshaped", "Transpose")
+
+
+class Movement(enum.Enum):
+    """What an op needs of the way in which tiles move along positions. A loop has only one."""
+
+    OVERLAPPING = "Its tiles have margins."
+    IN_ORDER = "Each tile starts where the one before it has ended."
+
+
+def movement_of(piece: Piece, inputs: list[Piece]) -> Movement | None:
+    """Returns what the op that makes a piece from these inputs needs, if anything."""
+    node, cut = piece.value.node, position_cut(piece)
+    if cut is None:
+        return None
+    if node.type == "Reshaped":
+        return None if scale_of(piece) == scale_of(inputs[0]) else Movement.OVERLAPPING
+    if node.links[cut.axis] is not None:
+        return None
+    is_ordered = node.type == "Recurrence" or node.reaches[cut.axis].mirrors
+    return Movement.IN_ORDER if is_ordered else Movement.OVERLAPPING
+
+
+def movements_in(loop: Loop) -> set[Movement]:
+    """Returns what a loop's ops need, which is one movement at most."""
+    found = (movement_of(Piece(x.node.outputs[0], x.cuts), x.inputs) for x in loop.steps)
+    return set(filter(None, found))
+
+
+def holdable(computation: Computation) -> set[Value]:
+    """Returns the tensors that may be worth holding: those that products and totals read."""
+    found = set()
+    for node in computation.nodes:
+        is_total = node.type in ("Mean", "Sum") and any(
+            is_partial_total(reader) for reader in computation.readers[node.outputs[0]]
+        )
+        if is_total or node.type in (*PRODUCTS, *POOLS):
+            for x in (x for x in node.inputs if x.is_activation and x.dtype.is_floating):
+                while x.node.type in _LAYOUTS and x.node.inputs[0].dtype.is_floating:
+                    x = x.node.inputs[0]
+                found.add(x)
+    return found
+
+
+class _Builder:
+    def __init__(
+        self,
+        computation: Computation,
+        held: Collection[Value],
+        is_large: Callable[[Value], bool],
+        along_positions: bool,
+    ) -> None:
+        self._computation, self._is_large, self._along = computation, is_large, along_positions
+        self.stages = Stages(computation)
+        self._stops = {*held, *computation.inputs, *computation.outputs}
+        self._stops.update(x for x, _ in (*computation.sources.values(), *computation.assumed))
+        self._stops.update(x.outputs[0] for x in computation.nodes if is_partial_total(x))
+        self._makers: dict[Value, Loop] = {}
+        self._finals: dict[Value, list[Value]] = collections.defaultdict(list)
+        for node in (node for node in computation.nodes if node.type == "Final"):
+            self._finals[node.inputs[0]].append(node.outputs[0])
+        for outputs, finals in self._finals.items():
+            if self._leads_to_a_loop(finals) and self._is_read(outputs):
+                self._stops.add(outputs)  # or that loop might have to come before its own results
+
+    def _is_read(self, outputs: Value) -> bool:
+        readers = self._computation.readers[outputs]
+        return outputs in self._computation.outputs or any(x.type != "Final" for x in readers)
+
+    def _leads_to_a_loop(self, values: list[Value]) -> bool:
+        later = list(values)
+        for x in later:
+            later += {y for node in self._computation.readers[x] for y in node.outputs} - {*later}
+        return any(len(x.shape) > min(len(y.shape) for y in values) for x in later) or any(
+            x.node.type == "Recurrence" for x in later
+        )
+
+    def build(self) -> None:
+        """Makes the loops from the last tensor backwards, and then orders them."""
+        pending: list[tuple[float, int, Value]] = []
+        seen = set(self._computation.inputs)
+
+        def want(values: Collection[Value]) -> None:
+            for x in (x for x in values if x not in seen):
+                seen.add(x)
+                heapq.heappush(pending, (-x.node.index, len(seen), x))
+
+        want(self._computation.outputs)
+        while pending:
+            if (y := heapq.heappop(pending)[-1]) not in self._makers:
+                loop = self._loop_for(y)
+                loop.results = [x for x in loop.results if x.value not in self._makers]
+                self._makers |= {x.value: loop for x in loop.results}
+                want(self.stages.needs(loop))
+        self._order()
+
+    def _order(self) -> None:
+        done: set[int] = set()
+        pending = [self._makers[y] for y in self._computation.outputs if y in self._makers]
+        pending.sort(key=lambda loop: -loop.results[0].value.node.index)
+        while pending:
+            makers = (self._makers.get(x) for x in self.stages.needs(pending[-1]))
+            if missing := [x for x in makers if x and id(x) not in done]:
+                pending += sorted(missing, key=lambda loop: -loop.results[0].value.node.index)
+            elif id(loop := pending.pop()) not in done:
+                done.add(id(loop))
+                self.stages.loops.append(loop)
+
+    def _loop_for(self, y: Value) -> Loop:
+        if y.node.type in ("Final", "Recurrence"):
+            outputs = y.node.inputs[0] if y.node.type == "Final" else y
+            loop = self._tiled(outputs, {Dimension(outputs.shape[1], True, True): 1})
+            loop.results = loop.results if self._is_needed_whole(outputs, y) else []
+            return self._with_finals(loop)
+        may_tile = y.is_activation and y.dtype.is_floating and not y.node.runs_whole
+        loops = [self._tiled(y, axes) for axes in self._axes_of(y)] if may_tile else []
+        loops = [loop for loop in loops if loop.steps and self._has_large(loop)]
+        if not loops:
+            return follow([], [Piece(x) for x in y.node.outputs], self._among_small)
+        return self._with_finals(min(loops, key=self._drawbacks))
+
+    def _is_needed_whole(self, outputs: Value, asked: Value) -> bool:
+        return outputs is asked or (outputs in self._stops and self._is_read(outputs))
+
+    def _axes_of(self, y: Value) -> Iterator[dict[Dimension, int]]:
+        """Yields the ways to cut a tensor, the best first."""
+        has_examples = y.shape and y.shape[0] != ONE
+        examples = {Dimension(y.shape[0], False): 0} if has_examples else {}
+        axes = [a for a in range(1, len(y.shape) - 1) if y.shape[a] != ONE and self._along]
+        for axis in axes[:2]:
+            positions = {Dimension(y.shape[axis], True, True): axis}
+            yield from [examples | positions, positions] if examples else [positions]
+        if examples:
+            yield examples
+
+    def _drawbacks(self, loop: Loop) -> int:
+        """Counts the large tensors that a loop would make whole, or would read whole."""
+        large = (x for x in loop.reads if x.value.is_activation and self._is_large(x.value))
+        return sum((x.value not in self._stops) + (not x.cuts) for x in large)
+
+    def _has_large(self, loop: Loop) -> bool:
+        values = (x.value for x in (*loop.results, *(x for s in loop.steps for x in s.inputs)))
+        return any(x.is_activation and self._is_large(x) for x in values)
+
+    def _tiled(self, y: Value, axes: dict[Dimension, int]) -> Loop:
+        movements: set[Movement] = set()
+
+        def expand(piece: Piece, reader: Node | None) -> list[Piece] | None:
+            is_stop = reader is not None and piece.value in self._stops
+            if is_stop or not piece.cuts or piece.value.node.runs_whole:
+                return None
+            with contextlib.suppress(Blocked):
+                inputs = inputs_of(piece)
+                needed = movements | set(filter(None, [movement_of(piece, inputs)]))
+                is_mirrored = piece.value.node.type == "Recurrence" and scale_of(piece) < 0
+                if len(needed) < 2 and not is_mirrored:
+                    movements.update(needed)
+                    return inputs
+            return None
+
+        return follow(list(axes), [cut_along(y, axes)], expand)
+
+    def _with_finals(self, loop: Loop) -> Loop:
+        """A loop gives the last states of its recurrent layers too."""
+        for step in [step for step in loop.steps if step.node.type == "Recurrence"]:
+            outputs = Piece(step.node.outputs[0], step.cuts)
+            for final in self._finals[outputs.value]:
+                if final not in self._makers and outputs.value not in (x.value for x in loop.reads):
+                    loop.steps.append(
+                        step._replace(node=final.node, cuts=frozenset(), inputs=[outputs])
+                    )
+                    loop.results.append(Piece(final))
+        return loop
+
+    def _among_small(self, piece: Piece, reader: Node | None) -> list[Piece] | None:
+        """Small ops share a loop without dimensions, unless another op reads their results too."""
+        x, node = piece.value, piece.value.node
+        if reader is not None:
+            is_apart = any(n.runs_whole or n.keeps_sparse for n in (node, reader))
+            is_shared = len(self._computation.readers[x]) > 1 or len(node.outputs) > 1
+            is_own = x in self._stops or node.type in ("Final", *PRODUCTS) or x.feeds_threshold
+            if is_apart or is_shared or is_own or self._is_large(x) or x.sets_size:
+                return None
+            if any(y.is_activation and self._is_large(y) for y in node.inputs):
+                return None
+        return inputs_of(piece)
+
+
+def loops_between(
+    computation: Computation,
+    held: Collection[Value],
+    is_large: Callable[[Value], bool],
+    along_positions: bool,
+) -> Stages:
+    """Returns the stages in which these tensors exist whole, and as few other large ones as can be.
+
+    Without `along_positions`, the loops run over examples alone.
+    """
+    builder = _Builder(computation, held, is_large, along_positions)
+    builder.build()
+    return builder.stages

@@ -1,0 +1,103 @@
+"""Rewriting the sums, means and variances over a batch or its positions, so that tiles make them.
+
+Each is taken in two steps. The first gives a *partial total* for each row of each example, and so
+is an ordinary op for a tile. The second merges those few numbers, and runs whole. A variance is
+merged from the rows' own variances and means, so a large mean does not cancel.
+"""
+
+import math
+from collections.abc import Collection
+
+import keras
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.graphs.computation import Computation, Node
+from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op
+from bigbird_ckpt.recompute.graphs.reading import read_graph
+from bigbird_ckpt.recompute.graphs.tracing import Trace
+from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.internals import tensor_id
+
+_PARTIAL = "partial_totals"
+_REDUCTIONS = {"Sum": tf.reduce_sum, "Mean": tf.reduce_mean}
+_FEW, _MOST_IN_A_RUN = 16, 64  # entries behind one partial total
+
+
+def is_partial_total(node: Node) -> bool:
+    """Tells whether an op makes the result of a first step."""
+    return _PARTIAL in node.name.rpartition("/")[2]
+
+
+def read_with_totals(traced: Trace, may_broadcast: bool, axes: Collection[int]) -> Computation:
+    """Reads a trace, in which each total over any of these leading axes takes two steps."""
+    graph, copies = traced.graph, Copies()
+    with internals.FuncGraph(graph.name).as_default() as new, internals.stop_recording():
+        for x in traced.inputs:
+            copies[tensor_id(x)] = tf.compat.v1.placeholder(x.dtype, x.shape, x.op.name)
+        for op in (op for op in graph.get_operations() if op.type != "Placeholder"):
+            if not (op.outputs and tensor_id(op.outputs[0]) in copies):
+                inputs = [copies[tensor_id(x)] for x in op.inputs]
+                with tf.name_scope(f"{op.name}/"):
+                    totals = _in_two_steps(op, inputs, axes) if op.type in _REDUCTIONS else {}
+                copies |= totals or copied_op(op, inputs)
+    given, results = ([copies[tensor_id(x)] for x in xs] for xs in (traced.inputs, traced.outputs))
+    return read_graph(new, given, results, traced.activations, may_broadcast)
+
+
+def _reduced_axes(op: tf.Operation) -> list[int]:
+    named, rank = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.rank
+    return [] if named is None or not rank else sorted({int(axis) % rank for axis in named.flat})
+
+
+def _variance_with(mean: tf.Operation) -> tf.Operation | None:
+    """Finds the op that ends the variance around a mean, as `equivalents` writes that."""
+    if mean.type != "Mean" or not mean.get_attr("keep_dims"):
+        return None
+    for stopped in (op for op in mean.outputs[0].consumers() if op.type == "StopGradient"):
+        for squares in stopped.outputs[0].consumers():
+            if squares.type == "SquaredDifference" and squares.inputs[0] is mean.inputs[0]:
+                for op in squares.outputs[0].consumers():
+                    if op.type == "Mean" and _reduced_axes(op) == _reduced_axes(mean):
+                        return op
+    return None
+
+
+def _in_runs(x: tf.Tensor) -> tf.Tensor | None:
+    """Divides the axis after the batch into two, if its length has a divisor that is worth it."""
+    divisors = (n for n in range(_MOST_IN_A_RUN, 1, -1) if (x.shape[1] or 1) % n == 0)
+    if (size := next((n for n in divisors if n < x.shape[1]), None)) is None:
+        return None
+    batch, length, *rest = keras.ops.shape(x)
+    return tf.reshape(x, [batch, length // size, size, *rest])
+
+
+def _in_two_steps(op: tf.Operation, inputs: list[tf.Tensor], tiled: Collection[int]) -> Copies:
+    """Returns the copy of a reduction's result, with that of its variance. It may return none."""
+    x, reduced, dtype = inputs[0], _reduced_axes(op), op.outputs[0].dtype
+    inner = [axis for axis in reduced if axis not in tiled]
+    if not dtype.is_floating or len(inner) == len(reduced):
+        return {}
+    kept, outer = keras.ops.shape(x), [axis for axis in reduced if axis in tiled]
+    is_few = math.prod(x.shape[axis] or _FEW for axis in inner) < _FEW
+    if is_few and 1 in outer and (runs := _in_runs(x)) is not None:
+        x, inner = runs, [2, *(axis + 1 for axis in inner)]
+    if all(x.shape[axis] == 1 for axis in inner):
+        return {}
+    x, variance = tf.cast(x, tf.float32) if dtype.size < 4 else x, _variance_with(op)
+    rows = [_REDUCTIONS[op.type](x, inner, keepdims=True)]
+    if variance is not None:
+        squares = tf.math.squared_difference(x, tf.stop_gradient(rows[0]))
+        rows.append(tf.reduce_mean(squares, inner, keepdims=True))
+    rows = tf.unstack(tf.stack(rows, -1, name=_PARTIAL), axis=-1)
+    totals = {op: _REDUCTIONS[op.type](rows[0], outer, keepdims=True)}
+    if variance is not None:
+        spread = tf.math.squared_difference(rows[0], tf.stop_gradient(totals[op]))
+        totals[variance] = tf.reduce_mean(rows[1] + spread, outer, keepdims=True)
+    copies = Copies()
+    for old, total in totals.items():
+        shape = [1 if axis in reduced else n for axis, n in enumerate(kept)]
+        if not old.get_attr("keep_dims"):
+            shape = [n for axis, n in enumerate(kept) if axis not in reduced]
+        copies[tensor_id(old.outputs[0])] = y = tf.cast(tf.reshape(total, shape), dtype)
+        y.set_shape(old.outputs[0].shape)
+    return copies

@@ -1,0 +1,146 @@
+"""Both passes of a loop over time, whose tiles hand the states of recurrent layers on.
+
+The forward pass keeps the states with which each tile starts. The backward pass goes through the
+tiles from the last to the first, and hands the gradients of those states back.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.graphs.computation import Value
+from bigbird_ckpt.recompute.graphs.cuts import Loop, Piece
+from bigbird_ckpt.recompute.graphs.margins import margins_of
+from bigbird_ckpt.recompute.graphs.stages import Stages
+from bigbird_ckpt.recompute.runtime.tensor_types import Index
+from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place
+from bigbird_ckpt.recompute.tiling.loops import (
+    Forward,
+    Gradients,
+    GradientSums,
+    LoopPasses,
+    SizeReader,
+    Whole,
+    late_zeros,
+)
+from bigbird_ckpt.recompute.tiling.spatial_loops import scaled_spans
+from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader, with_slice
+from bigbird_ckpt.recompute.tiling.tile_sizes import smaller, steps_in_a_tile
+from bigbird_ckpt.recompute.tiling.tiles import is_untiled
+
+
+def _largest_divisor(length: Index, most: Index) -> Index:
+    if isinstance(length, int) and isinstance(most, int):
+        return next(n for n in range(most, 0, -1) if length % n == 0)
+    sizes = tf.range(1, most + 1)
+    return tf.reduce_max(tf.where(tf.equal(length % sizes, 0), sizes, 1))
+
+
+class RecurrentPasses(LoopPasses):
+    """The statistics are the states at the start of each tile."""
+
+    keeps_statistics = True
+
+    def __init__(self, stages: Stages, loop: Loop, *options: Any) -> None:
+        super().__init__(stages, loop, *options)
+        (self._time,), self._margins = loop.dimensions, margins_of(loop)
+        self._nodes = [step.node for step in loop.steps if step.node.type == "Recurrence"]
+        given = (x for node in self._nodes for x in node.inputs[node.attrs["kernel"].carry])
+        self._states = [Piece(Value(x.node, x.dtype, x.shape)) for x in given]
+
+    def _obstacle_to_compiling(self, may_compile: bool) -> str | None:
+        return "each tile calls Keras' own loop, which may use cuDNN"
+
+    def _grid(self, size_of: SizeReader) -> Grid:
+        """Tiles cannot overlap, so the last may be shorter. XLA needs them all of one size."""
+        if is_untiled():
+            return {}
+        length = size_of(self._time.size)
+        size = self._tile_size or steps_in_a_tile(length)
+        even = _largest_divisor(length, size)
+        if self._like_xla or (isinstance(even, int) and 2 * even > size):
+            size = even
+        return {self._time: Division(length, size, (length + size - 1) // size)}
+
+    def _tile_at(self, grid: Grid, index: tf.Tensor, size_of: SizeReader) -> tuple[Window, Place]:
+        return Window(size_of, {}, self._like_xla), Place({self._time: index})
+
+    def _tile(
+        self, whole: Whole, size_of: SizeReader, number: Index, states: list[tf.Tensor]
+    ) -> tuple[Window, dict[Piece, tf.Tensor], list[tf.Tensor], list[tf.Tensor]]:
+        """Returns a tile, what it reads, its results, and the states after it."""
+        length, size, _ = self._grid(size_of)[self._time]
+        is_even = self._like_xla or (isinstance(length, int) and length % size == 0)
+        spans = {
+            self._time: (number * size, size if is_even else smaller(size, length - number * size))
+        }
+        window = Window(
+            size_of, spans | scaled_spans(spans, self._margins, size_of), self._like_xla
+        )
+        each, window.is_first = iter(states), tf.equal(number, 0)
+        for node in self._nodes:
+            window.carried[node] = [next(each) for _ in range(node.attrs["kernel"].carried)]
+        reads = window.read(self.loop, whole)
+        results = window.compute(self.loop, reads)
+        return window, reads, results, [x for node in self._nodes for x in window.carried[node]]
+
+    def _forward(self, tensors: Sequence[tf.Tensor], ready: tf.Tensor) -> Forward:
+        whole, count = dict(zip(self.needs, tensors, strict=True)), len(self._states)
+        size_of, zeros = size_reader(self._computation, whole), late_zeros(whole, ready)
+        tiles = self._grid(size_of)[self._time].tiles
+        shapes = [(list(map(size_of, x.value.shape)), x.value.dtype) for x in self._states]
+        start = [zeros(shape, dtype) for shape, dtype in shapes]
+        start += [zeros([tiles, *shape], dtype) for shape, dtype in shapes]
+
+        def body(outer: Window, place: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
+            number, states = place.numbers[self._time], carried[:count]
+            window, _, results, after = self._tile(whole, outer.size_of, number, states)
+            pairs = zip(carried[count : 2 * count], states, strict=True)
+            saved = [with_slice(x, [number, *[0] * y.shape.rank], y[None]) for x, y in pairs]
+            buffers = zip(self.loop.results, carried[2 * count :], results, strict=True)
+            return after + saved + [window.put(p, x, y) if p.cuts else y for p, x, y in buffers]
+
+        final, _ = self._each_tile(
+            whole, self._grid, body, start + self._empty_results(whole, ready)
+        )
+        return Forward(final[2 * count :], [], final[count : 2 * count])
+
+    def _is_shared(self, x: Value) -> bool:
+        return any(piece.value is x and not piece.cuts for piece in self.loop.reads)
+
+    def _add_gradients(
+        self,
+        whole: Whole,
+        kept: list[tf.Tensor],
+        grads: Gradients,
+        running: GradientSums,
+        start: list[tf.Tensor],
+    ) -> list[tf.Tensor]:
+        floats = [n for n, x in enumerate(self._states) if x.value.dtype.is_floating]
+        used = [number for number, grad in enumerate(grads) if grad is not None]
+        with_states = GradientSums([*running.sources, *(self._states[n].value for n in floats)])
+
+        def body(outer: Window, place: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
+            index = place.numbers[self._time]
+            number = self._grid(outer.size_of)[self._time].tiles - 1 - index
+            states = [tf.gather(x, number) for x in kept]
+            window, reads, results, after = self._tile(whole, outer.size_of, number, states)
+            incoming = [
+                window.take(y, grads[n])
+                if (y := self.loop.results[n]).cuts
+                else tf.where(tf.equal(index, 0), grads[n], tf.zeros([], y.value.dtype))
+                for n in used
+            ]
+            by_piece = dict(
+                with_states.of_tile(
+                    reads | dict(zip(self._states, states, strict=True)),
+                    [results[n] for n in used] + [after[n] for n in floats],
+                    incoming + carried[: len(floats)],
+                )
+            )
+            earlier = [by_piece.pop(self._states[n], tf.zeros_like(states[n])) for n in floats]
+            return earlier + running.added(window, carried[len(floats) :], by_piece.items())
+
+        of_states = [tf.zeros(tf.shape(kept[n])[1:], kept[n].dtype) for n in floats]
+        return self._each_tile(whole, self._grid, body, of_states + start)[0][len(floats) :]

@@ -1,0 +1,250 @@
+"""Convolutional and recurrent networks in tiles of space, time and the batch."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.blocks.reports import block_reports
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
+SAME = {"padding": "same", "activation": "tanh"}
+
+
+def data(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype("float32")
+
+
+def chain(*stack):
+    def network(x):
+        for layer in stack:
+            x = layer(x)
+        return x
+
+    return network
+
+
+def around(*middle, conv=layers.Conv2D):
+    return chain(conv(4, 3, **SAME), *middle, conv(2, 3, **SAME))
+
+
+def function(f):
+    class Function(layers.Layer):
+        def call(self, x):
+            return f(x)
+
+    return Function()
+
+
+def u_net(x):
+    def level(x):
+        x = layers.BatchNormalization()(layers.Conv3D(2, 3, padding="same")(x))
+        return layers.Activation("tanh")(x)
+
+    skip = level(x)
+    below = layers.UpSampling3D()(level(layers.AveragePooling3D(2)(skip)))
+    return level(layers.Concatenate()([below, skip]))
+
+
+def excited(x):
+    x = layers.Conv2D(4, 3, **SAME)(x)
+    gate = layers.Dense(4, "sigmoid")(layers.GlobalAveragePooling2D(keepdims=True)(x))
+    return layers.Conv2D(2, 3)(x * gate)
+
+
+def gated(x):
+    for rate in (1, 2, 4):
+        x = x + layers.Conv1D(3, 2, padding="causal", dilation_rate=rate, activation="tanh")(x)
+    return x
+
+
+def resized(method):
+    return function(lambda x: tf.image.resize(x, 2 * tf.shape(x)[1:3], method))
+
+
+IMAGE, SERIES = (2, 29, 6, 3), (3, 48, 3)
+SPACE = {
+    "valid": (IMAGE, lambda: around(layers.Conv2D(3, (4, 2)))),
+    "strided": (IMAGE, lambda: around(layers.Conv2D(3, 3, 2, "same"), layers.Conv2D(3, 2, 3))),
+    "dilated": (IMAGE, lambda: around(layers.Conv2D(3, 3, dilation_rate=2, **SAME))),
+    "depthwise": (
+        IMAGE,
+        lambda: around(
+            layers.DepthwiseConv2D(3, dilation_rate=2, **SAME), layers.DepthwiseConv2D(2)
+        ),
+    ),
+    "separable": (
+        IMAGE,
+        lambda: around(layers.SeparableConv2D(3, 3, dilation_rate=2), layers.SeparableConv2D(3, 1)),
+    ),
+    "transposed": (
+        IMAGE,
+        lambda: around(layers.Conv2DTranspose(3, 3, 2, "same"), layers.Conv2DTranspose(3, 2, 3)),
+    ),
+    "pooled": (
+        IMAGE,
+        lambda: around(layers.AveragePooling2D(3, 2, "same"), layers.MaxPool2D(2, 1)),
+    ),
+    "padded": (
+        IMAGE,
+        lambda: around(
+            layers.ZeroPadding2D(((2, 1), (0, 1))),
+            function(lambda x: tf.pad(x, [[0, 0], [3, 1], [0, 0], [0, 0]], "REFLECT")),
+        ),
+    ),
+    "sliced": (
+        IMAGE,
+        lambda: around(layers.Cropping2D(((2, 1), (1, 0))), function(lambda x: x[:, 1:23:2])),
+    ),
+    "resized": (IMAGE, lambda: around(resized("bilinear"), resized("nearest"))),
+    "shuffled": (
+        IMAGE,
+        lambda: around(function(lambda x: tf.nn.depth_to_space(x, 2)), layers.UpSampling2D(3)),
+    ),
+    "dropout": (IMAGE, lambda: around(layers.Dropout(0.3), layers.SpatialDropout2D(0.2))),
+    "norms": (
+        IMAGE,
+        lambda: around(
+            function(lambda x: x + 30),
+            layers.BatchNormalization(),
+            layers.Conv2D(4, 3, **SAME),
+            layers.GroupNormalization(2),
+            layers.LayerNormalization(),
+        ),
+    ),
+    "excited": (IMAGE, lambda: excited),
+    "many examples": ((9, 7, 6, 3), lambda: around(layers.BatchNormalization(), excited)),
+    "volume": ((1, 24, 4, 4, 1), lambda: u_net),
+    "causal": (SERIES, lambda: gated),
+    "series with norms": (
+        SERIES,
+        lambda: around(layers.BatchNormalization(), layers.MaxPool1D(), conv=layers.Conv1D),
+    ),
+}
+
+
+class Cell(layers.Layer):
+    state_size = 4
+
+    def build(self, _):
+        self.dense = layers.Dense(4, "tanh")
+        self.dense.build([None, 7])
+
+    def call(self, x, states):
+        state = self.dense(ops.concatenate([x, states[0]], 1))
+        return 2 * state, [state]
+
+
+def masked(layer):
+    def network(x):
+        steps = function(lambda x: x[..., 0] > 0)(x)
+        return layer(x, mask=steps)
+
+    return network
+
+
+def translator(x):
+    sequence, *states = layers.LSTM(4, return_sequences=True, return_state=True)(x)
+    return layers.LSTM(4, **ALL)(sequence, initial_state=states)
+
+
+ALL, STEPS = {"return_sequences": True}, (2, 23, 3)
+DROPPING = {"dropout": 0.2, "recurrent_dropout": 0.2}
+TIME = {
+    "stack": (
+        STEPS,
+        lambda: chain(layers.LSTM(4, **ALL, **DROPPING), layers.Dropout(0.2), layers.GRU(3)),
+    ),
+    "backwards": (
+        STEPS,
+        lambda: chain(layers.GRU(4, **ALL), layers.SimpleRNN(3, go_backwards=True, **ALL)),
+    ),
+    "both ways": (STEPS, lambda: masked(layers.Bidirectional(layers.LSTM(3, **ALL)))),
+    "masked": (STEPS, lambda: masked(layers.GRU(3, **ALL))),
+    "masked to the last": (STEPS, lambda: masked(layers.RNN(Cell(), go_backwards=True))),
+    "stateful": (
+        STEPS,
+        lambda: chain(layers.LSTM(3, stateful=True, **ALL), layers.GRU(2, stateful=True)),
+    ),
+    "states handed on": (STEPS, lambda: translator),
+    "between convolutions": (STEPS, lambda: around(layers.LSTM(3, **ALL), conv=layers.Conv1D)),
+    "video": (
+        (2, 11, 4, 4, 2),
+        lambda: chain(layers.ConvLSTM2D(2, 3, padding="same", **ALL), layers.BatchNormalization()),
+    ),
+}
+
+
+def joined(tensors):
+    return tf.concat([tf.reshape(x, [-1]) for x in tensors], 0)
+
+
+def trained(network, shape, wrap, is_open=False, jit_compile=False):
+    """Returns the outputs, gradients and state of two steps, and the layer that took them."""
+    keras.utils.set_random_seed(0)
+    given = keras.Input(batch_shape=[None, None, *shape[2:]] if is_open else shape)
+    model = keras.Model(given, network()(given))
+    layer = wrap(model)
+
+    @tf.function(input_signature=[tf.TensorSpec(given.shape)], jit_compile=jit_compile)
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=True)
+            loss = tf.reduce_sum(tf.sin(y))
+        of_input, *of_weights = tape.gradient(loss, [x, *model.trainable_weights])
+        return y, of_input, joined(of_weights)
+
+    return [*step(data(*shape)), *step(-data(*shape)), joined(model.weights)], model
+
+
+@pytest.fixture
+def compare():
+    def check(shape, network, **options):
+        ours, model = trained(network, shape, lambda x: bb.Tiled(x, 4), **options)
+        for x, plain in zip(ours, trained(network, shape, lambda x: x, **options)[0], strict=True):
+            assert np.abs(x - plain).max() <= 2e-4 * np.abs(plain).max()
+        (report,) = block_reports(model).values()
+        assert report.granularity == "tiled", report
+        return report.stages
+
+    return check
+
+
+def large_whole_ops(stages):
+    whole = (step.node for loop in stages.loops if not loop.dimensions for step in loop.steps)
+    return [x.type for x in whole if x.reaches or x.type.startswith(("Conv", "SpaceTo"))]
+
+
+@pytest.mark.parametrize("name", [*SPACE, *TIME])
+def test_tiles_give_the_plain_step(compare, name):
+    stages = compare(*(SPACE | TIME)[name])
+    assert name in TIME or not large_whole_ops(stages)
+    along_positions = any(d.is_position for loop in stages.loops for d in loop.dimensions)
+    assert along_positions == (name != "many examples")
+
+
+@pytest.mark.parametrize("name", ["strided", "resized", "norms", "volume", "causal", "stack"])
+def test_sizes_may_be_unknown(compare, name):
+    assert not large_whole_ops(compare(*(SPACE | TIME)[name], is_open=True))
+
+
+@pytest.mark.parametrize("name", ["transposed", "dropout", "norms", "stack", "both ways"])
+def test_xla_may_compile_the_step(compare, name):
+    compare(*(SPACE | TIME)[name], jit_compile=True)
+
+
+def test_a_margin_cannot_make_a_gradient_undefined(compare):
+    """The root's argument is positive in the image, and negative where a tile is cut off."""
+
+    ends = np.zeros([IMAGE[1], 1, 1], "float32")
+    ends[[0, -1]] = 9
+
+    def root_of_sums(x):
+        squares = tf.pad(x * x, [[0, 0], [1, 1], [0, 0], [0, 0]], constant_values=-9.0)
+        sums = tf.nn.depthwise_conv2d(squares, tf.ones([3, 1, 4, 1]), [1] * 4, "VALID")
+        return tf.sqrt(sums + 1 + ends)
+
+    compare(IMAGE, lambda: around(function(root_of_sums)))
