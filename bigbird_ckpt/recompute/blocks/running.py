@@ -21,6 +21,7 @@ from bigbird_ckpt.recompute.blocks.splitting import ENTERED, Splitter, taking_ov
 from bigbird_ckpt.recompute.graphs.computation import NotTileable
 from bigbird_ckpt.recompute.graphs.examples import divide_examples
 from bigbird_ckpt.recompute.graphs.origins import divide_block, note_origins
+from bigbird_ckpt.recompute.graphs.totals import has_totals_over_examples
 from bigbird_ckpt.recompute.graphs.tracing import NEW_VARIABLES, Trace, trace
 from bigbird_ckpt.recompute.graphs.twins import shared_trace
 from bigbird_ckpt.recompute.replay.context import may_recompute
@@ -139,8 +140,12 @@ def _run_in_micro_batches(
     )
     try:
         with trace(block.function, args, kwargs, block.layers) as traced:
-            size = plan.micro_batch_size
-            program = program_for(traced, divide_examples, size, block.owner, block.name)
+            options = plan.micro_batch_size, block.owner, block.name
+            if has_totals_over_examples(traced):
+                tiling = SpatialTiling(along_positions=False, must_divide=True).for_trace(traced)
+                program = program_for(traced, tiling, *options, reader=tiling.read)
+            else:
+                program = program_for(traced, divide_examples, *options)
     except NotTileable as obstacle:
         raise RecomputeError(
             f"Cannot run {block.name} on a few examples at a time: {obstacle}. Leave out "

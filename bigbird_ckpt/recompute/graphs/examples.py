@@ -16,7 +16,8 @@ from bigbird_ckpt.recompute.graphs.cuts import (
 from bigbird_ckpt.recompute.graphs.stages import Stages, around_loops
 
 
-def _mixes(node: Node) -> NotTileable:
+def mixes(node: Node) -> NotTileable:
+    """Returns the refusal of an op that cannot run on a few examples."""
     return NotTileable(f"its {node} mixes the examples of a batch, or is not known not to")
 
 
@@ -71,5 +72,5 @@ def divide_examples(computation: Computation) -> Stages:
     whole = [y for y in computation.outputs if y.shape[:1] != (batch,)]
     for x in (*whole, *(piece.value for piece in reads)):
         if x in must_be_cut:
-            raise _mixes(x.node)
+            raise mixes(x.node)
     return around_loops(computation, loops)

@@ -1,8 +1,9 @@
 """Finding a graph's *heads*: products that widen each position, with all that stays as wide.
 
-A language model's head makes its logits. Whatever is done with those, such as a loss or a metric,
-ends in narrow tensors, which we call the head's *exits*. If each exit is made a tile at a time, no
-wide tensor ever exists whole. Heads whose tensors meet, as a student's and a teacher's do, are one.
+A language model's head makes its logits, as does the last convolution or resizing of a network that
+labels pixels. Whatever is done with those, such as a loss or a metric, ends in narrow tensors,
+which we call the head's *exits*. If each exit is made a tile at a time, no wide tensor ever exists
+whole. Heads whose tensors meet, as a student's and a teacher's do, are one.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from bigbird_ckpt.recompute.graphs.axes import REDUCTIONS
 from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, copied_trace, is_copyable
 from bigbird_ckpt.recompute.graphs.entries import SMALL
 from bigbird_ckpt.recompute.graphs.origins import origin_of
+from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, RESIZINGS
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.unknown_sizes import known_entries
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
@@ -21,8 +23,8 @@ from bigbird_ckpt.recompute.runtime.structures import by_id
 
 Tensors = dict[int, tf.Tensor]  # by their ids
 Sources = Callable[[tf.Tensor], Sequence[tf.Tensor]]
-MANY_CLASSES = 1024
-_PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
+MANY_CLASSES, _ENLARGED = 1024, 4
+PRODUCTS = (*MATRIX_PRODUCTS, "Einsum")
 _FOLDED = ("Cast", "Identity", "Reshape", "Transpose")  # what tiles can fold into a product
 _READ_SHAPES = ("Rank", "Shape", "Size")
 _KEEP_ROWS = ("Gather", "Squeeze", "StridedSlice", "Unpack")  # They may drop a leading axis.
@@ -63,20 +65,32 @@ def width_of(x: tf.Tensor) -> int:
 def _multiplies(x: tf.Tensor) -> bool:
     if (origin := origin_of(x)) is not None:
         return origin.widens
-    return tf.is_symbolic_tensor(x) and x.op.type in _PRODUCTS
+    return tf.is_symbolic_tensor(x) and x.op.type in PRODUCTS
 
 
 def kernel_of(x: tf.Tensor) -> tf.Tensor | None:
     """If a tensor is the product of a narrower one with a matrix, returns that matrix."""
-    if not tf.is_symbolic_tensor(x) or x.op.type not in _PRODUCTS or len(x.op.inputs) != 2:
+    if not tf.is_symbolic_tensor(x) or x.op.type not in PRODUCTS or len(x.op.inputs) != 2:
         return None
     _, kernel = sorted(x.op.inputs, key=lambda y: -(y.shape.rank or 0))
     is_matrix = kernel.shape.rank == 2 and kernel.shape.is_fully_defined()
     return kernel if is_matrix and min(kernel.shape) < max(kernel.shape) == width_of(x) else None
 
 
+def enlarges(x: tf.Tensor) -> bool:
+    """Tells whether a convolution or a resizing has made a tensor from a far smaller one."""
+    if not tf.is_symbolic_tensor(x) or x.op.type not in (*CONVOLUTIONS, *RESIZINGS):
+        return False
+    given, made = (y.shape[1:] for y in (x.op.inputs[0], x))
+    if x.op.type in CONVOLUTIONS:
+        given, made = given[-1:], made[-1:]
+    is_known = given.is_fully_defined() and made.is_fully_defined()
+    return bool(is_known and made.num_elements() >= _ENLARGED * given.num_elements())
+
+
 def _widens(x: tf.Tensor) -> bool:
-    return _multiplies(x) and (origin_of(x) is not None or kernel_of(x) is not None)
+    is_product = _multiplies(x) and (origin_of(x) is not None or kernel_of(x) is not None)
+    return is_product or enlarges(x)
 
 
 def _stays_wide(y: tf.Tensor, source: tf.Tensor) -> bool:
@@ -210,6 +224,11 @@ class Head:
                     pending.append((x, is_operand and not is_shape))
         return folded
 
+    @property
+    def is_spatial(self) -> bool:
+        """Whether it needs tiles of space."""
+        return any(map(enlarges, self._wide.products))
+
     def activations(self) -> list[tf.Tensor]:
         """Lists the entries that are neither weights, kernels made of those, nor constants."""
         kernels = filter(tf.is_tensor, map(kernel_of, self._wide.products))
@@ -247,7 +266,7 @@ def widening_products(output: tf.Tensor) -> Iterator[tf.Tensor]:
     """Yields the products that make a tensor as wide as it is."""
 
     def sources(y: tf.Tensor) -> Sequence[tf.Tensor]:
-        if not tf.is_symbolic_tensor(y) or _multiplies(y) or not is_copyable(y.op):
+        if not tf.is_symbolic_tensor(y) or _multiplies(y) or enlarges(y) or not is_copyable(y.op):
             return ()
         return [x for x in sources_of(y) if width_of(x) == width_of(output)]
 

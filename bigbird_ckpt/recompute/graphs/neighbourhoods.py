@@ -11,13 +11,16 @@ import enum
 import heapq
 from collections.abc import Callable, Collection, Iterator
 
-from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Node, Value
+import tensorflow as tf
+
+from bigbird_ckpt.recompute.graphs.axes import REDUCTIONS
+from bigbird_ckpt.recompute.graphs.computation import ONE, Computation, Node, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import (
     Blocked,
+    Cut,
     Dimension,
     Loop,
     Piece,
-    cut_along,
     follow,
     inputs_of,
 )
@@ -56,6 +59,12 @@ def movements_in(loop: Loop) -> set[Movement]:
     return set(filter(None, found))
 
 
+def is_total_of_examples(node: Node) -> bool:
+    """Tells whether an op reduces the first axis of its input."""
+    is_kept = any(0 in (link or {}).values() for link in node.links)
+    return node.type in REDUCTIONS and not is_kept and node.inputs[0].shape[:1] != (ONE,)
+
+
 def holdable(computation: Computation) -> set[Value]:
     """Returns the tensors that may be worth holding: those that products and totals read."""
     found = set()
@@ -84,6 +93,9 @@ class _Builder:
         self._stops = {*held, *computation.inputs, *computation.outputs}
         self._stops.update(x for x, _ in (*computation.sources.values(), *computation.assumed))
         self._stops.update(x.outputs[0] for x in computation.nodes if is_partial_total(x))
+        self._batches = {n for x in computation.inputs if x.is_activation for n in x.shape[:1]} - {
+            ONE
+        }
         self._makers: dict[Value, Loop] = {}
         self._finals: dict[Value, list[Value]] = collections.defaultdict(list)
         for node in (node for node in computation.nodes if node.type == "Final"):
@@ -138,11 +150,13 @@ class _Builder:
     def _loop_for(self, y: Value) -> Loop:
         if y.node.type in ("Final", "Recurrence"):
             outputs = y.node.inputs[0] if y.node.type == "Final" else y
-            loop = self._tiled(outputs, {Dimension(outputs.shape[1], True, True): 1})
+            loop = self._tiled(outputs, [Cut(Dimension(outputs.shape[1], True, True), 1)])
             loop.results = loop.results if self._is_needed_whole(outputs, y) else []
             return self._with_finals(loop)
-        may_tile = y.is_activation and y.dtype.is_floating and not y.node.runs_whole
-        loops = [self._tiled(y, axes) for axes in self._axes_of(y)] if may_tile else []
+        may_tile = y.is_activation and not (
+            y.node.runs_whole or y.sets_size or y.dtype == tf.string
+        )
+        loops = [self._tiled(y, cuts) for cuts in self._ways_to_cut(y)] if may_tile else []
         loops = [loop for loop in loops if loop.steps and self._has_large(loop)]
         if not loops:
             return follow([], [Piece(x) for x in y.node.outputs], self._among_small)
@@ -151,14 +165,18 @@ class _Builder:
     def _is_needed_whole(self, outputs: Value, asked: Value) -> bool:
         return outputs is asked or (outputs in self._stops and self._is_read(outputs))
 
-    def _axes_of(self, y: Value) -> Iterator[dict[Dimension, int]]:
-        """Yields the ways to cut a tensor, the best first."""
-        has_examples = y.shape and y.shape[0] != ONE
-        examples = {Dimension(y.shape[0], False): 0} if has_examples else {}
-        axes = [a for a in range(1, len(y.shape) - 1) if y.shape[a] != ONE and self._along]
-        for axis in axes[:2]:
-            positions = {Dimension(y.shape[axis], True, True): axis}
-            yield from [examples | positions, positions] if examples else [positions]
+    def _ways_to_cut(self, y: Value) -> Iterator[list[Cut]]:
+        """Yields the best first. A loss often merges all positions into the first axis."""
+        merged = y.merged_sizes()
+        axes = [(size, 0, product(merged[at + 1 :])) for at, size in enumerate(merged)]
+        axes = axes or [(size, axis, ONE) for axis, size in enumerate(y.shape)]
+        examples = [
+            Cut(Dimension(n, False), *place) for n, *place in axes[:1] if n in self._batches
+        ]  # type: ignore[arg-type]
+        along = [x for x in axes[1 : max(len(axes) - 1, 2)] if x[0] != ONE and self._along]
+        for size, axis, step in along[:2]:
+            positions = [Cut(Dimension(size, True, True), axis, step)]
+            yield from [examples + positions, positions] if examples else [positions]
         if examples:
             yield examples
 
@@ -171,23 +189,24 @@ class _Builder:
         values = (x.value for x in (*loop.results, *(x for s in loop.steps for x in s.inputs)))
         return any(x.is_activation and self._is_large(x) for x in values)
 
-    def _tiled(self, y: Value, axes: dict[Dimension, int]) -> Loop:
+    def _tiled(self, y: Value, cuts: list[Cut]) -> Loop:
         movements: set[Movement] = set()
 
         def expand(piece: Piece, reader: Node | None) -> list[Piece] | None:
             is_stop = reader is not None and piece.value in self._stops
-            if is_stop or not piece.cuts or piece.value.node.runs_whole:
+            node = piece.value.node
+            if is_stop or not piece.cuts or node.runs_whole or is_total_of_examples(node):
                 return None
             with contextlib.suppress(Blocked):
                 inputs = inputs_of(piece)
                 needed = movements | set(filter(None, [movement_of(piece, inputs)]))
-                is_mirrored = piece.value.node.type == "Recurrence" and scale_of(piece) < 0
+                is_mirrored = node.type == "Recurrence" and scale_of(piece) < 0
                 if len(needed) < 2 and not is_mirrored:
                     movements.update(needed)
                     return inputs
             return None
 
-        return follow(list(axes), [cut_along(y, axes)], expand)
+        return follow([cut.dimension for cut in cuts], [Piece(y, frozenset(cuts))], expand)
 
     def _with_finals(self, loop: Loop) -> Loop:
         """A loop gives the last states of its recurrent layers too."""

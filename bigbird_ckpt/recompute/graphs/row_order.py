@@ -16,7 +16,13 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.axes import ELEMENTWISE
 from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
 from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, remade
-from bigbird_ckpt.recompute.graphs.heads import ancestors, kernel_of, wide_tensors, width_of
+from bigbird_ckpt.recompute.graphs.heads import (
+    ancestors,
+    enlarges,
+    kernel_of,
+    wide_tensors,
+    width_of,
+)
 from bigbird_ckpt.recompute.graphs.reading import read_graph
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
@@ -34,7 +40,11 @@ def read_by_rows(traced: Trace, may_broadcast: bool) -> Computation:
     """Reads a trace. Each head of which it returns only narrow results is rewritten and marked."""
     graph, inputs, outputs = traced.graph, traced.inputs, traced.outputs
     returned = set(map(tensor_id, outputs))
-    heads = (head.tensors for head in wide_tensors(ancestors(outputs)))
+    heads = (
+        head.tensors
+        for head in wide_tensors(ancestors(outputs))
+        if not any(map(enlarges, head.products))
+    )
     wide = {key for tensors in heads if returned.isdisjoint(tensors) for key in tensors}
     if not wide:
         return read_graph(graph, inputs, outputs, traced.activations, may_broadcast)

@@ -49,6 +49,13 @@ class Footprint(NamedTuple):
     work: float
 
 
+class TileRule(NamedTuple):
+    """How large a tile of space is: its widest tensor's bytes, and its least width in margins."""
+
+    widest: int
+    spread: int
+
+
 @dataclasses.dataclass
 class Stages:
     """How a computation runs.
@@ -61,7 +68,7 @@ class Stages:
             the length.
         keeps_results: False if the backward pass must need nothing from the forward pass.
         held: For loops over space and time, what the forward pass keeps. None for other loops.
-        spread: How many times as wide as their margins the tiles of such loops are at least.
+        tile_rule: The size of such loops' tiles.
         footprint: The estimate by which such loops were chosen.
     """
 
@@ -72,7 +79,7 @@ class Stages:
     notes: list[str] = dataclasses.field(default_factory=list)
     keeps_results: bool = True
     held: list[Value] | None = None
-    spread: int = 1
+    tile_rule: TileRule = TileRule(0, 1)
     footprint: Footprint | None = None
 
     @property

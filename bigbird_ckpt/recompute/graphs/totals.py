@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import Computation, Node
 from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op
+from bigbird_ckpt.recompute.graphs.heads import ancestors
 from bigbird_ckpt.recompute.graphs.reading import read_graph
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.runtime import internals
@@ -26,6 +27,18 @@ _FEW, _MOST_IN_A_RUN = 16, 64  # entries behind one partial total
 def is_partial_total(node: Node) -> bool:
     """Tells whether an op makes the result of a first step."""
     return _PARTIAL in node.name.rpartition("/")[2]
+
+
+def has_totals_over_examples(traced: Trace) -> bool:
+    """Tells whether a trace adds up floats along their first axis, as a batch norm does."""
+    totals = (op for op in traced.graph.get_operations() if op.type in _REDUCTIONS)
+    arguments = {tensor_id(traced.inputs[number]) for number in traced.activations}
+    return any(
+        op.outputs[0].dtype.is_floating
+        and 0 in _reduced_axes(op)
+        and not arguments.isdisjoint(ancestors(op.inputs[:1]))
+        for op in totals
+    )
 
 
 def read_with_totals(traced: Trace, may_broadcast: bool, axes: Collection[int]) -> Computation:

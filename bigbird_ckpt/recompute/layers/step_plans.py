@@ -59,8 +59,8 @@ _log = logging.getLogger(__name__)
 _WORTHWHILE = 0.97  # of the plain step's memory
 _CLEARLY = 0.8  # of one estimate, below which another is trusted to be leaner
 _NEGLIGIBLE_SHARE = 0.01  # of the plain step's memory
-_LEAN = 0.15  # of the plain step's memory, below which tiles of space are not looked for
-_SMALL_STEP = 16 * MIB
+_LEAN, _LEAN_WITH_NORMS = 0.1, 0.3  # of the plain step's memory
+_SMALL_STEP, _LARGE_STEP = 16 * MIB, 1024 * MIB
 _EAGER_FACTOR = 2.2  # An eager step has held up to twice as much as the same step in a graph.
 _LATER_SHARE = 16  # A model's later calls in one step keep this fraction of what is left.
 
@@ -192,16 +192,24 @@ def _leanest_division(
     def leaner(rules: Rules) -> tuple[TracedStep, Prediction[Schedule]]:
         finer = trace_blocks(step, sample, rules, traced.loss_tiling, 0, traced.second_order)
         other = _leanest(finer.workload, request, plain_bytes)
+        _log.debug("With %s, a step should take %d MiB.", rules, other.memory // MIB)
         return (finer, other) if other.memory < _CLEARLY * best[1].memory else best
 
     if not rules.may_copy_code and traced.marker.obstacles:
         best = leaner(rules := dataclasses.replace(rules, may_copy_code=True))
     if not request.policy.is_tiled and _has_idle_tiles(best[0].workload, best[1]):
         best = leaner(dataclasses.replace(rules, least_tiled=None))
-    is_large = best[1].memory > max(_SMALL_STEP, _LEAN * plain_schedule(traced.workload).memory)
+    is_large = _may_gain_by_space(traced.workload, best[1].memory)
     if is_large and request.least_tiled is not None and _may_tile_space(traced, step, rules):
         best = leaner(dataclasses.replace(rules, tiles_space=True))
     return best
+
+
+def _may_gain_by_space(workload: Workload, memory: int) -> bool:
+    """Each batch norm ends a loop, so a deep network of those takes long to trace for little."""
+    is_slow = memory < _LARGE_STEP and any(block.normalizes for block in workload.blocks)
+    share = _LEAN_WITH_NORMS if is_slow else _LEAN
+    return memory > max(_SMALL_STEP, share * plain_schedule(workload).memory)
 
 
 def _may_tile_space(traced: TracedStep, step: TrainingStep, rules: Rules) -> bool:

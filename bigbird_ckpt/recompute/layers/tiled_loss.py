@@ -47,6 +47,7 @@ from bigbird_ckpt.recompute.runtime.memory import tensor_bytes
 from bigbird_ckpt.recompute.runtime.structures import map_tensors, tensors_in
 from bigbird_ckpt.recompute.tiling.program_cache import program_for
 from bigbird_ckpt.recompute.tiling.programs import TiledProgram
+from bigbird_ckpt.recompute.tiling.spatial_stages import Kept, SpatialTiling
 
 NAME = "the head and the loss"
 _REMEDY = "Reduce each position's outputs to a few numbers first, and go on with those"
@@ -219,8 +220,11 @@ class TiledStep:
         if head.blocker is not None:
             raise NotTileable(f"the step's op {head.blocker.name!r} needs all the outputs at once")
         with trace(lambda _: head.copy(constants), [head.activations()], {}, []) as traced:
-            size = self._tiling.tile_size
-            return traced, program_for(traced, _divide_head, size, self._model, NAME, _divide_alone)
+            options = self._tiling.tile_size, self._model, NAME
+            if not head.is_spatial:
+                return traced, program_for(traced, _divide_head, *options, _divide_alone)
+            tiling = SpatialTiling(keeps=Kept.NOTHING).for_trace(traced)
+            return traced, program_for(traced, tiling, *options, tiling, tiling.read)
 
     def _gradient(
         self, proceed: hooks.Hook, tape: Any, targets: Any, sources: Any, **options: Any

@@ -51,6 +51,7 @@ class BlockCosts:
         batch: The size of its first input's first axis.
         incoming: The bytes of its results' gradients.
         may_tile: Whether tiles are worth trying.
+        normalizes: Whether it takes statistics of the batch.
         spatial_shapes: If those would be tiles of space or time, the shapes of its inputs.
     """
 
@@ -65,6 +66,7 @@ class BlockCosts:
     batch: int = 1
     incoming: int = 0
     may_tile: bool = True
+    normalizes: bool = False
     spatial_shapes: tuple[tuple[int, ...], ...] | None = None
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ from bigbird_ckpt.recompute.planning.cost_model import (
     predict,
     total_size,
 )
-from bigbird_ckpt.recompute.tiling.spatial_stages import SpatialTiling
+from bigbird_ckpt.recompute.tiling.spatial_stages import Kept, SpatialTiling
 from bigbird_ckpt.recompute.tiling.tile_sizes import device
 
 Schedule = tuple[Node, ...]
@@ -57,7 +57,7 @@ class Constraints:
         if may_tile and (shapes := block.spatial_shapes) is not None:
             for repeats in _REPEATS[:1] if self.repeats_once else _REPEATS:
                 if min(block.under(plan).peak for plan in plans) > size / 2:
-                    space = SpatialTiling(repeats, True, shapes)
+                    space = SpatialTiling(repeats, Kept.ALL, shapes)
                     plans.append(dataclasses.replace(tiled, space=space))
             return [plan for plan in plans if block.under(plan).follows_plan]
         is_asked_for = may_tile and self.granularity == "tiled"
@@ -66,7 +66,11 @@ class Constraints:
         leaner = [tiled] if may_tile else []
         if not self.repeats_once:
             sizes = dict.fromkeys(max(block.batch // n, 1) for n in (4, 16, block.batch))
-            leaner += [LayerPlan("full", micro_batch_size=n) for n in sizes if n < block.batch]
+            leaner += [
+                LayerPlan("full", micro_batch_size=n)
+                for n in sizes
+                if n < block.batch and not block.normalizes
+            ]
             leaner += [LayerPlan("tiled", device().rows // 4)] if may_tile else []
         for plan in leaner:
             if _HEAVY * min(block.under(other).peak for other in plans) > size:

@@ -387,6 +387,7 @@ def trace_workload(
                 first,
                 max((tensor_bytes(got) for _, got in visit.backward), default=0),
                 call.block.may_tile,
+                call.normalizes,
                 shapes if call.block.is_spatial else None,
             )
         )

@@ -7,7 +7,9 @@ lets go of one after another, in the order of what they save for their work.
 
 import dataclasses
 import heapq
+import itertools
 import math
+import operator
 from collections.abc import Callable, Collection
 
 from bigbird_ckpt.recompute.graphs.computation import Node, Size, Value, product
@@ -16,14 +18,14 @@ from bigbird_ckpt.recompute.graphs.liveness import FLOPS_PER_BYTE
 from bigbird_ckpt.recompute.graphs.margins import margins_of, scale_of
 from bigbird_ckpt.recompute.graphs.neighbourhoods import PRODUCTS, Movement, movements_in
 from bigbird_ckpt.recompute.graphs.reaches import TRANSPOSED
-from bigbird_ckpt.recompute.graphs.stages import Footprint, Stages
-from bigbird_ckpt.recompute.tiling.tile_sizes import spatial_tile_bytes, steps_in_a_tile
+from bigbird_ckpt.recompute.graphs.stages import Footprint, Stages, TileRule
+from bigbird_ckpt.recompute.tiling.tile_sizes import steps_in_a_tile
 
 _VIEWS = ("Reshaped", "StopGradient")
 # For their gradients these keep no tensor of their own, or they write into their input's.
 _UNSAVED = ("AddV2", "AddN", "BiasAdd", "Mul", "Relu", "Sub", "Sigmoid", "Tanh", *_VIEWS)
 _BESIDE = 3  # tensors of the widest size that a tile's backward pass holds besides the saved ones
-_SAVED_STATES = 5  # what a recurrent step saves for its gradient, over the size of its states
+_SAVED_STATES = 10  # what a recurrent step takes for its gradient, over the size of its states
 _SHARPNESS = 6  # of the norm that stands in for the peak, which few single choices would lower
 _SLACK = 1.15  # of the work, for margins
 
@@ -87,7 +89,7 @@ def _work(node: Node, length: Length) -> float:
         }
         return work + 2 * length(product(sizes.values()))
     if node.type == "Recurrence":
-        return 2 * FLOPS_PER_BYTE * _saved_bytes(node, length)
+        return FLOPS_PER_BYTE * _saved_bytes(node, length)
     if node.type in PRODUCTS:
         positions = (node.inputs[2] if node.type in TRANSPOSED else y).shape[:-1]
         return work + 2 * length(product([*positions, *node.inputs[1].shape]))
@@ -120,11 +122,10 @@ class Search:
 
     Args:
         length: Gives the expected value of a size that may be unknown.
-        spread: How many times as wide as its margins a tile is at least.
     """
 
-    def __init__(self, stages: Stages, length: Length, spread: int) -> None:
-        self._spread, self._parts = spread, list[_Part]()
+    def __init__(self, stages: Stages, length: Length, rule: TileRule) -> None:
+        self._rule, self._parts = rule, list[_Part]()
         self._makers: dict[Value, _Part] = {}
         self._uses: dict[Value, list[tuple[Loop, Piece]]] = {}
         for loop in stages.loops:
@@ -156,8 +157,10 @@ class Search:
         if any(x.carried for x in inside):
             length = max(x.length for x in inside if x.carried)
             return steps_in_a_tile(length) / max(length, 1), 1
-        share = spatial_tile_bytes() / max(*(x.widest for x in inside), 1)
-        share = max(share, self._spread * margin / part.examples, 1 / (part.examples * part.length))
+        share = self._rule.widest / max(*(x.widest for x in inside), 1)
+        share = max(
+            share, self._rule.spread * margin / part.examples, 1 / (part.examples * part.length)
+        )
         if (share + margin / part.examples) * part.examples >= 1:
             return min(max(share, 1 / part.examples), 1), 1
         return share + margin / part.examples, 1 + margin / part.examples / share
@@ -194,9 +197,7 @@ class Search:
         for part, place in last.items():
             changes[places[part]] += part.size
             changes[place + 1] -= part.size
-        alive, sizes = 0.0, []
-        for change, size in zip(changes, working, strict=False):
-            sizes.append((alive := alive + change) + size)
+        sizes = list(map(operator.add, itertools.accumulate(changes), working))
         norm = sum(size**_SHARPNESS for size in sizes) ** (1 / _SHARPNESS)
         return Footprint(kept, max(sizes, default=0), work), norm
 
@@ -207,6 +208,8 @@ class Search:
         gone: list[_Part] = []
         now, norm = self.estimate(())
         best = now.peak, 0
+        # On the way to one loop for all, several loops would repeat the layers that they share.
+        at_once, fixed = self.estimate({self._makers[x] for x in free})[0], {*candidates} - {*free}
 
         def gain(x: Value) -> tuple[float, Footprint, float]:
             after, its_norm = self.estimate({*gone, self._makers[x]})
@@ -232,4 +235,6 @@ class Search:
                     heapq.heappush(pending, (-ratio, number, x))
             if len(gone) == count:
                 break
+        if at_once.work <= most_work and at_once.peak < best[0]:
+            return at_once.peak, fixed
         return best[0], {x for x in candidates if self._makers.get(x) not in gone[: best[1]]}

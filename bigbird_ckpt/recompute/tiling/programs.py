@@ -370,7 +370,7 @@ class TiledProgram:
 
 
 def _in_turn(loop: LoopPasses, earlier: Gradients) -> contextlib.AbstractContextManager[Any]:
-    """Has a loop wait for these tensors. Unless it is compiled, its first tile would start at once."""
+    """Has a loop wait for these tensors. Unless it is compiled, it would start a tile at once."""
     waits = loop.loop.dimensions and loop.why_uncompiled
     return tf.control_dependencies([x for x in earlier if waits and isinstance(x, tf.Tensor)])
 

@@ -25,7 +25,7 @@ from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place, filled
 from bigbird_ckpt.recompute.tiling.loops import LoopPasses, SizeReader
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, multiply
-from bigbird_ckpt.recompute.tiling.tile_sizes import entry_bytes, larger, spatial_tile_bytes
+from bigbird_ckpt.recompute.tiling.tile_sizes import entry_bytes, larger
 from bigbird_ckpt.recompute.tiling.tiles import is_untiled
 
 # On finite numbers of the usual size, these ops and their gradients are finite too.
@@ -119,9 +119,10 @@ class SpatialPasses(LoopPasses):
     def _grid(self, size_of: SizeReader) -> Grid:
         if is_untiled():
             return {}
+        rule = self._stages.tile_rule
         sizes = (size_of(x) * scale.numerator // scale.denominator for x, scale in self._rows)
-        fitting = larger(spatial_tile_bytes() // functools.reduce(larger, sizes, 1), 1)
-        widened = larger(fitting, self._stages.spread * sum(self._margins.of_results))
+        fitting = larger(rule.widest // functools.reduce(larger, sizes, 1), 1)
+        widened = larger(fitting, rule.spread * sum(self._margins.of_results))
         rows = self._tile_size or widened
         grid = filled(self.loop.dimensions, size_of, rows)
         if self._positions:
@@ -148,11 +149,13 @@ class SpatialPasses(LoopPasses):
     def _write(
         self, window: Window, place: Place, piece: Piece, x: tf.Tensor, tile: tf.Tensor
     ) -> tf.Tensor:
-        """XLA needs a tile of one size, so there it adds zeros where it owns nothing."""
+        """XLA needs a tile of one size, so there it writes back what it does not own."""
         if (positions := self._positions) is None or positions not in place.first_visit:
             return window.put(piece, x, tile)
         if internals.in_xla_context():
-            return window.put(piece, x, window.only(piece, tile, place.first_visit), add=True)
+            return window.put(
+                piece, x, window.only(piece, tile, place.first_visit, window.take(piece, x))
+            )
         is_owned, (start, size) = place.first_visit[positions], place.spans[positions]
         first = tf.argmax(tf.cast(is_owned, tf.float32), output_type=tf.int32)
         count = tf.reduce_sum(tf.cast(is_owned, tf.int32))

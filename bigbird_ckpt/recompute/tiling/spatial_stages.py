@@ -1,22 +1,33 @@
 """Dividing a convolutional or recurrent network into loops over space, time and the batch."""
 
 import dataclasses
+import enum
 import functools
+import itertools
 import math
+from collections.abc import Callable, Iterator
 
-from bigbird_ckpt.recompute.graphs.computation import Computation, Size, Value
-from bigbird_ckpt.recompute.graphs.neighbourhoods import holdable, loops_between
+from bigbird_ckpt.recompute.graphs.computation import Computation, Node, Size, Value
+from bigbird_ckpt.recompute.graphs.examples import mixes
+from bigbird_ckpt.recompute.graphs.heads import PRODUCTS, ancestors
+from bigbird_ckpt.recompute.graphs.neighbourhoods import (
+    holdable,
+    is_total_of_examples,
+    loops_between,
+)
 from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, TRANSPOSED
 from bigbird_ckpt.recompute.graphs.recurrences import is_recurrence
-from bigbird_ckpt.recompute.graphs.stages import Stages
-from bigbird_ckpt.recompute.graphs.totals import read_with_totals
+from bigbird_ckpt.recompute.graphs.stages import Stages, TileRule
+from bigbird_ckpt.recompute.graphs.totals import is_partial_total, read_with_totals
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.tiling.holding import Search, bytes_of
+from bigbird_ckpt.recompute.tiling.tile_sizes import spatial_tile_bytes
 
 Shapes = tuple[tuple[int | None, ...], ...]
 _USUAL_BATCH, _USUAL_LENGTH = 8, 256  # stand in for unknown sizes
 _SMALL_SHARE = 64  # A tensor is small if the largest is this many times larger.
 _MANY_EXAMPLES, _FEW_POSITIONS = 8, 2**16
+_CLEARLY = 0.93  # of a peak
 _SPREADS = 8, 4  # how many times as wide as its margins a tile may be
 
 
@@ -26,18 +37,29 @@ def has_neighbours(traced: Trace) -> bool:
     if any(map(is_recurrence, ops)):
         return True
     kernels = (op.inputs[1] for op in ops if op.type in (*CONVOLUTIONS, *TRANSPOSED))
-    attends = any(
-        op.type == "Softmax" and op.outputs[0].consumers()[:1] and _weighs(op) for op in ops
-    )
-    return any(x.shape[:-2].num_elements() != 1 for x in kernels) and not attends
+    has_window = any(x.shape[:-2].num_elements() != 1 for x in kernels)
+    products = [y for op in ops if op.type in PRODUCTS for y in op.outputs]
+    return has_window and not any(x.op.type == "Softmax" for x in ancestors(products).values())
 
 
-def _weighs(softmax: object) -> bool:
-    """Tells whether a matrix product reads a softmax's result, at any distance."""
-    later = [softmax]
-    for op in later:
-        later += {x for y in op.outputs for x in y.consumers()}.difference(later)  # type: ignore[attr-defined]
-    return any("MatMul" in op.type or op.type == "Einsum" for op in later)  # type: ignore[attr-defined]
+def _reading_whole(stages: Stages, is_large: Callable[[Value], bool]) -> Iterator[Node]:
+    """Yields the ops that read all the examples of a large tensor, and do not just add them up."""
+    computation = stages.computation
+    by_example = {x for x in computation.inputs if x.is_activation}
+    for node in computation.nodes:
+        if by_example.intersection(node.inputs) and not is_partial_total(node):
+            by_example.update(() if is_total_of_examples(node) else node.outputs)
+    for step in (step for loop in stages.loops for step in loop.steps):
+        whole = (x.value for x in step.inputs if not x.cuts and x.value.dtype.is_floating)
+        may_read_all = step.node.type in ("Mean", "Sum") or step.node.keeps_sparse
+        if not may_read_all and any(x in by_example and is_large(x) for x in whole):
+            yield step.node
+
+
+class Kept(enum.Enum):
+    """Which of the held tensors stay between the passes. The backward pass makes the rest again."""
+
+    NOTHING, SMALL, ALL = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,15 +68,16 @@ class SpatialTiling:
 
     Attributes:
         repeats: About how many more forward passes a step may cost.
-        keeps: Whether the held tensors are kept between the passes, or made again.
         shapes: Those of the arguments in the batch that was planned for, if one was.
         along_positions: False if a tile has whole examples.
+        must_divide: Whether to refuse an op, other than a total, that needs all of a large tensor.
     """
 
     repeats: int = 1
-    keeps: bool = False
+    keeps: Kept = Kept.SMALL
     shapes: Shapes = ()
     along_positions: bool = True
+    must_divide: bool = False
 
     def for_trace(self, traced: Trace) -> "SpatialTiling":
         """Many small examples are tiles by themselves, and then need no margins."""
@@ -62,9 +85,8 @@ class SpatialTiling:
         if [len(x) for x in self.shapes] == [len(x) for x in shapes]:
             pairs = (zip(a, b, strict=True) for a, b in zip(shapes, self.shapes, strict=True))
             shapes = tuple(tuple(given or planned for given, planned in pair) for pair in pairs)
-        batch, *positions, _ = (
-            max(shapes, key=len, default=()) + (None,) * (max(map(len, shapes), default=0) < 2) * 2
-        )
+        largest = max(shapes, key=len, default=())
+        batch, positions = next(iter(largest), None), largest[1:-1]
         is_small = math.prod(n or math.inf for n in positions) <= _FEW_POSITIONS
         is_recurrent = any(map(is_recurrence, traced.graph.get_operations()))
         by_example = is_small and (batch or 0) >= _MANY_EXAMPLES and not is_recurrent
@@ -87,14 +109,20 @@ class SpatialTiling:
 
         candidates = holdable(computation)
         stages = loops_between(computation, candidates, is_large, self.along_positions)
-        spreads = {max(spread // self.repeats, 1) for spread in _SPREADS}
-        choices = {n: Search(stages, length, n).leanest(candidates, self.repeats) for n in spreads}
-        spread, (_, held) = min(choices.items(), key=lambda choice: (choice[1][0], -choice[0]))
+        least_peak, held, rule = math.inf, candidates, TileRule(0, 1)
+        for widest, spread in itertools.product(spatial_tile_bytes(), _SPREADS):
+            smaller = TileRule(widest, max(spread // self.repeats, 1))
+            peak, its_held = Search(stages, length, smaller).leanest(candidates, self.repeats)
+            if peak < _CLEARLY * least_peak:  # Smaller tiles are slower.
+                least_peak, held, rule = peak, its_held, smaller
         stages = loops_between(computation, held, is_large, self.along_positions)
+        for node in _reading_whole(stages, is_large) if self.must_divide else ():
+            raise mixes(node)
         read = (x for loop in stages.loops for x in stages.needs(loop) if x.is_activation)
         made_whole = [x for x in dict.fromkeys(read) if x not in computation.inputs]
-        stages.held = [x for x in made_whole if self.keeps or not is_large(x)]
-        stages.spread, (stages.footprint, _) = spread, Search(stages, length, spread).estimate(())
+        small = [x for x in made_whole if not is_large(x)]
+        stages.held = {Kept.NOTHING: [], Kept.SMALL: small, Kept.ALL: made_whole}[self.keeps]
+        stages.tile_rule, stages.footprint = rule, Search(stages, length, rule).estimate(())[0]
         return stages
 
     def _expected(self, computation: Computation, size: Size) -> int:

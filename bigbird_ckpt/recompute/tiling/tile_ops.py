@@ -236,15 +236,20 @@ class Window:
         return self.only(piece, _reshaped(rows, self.shape(piece)), first_visit or {})
 
     def only(
-        self, piece: Piece, tile: tf.Tensor, wanted: Mapping[Dimension, tf.Tensor]
+        self,
+        piece: Piece,
+        tile: tf.Tensor,
+        wanted: Mapping[Dimension, tf.Tensor],
+        otherwise: tf.Tensor | None = None,
     ) -> tf.Tensor:
-        """Returns a tile with zeros wherever `wanted` is False along one of its dimensions."""
+        """Returns a tile with zeros, or another's entries, where `wanted` is False along a cut."""
         for dimension in (cut.dimension for cut in self.cuts(piece) if cut.dimension in wanted):
             before, _, after = self.grouped(
                 piece, [dimension]
             )  # Kernels broadcast only a few axes.
-            rows = tf.reshape(tile, [before, self.span(dimension), after])
-            tile = tf.where(wanted[dimension][:, None], rows, tf.zeros([], rows.dtype))
+            shape = [before, self.span(dimension), after]
+            rest = tf.zeros([], tile.dtype) if otherwise is None else tf.reshape(otherwise, shape)
+            tile = tf.where(wanted[dimension][:, None], tf.reshape(tile, shape), rest)
         return _reshaped(tile, self.shape(piece))
 
     def put(self, piece: Piece, x: tf.Tensor, tile: tf.Tensor, add: bool = False) -> tf.Tensor:

@@ -82,16 +82,16 @@ def tile_rows(row_bytes: Index, kernel_bytes: int | None = None) -> Index:
     return smaller(filling, larger(most // row_bytes, wants.fewest_rows))
 
 
-def spatial_tile_bytes() -> int:
-    """Returns the size that the widest tensor in a tile of a convolutional network should have."""
-    return 2 * device().filling_bytes
+def spatial_tile_bytes() -> tuple[int, int]:
+    """Returns the usual and the least size of the widest tensor in a tile of space."""
+    return 2 * device().filling_bytes, device().filling_bytes // 2
 
 
 def steps_in_a_tile(length: Index) -> Index:
     """Returns a tile's time steps. What they save then about equals the states between tiles."""
     if isinstance(length, int):
-        return max(math.isqrt(length // 2), _FEWEST_STEPS)
-    return larger(tf.cast(tf.sqrt(tf.cast(length // 2, tf.float32)), tf.int32), _FEWEST_STEPS)
+        return max(math.isqrt(length // 8), _FEWEST_STEPS)
+    return larger(tf.cast(tf.sqrt(tf.cast(length // 8, tf.float32)), tf.int32), _FEWEST_STEPS)
 
 
 class ScoreTile(NamedTuple):

@@ -79,7 +79,7 @@ class RunningSums:
 
     def take(self, device: int, paths: Collection[str]) -> Gradients:
         """Returns a device's sums for these paths, and lets go of all its sums."""
-        sums = {}
+        sums: Gradients = {}
         for path, x in ((path, x[device]) for path, x in self._variables.items()):
             with tf.device(x.device):
                 sums |= {path: x.value()} if path in paths else {}

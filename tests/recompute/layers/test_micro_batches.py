@@ -71,25 +71,40 @@ def test_one_table_for_all_examples(uncompiled, batch, shape, is_table_first, as
     assert all(any(x.dimensions for x in p.stages.loops) for p in program_cache._PROGRAMS.values())
 
 
+@pytest.mark.parametrize("batch", [7, None])
+def test_batch_norms_get_the_whole_batchs_statistics(batch, assert_same):
+    def two_steps(wrap):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Conv2DTranspose(4, 2, use_bias=False), layers.BatchNormalization()]
+        stack += [layers.Activation("tanh"), layers.Flatten(), layers.Dense(4, use_bias=False)]
+        layer = keras.Sequential([keras.Input([6, 6, 3]), *stack, layers.BatchNormalization()])
+        signature = [tf.TensorSpec([batch, 6, 6, 3])]
+        step = tf.function(contrastive_step(wrap(layer), layer.trainable_weights), signature)
+        return step(X), step(X[: batch or 4]), layer.get_weights()
+
+    ours = two_steps(lambda x: bb.Recompute(x, micro_batch_size=3))
+    assert_same(ours, two_steps(lambda x: x), 1e-4)
+
+
 def test_mixed_examples_are_refused():
-    layer = bb.Recompute(layers.BatchNormalization(), micro_batch_size=2)
-    with pytest.raises(bb.RecomputeError, match="mixes the examples"):
+    stack = [layers.BatchNormalization(), layers.Lambda(lambda x: tf.cumsum(x))]
+    layer = bb.Recompute(keras.Sequential([keras.Input([6, 6, 3]), *stack]), micro_batch_size=2)
+    with pytest.raises(bb.RecomputeError, match="Cumsum' mixes the examples"):
         layer(X, training=True)
-    assert layer(X, training=False).shape == X.shape
 
 
 @pytest.mark.parametrize(
     ("make", "shape", "cause"),
     [
         (lambda: layers.LSTM(3), [5, 4, 2], "'lstm.*/while' is a loop"),
-        (lambda: layers.Conv2DTranspose(2, 3), [5, 4, 4, 2], "conv_transpose' mixes the examples"),
+        (lambda: layers.Lambda(lambda x: x[::-1]), [5, 4], "strided_slice' mixes the examples"),
         (
             lambda: MultiHeadedAttentionLayer("block_sparse", 2, 4, 1, 64, 64, 8, 8),
             [5, 64, 8],
             "its op '.*' ",
         ),
     ],
-    ids=["rnn", "transposed", "sparse"],
+    ids=["rnn", "reversed", "sparse"],
 )
 def test_an_op_that_cannot_be_followed_along_the_batch_is_named(make, shape, cause):
     layer = make()
