@@ -132,7 +132,7 @@ class Search:
             reads = (self._makers.get(x.value) for x in loop.reads)
             part = _part(loop, [x for x in dict.fromkeys(reads) if x and x.size], length)
             self._parts.append(part)
-            self._makers |= {y.value: part for y in loop.results}
+            self._makers |= {y.value: part for y in loop.results if y.value.node.type != "Final"}
             for piece in loop.reads:
                 self._uses.setdefault(piece.value, []).append((loop, piece))
         computation = stages.computation
@@ -145,7 +145,7 @@ class Search:
         if part is None or not part.is_tiled or x in self._output_values or not uses:
             return False
         is_ordered = Movement.IN_ORDER in part.movements
-        return x.node.type != "Final" and all(
+        return all(
             loop.dimensions and piece.cuts and not (is_ordered and scale_of(piece) < 0)
             for loop, piece in uses
         )

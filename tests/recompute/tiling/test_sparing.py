@@ -87,10 +87,10 @@ def test_quantized_layers_are_tiled(uncompiled, quantization, compare_tiled):
 def test_equal_library_layers_share_a_trace(uncompiled, compare_tiled, monkeypatch):
     traced, trace = [], tracing._trace
 
-    def noted(call, given, called):
+    def noted(call, given, called, *options):
         if threading.current_thread() is threading.main_thread():  # The planner has another.
             traced.append(called[0].name)
-        return trace(call, given, called)
+        return trace(call, given, called, *options)
 
     monkeypatch.setattr(tracing, "_trace", noted)
 
