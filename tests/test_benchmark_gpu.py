@@ -45,7 +45,10 @@ def test_each_step_runs_and_gives_the_plain_gradients(folder, run):
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
     ways = ["plain", "full", "tiled", "tiled-32", "tiled-groups", "PyTorch"]
     models = ["bigbird", "modernbert", "smollm2"]
-    assert [row[:2] for row in rows] == [[model, way] for model in models for way in ways]
+    expected = [[model, way] for model in models for way in ways]
+    for model, tiled in (("unet", "tiled-4"), ("lstm", "tiled-32")):
+        expected += [[model, way] for way in (*ways[:3], tiled, "PyTorch")]
+    assert [row[:2] for row in rows] == expected
     for _, way, _, milliseconds, distance, waiting in rows:
         assert float(milliseconds) >= 0
         if way not in ("plain", "PyTorch"):

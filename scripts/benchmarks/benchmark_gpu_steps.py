@@ -5,6 +5,7 @@ its arguments, and only their mean and spread are stored, so the folder is small
 """
 
 import argparse
+import functools
 import json
 import lzma
 import math
@@ -15,9 +16,10 @@ from typing import Any
 from unittest import mock
 
 import keras
+import long_models
 import numpy as np
 import tensorflow as tf
-from gpu_models import FORMAT_VERSION, INDEX, LORA_RANK, MODELS, TINY, Sizes
+from gpu_models import FORMAT_VERSION, INDEX, LORA_RANK, MODELS, NETWORKS, TINY, Sizes, input_shape
 
 import bigbird_ckpt
 from bigbird_ckpt.models.modernbert.backbone import ModernBert
@@ -92,7 +94,26 @@ def smollm2_step(sizes: Sizes, policy: Policy) -> Built:
     return model, step
 
 
+def network_step(name: str, sizes: Sizes, policy: Policy) -> Built:
+    """Its input is computed from one id, so that the folder stays small."""
+    shape = input_shape(name, sizes)
+    model = getattr(long_models, name)(shape, sizes["width"], sizes["precision"])
+    layer = bigbird_ckpt.Tiled(model, policy.tile_size) if policy.tile_size else model
+    if policy.is_on and layer is model:
+        bigbird_ckpt.enable_recomputation(model, policy=policy)
+
+    def step(ids: tf.Tensor) -> list[tf.Tensor]:
+        x = tf.reshape(tf.range(math.prod(shape), dtype=tf.float32), shape)
+        x = tf.sin(x + tf.cast(ids[0, 0], tf.float32))
+        with keras.StatelessScope(), tf.GradientTape() as tape:  # JAX would donate what changes.
+            loss = tf.reduce_mean(tf.square(tf.cast(layer(x, training=True), tf.float32)))
+        return tape.gradient(loss, model.trainable_weights)
+
+    return model, step
+
+
 STEPS = {"bigbird": bigbird_step, "modernbert": modernbert_step, "smollm2": smollm2_step}
+STEPS |= {name: functools.partial(network_step, name) for name in NETWORKS}
 
 
 def described(value: np.ndarray, weight: int | None = None) -> dict[str, Any]:
@@ -109,7 +130,7 @@ def written(path: pathlib.Path, built: Built, sizes: Sizes) -> None:
     """Writes the step that the layers trace when they see a GPU, with what it takes and gives."""
     model, step = built
     ids = np.random.default_rng(0).integers(
-        3, sizes["vocabulary"], (sizes["batch"], sizes["length"]), np.int32
+        3, sizes.get("vocabulary", 100), (sizes["batch"], sizes["length"]), np.int32
     )
 
     @tf.function(jit_compile=True, autograph=False)
@@ -134,16 +155,14 @@ def written(path: pathlib.Path, built: Built, sizes: Sizes) -> None:
     path.write_bytes(lzma.compress(json.dumps(content).encode(), preset=1))
 
 
-def ways(sizes: Sizes) -> dict[str, Policy]:
+def ways(name: str, sizes: Sizes) -> dict[str, Policy]:
     """Lists the policies by name, the plainest first."""
-    group = math.isqrt(sizes["layers"])
-    return {
-        "plain": Policy(),
-        "full": Policy("full"),
-        "tiled": Policy("tiled"),
-        **{f"tiled-{size}": Policy("tiled", size) for size in sizes["tile_sizes"]},
-        "tiled-groups": Policy("tiled", method="uniform", num_layers=max(group, 2)),
-    }
+    found = {"plain": Policy(), "full": Policy("full"), "tiled": Policy("tiled")}
+    found |= {f"tiled-{size}": Policy("tiled", size) for size in sizes["tile_sizes"]}
+    if name not in NETWORKS:
+        group = max(math.isqrt(sizes["layers"]), 2)
+        found["tiled-groups"] = Policy("tiled", method="uniform", num_layers=group)
+    return found
 
 
 def main() -> None:
@@ -160,8 +179,9 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     index = {}
     for name in options.models:
-        sizes, files = (TINY if options.tiny else MODELS[name]) | options.sizes, {}
-        for way, policy in ways(sizes).items():
+        tiny = TINY | ({"length": 16, "width": 2, "tile_sizes": [4]} if name == "unet" else {})
+        sizes, files = (tiny if options.tiny else MODELS[name]) | options.sizes, {}
+        for way, policy in ways(name, sizes).items():
             keras.utils.set_random_seed(0)
             path = options.folder / f"{name}-{way}.json.xz"
             written(path, STEPS[name](sizes, policy), sizes)

@@ -23,10 +23,30 @@ MODELS: dict[str, Sizes] = {
         **{"layers": 30, "width": 576, "heads": 9, "inner": 1536, "vocabulary": 49_152},
         **{"key_heads": 3, "tile_sizes": [512, 2048]},
     },
+    # Its length is the side of a volume.
+    "unet": {
+        **{"batch": 1, "length": 192, "precision": "mixed_bfloat16"},
+        **{"width": 16, "tile_sizes": [32]},
+    },
+    "lstm": {
+        "batch": 32,
+        "length": 4000,
+        "precision": "float32",
+        "width": 512,
+        "tile_sizes": [250],
+    },
 }
+NETWORKS = ("unet", "lstm")  # which take floats, and have no stack for a policy
+FEATURES = 8  # of each step of a series
 # Sizes that only show that the commands work.
 TINY: Sizes = {
     **{"batch": 2, "length": 128, "precision": "float32"},
     **{"layers": 2, "width": 16, "heads": 2, "inner": 32, "vocabulary": 100},
     **{"block": 8, "window": 16, "key_heads": 1, "tile_sizes": [32]},
 }
+
+
+def input_shape(name: str, sizes: Sizes) -> list[int]:
+    """Returns that of one of the `NETWORKS`, with its channels last."""
+    batch, length = sizes["batch"], sizes["length"]
+    return [batch, length, FEATURES] if name == "lstm" else [batch, length, length, length, 1]

@@ -10,7 +10,8 @@ from typing import Any
 import peft
 import torch
 import transformers
-from gpu_models import LORA_RANK, Sizes
+from gpu_models import FEATURES, LORA_RANK, NETWORKS, Sizes, input_shape
+from long_models_torch import LSTMs, UNet
 from torch.utils.checkpoint import checkpoint
 
 LOSS_CHUNK = 1024  # positions
@@ -70,7 +71,15 @@ def smollm2(sizes: Sizes) -> Built:
     return model, loss
 
 
-BUILDERS = {"bigbird": bigbird, "modernbert": modernbert, "smollm2": smollm2}
+def with_squares(model: Any) -> Built:
+    return model, lambda x: model(x).float().square().mean()
+
+
+BUILDERS = {
+    **{"bigbird": bigbird, "modernbert": modernbert, "smollm2": smollm2},
+    "unet": lambda sizes: with_squares(UNet(sizes["width"])),
+    "lstm": lambda sizes: with_squares(LSTMs(FEATURES, sizes["width"])),
+}
 
 
 def measured(name: str, sizes: Sizes, repeats: int) -> dict[str, Any]:
@@ -80,9 +89,12 @@ def measured(name: str, sizes: Sizes, repeats: int) -> dict[str, Any]:
     dtype = getattr(torch, sizes["precision"].removeprefix("mixed_"))
     with device:
         model, loss = BUILDERS[name](sizes)
-        ids = torch.randint(3, sizes["vocabulary"], (sizes["batch"], sizes["length"]))
+        if name in NETWORKS:
+            given = torch.randn(input_shape(name, sizes))
+        else:
+            given = torch.randint(3, sizes["vocabulary"], (sizes["batch"], sizes["length"]))
+            model.gradient_checkpointing_enable({"use_reentrant": False})
     model.to(torch.float32 if is_mixed else dtype).train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
     times, used = [], None
     for _ in range(repeats + 1):
         model.zero_grad()
@@ -93,7 +105,7 @@ def measured(name: str, sizes: Sizes, repeats: int) -> dict[str, Any]:
         # Its cache would hold a rounded copy of every weight.
         autocast = torch.autocast(device.type, dtype, cache_enabled=False) if is_mixed else None
         with autocast or contextlib.nullcontext():
-            value = loss(ids)
+            value = loss(given)
         value.backward()
         if has_gpu:
             torch.cuda.synchronize()

@@ -53,12 +53,15 @@ class Kernel:
         """The places of the carry among the inputs."""
         return slice(self.sequences, self.sequences + self.carried)
 
+    @property
+    def handed_on(self) -> slice:
+        """The places among the inputs of what a stretch needs from the one before it."""
+        return slice(self.carry.start + (not self.repeats_output), self.carry.stop)
+
     def run(self, inputs: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Returns the outputs of the steps, and the carry after them."""
         sequences, (before, *states) = inputs[: self.sequences], inputs[self.carry]
-        last, outputs, *states = internals.call_with_captures(
-            self.function, [*sequences, *states], inputs[self.carry.stop :]
-        )
+        last, outputs, *states = self._inlined([*sequences, *states, *inputs[self.carry.stop :]])
         if self.repeats_output:  # Keras' loop gives zeros until its first unmasked step.
             mask = sequences[1][:, ::-1] if self.goes_backwards else sequences[1]
             has_begun = tf.cumsum(tf.cast(tf.cast(mask, tf.bool), tf.float32), 1) > 0
@@ -67,6 +70,20 @@ class Kernel:
             if outputs.shape[-1] != 0:
                 outputs = tf.where(has_begun, outputs, before[:, None])
         return outputs, [last, *states]
+
+    def _inlined(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Copies the function's ops into the current graph.
+
+        The gradient of a call would take shapes from that call. XLA would then treat all its inputs
+        as constants, and compile the step again for each batch.
+        """
+        body = self.function.graph
+        given = {x.name: tf.identity(y) for x, y in zip(body.inputs, inputs, strict=True)}
+        names = [y.name for y in body.outputs]
+        results = tf.import_graph_def(body.as_graph_def(), given, names, "steps")
+        for y, traced in zip(results, body.outputs, strict=True):
+            y.set_shape(traced.shape)
+        return list(results)
 
 
 def recognize(node: Node) -> None:
@@ -155,7 +172,7 @@ def _marked(loop: Any, layer: Any, given: dict[str, Any], obstacles: list[str]) 
     body = function.graph
     token = fingerprint(body.get_operations(), body.inputs, body.outputs)
     token += repr(dataclasses.astuple(dataclasses.replace(kernel, function=None)))
-    token += repr(internals.in_xla_context())  # in which a loop's gradient is traced differently
+    token += repr(internals.in_xla_context())  # in which a loop is traced differently
     tf.compat.v1.add_to_collection(_FINAL, _KERNELS.setdefault(token, kernel))  # which keeps it
     inputs = [*sequences, *carry, *function.captured_inputs]
     shape = sequences[0].shape[:2] + outputs.shape[2:]

@@ -29,7 +29,7 @@ _TICKS = 10**9  # into which the time of the plain blocks is divided
 _LARGEST_GROUP = 32
 _HEAVY = 3  # a block is worth compiling in tiles if it alone takes this fraction of the memory
 _NEARLY, NEGLIGIBLE = 1.02, 2**20  # a ratio of memory, and bytes
-_REPEATS = 1, 2, 4, 8  # the further forward passes that tiles of space may cost
+_REPEATS = 1, 2, 4, 8, 16, 32  # the further forward passes that tiles of space may cost
 _PLAIN, _FULL = LayerPlan(), LayerPlan("full")
 
 

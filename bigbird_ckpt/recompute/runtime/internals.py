@@ -176,13 +176,6 @@ def untraced_copy(function: Any) -> Any:
     return function._clone(function.python_function)
 
 
-def call_with_captures(
-    function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor]
-) -> Any:
-    """Calls a concrete function with other tensors in place of those that it has captured."""
-    return function._call_flat(list(arguments), list(captures))
-
-
 def updated_replica() -> int:
     """Inside a strategy's `update`, returns which of this process's replicas it is for."""
     return int(distribute_lib.get_update_replica_id())

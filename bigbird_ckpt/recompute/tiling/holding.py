@@ -2,7 +2,8 @@
 
 A tensor that is not held is made again, a tile at a time, by every loop that needs it. That costs
 work, and widens those loops' margins. The search starts from holding all that may be worth it, and
-lets go of one after another, in the order of what they save for their work.
+lets go of one after another, in the order of what they save for their work. A second search starts
+from holding nothing, because a tensor may save little until others have gone too.
 """
 
 import dataclasses
@@ -10,7 +11,8 @@ import heapq
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from bigbird_ckpt.recompute.graphs.computation import Node, Size, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import Loop, Piece
@@ -28,6 +30,8 @@ _BESIDE = 3  # tensors of the widest size that a tile's backward pass holds besi
 _SAVED_STATES = 10  # what a recurrent step takes for its gradient, over the size of its states
 _SHARPNESS = 6  # of the norm that stands in for the peak, which few single choices would lower
 _SLACK = 1.15  # of the work, for margins
+_GRAIN = 1000  # A change counts as at least this fraction of the work or of the memory.
+_MOST_TO_ADD = 64  # tensors; with more, the search from nothing would take too long
 
 Length = Callable[[Size], int]
 
@@ -60,6 +64,14 @@ class _Part:
     carried: int
     is_tiled: bool
     readers: list["_Part"] = dataclasses.field(default_factory=list)
+
+
+class _Choice(NamedTuple):
+    """The parts whose results are not held, with what `Search.estimate` gives for that."""
+
+    gone: frozenset[_Part]
+    step: Footprint
+    norm: float
 
 
 def bytes_of(x: Value, length: Length) -> int:
@@ -202,39 +214,48 @@ class Search:
         return Footprint(kept, max(sizes, default=0), work), norm
 
     def leanest(self, candidates: Collection[Value], repeats: int) -> tuple[float, set[Value]]:
-        """Returns the least peak and the tensors to hold for it, with `repeats` more passes."""
-        most_work = _SLACK * self._plain_work * (3 + repeats) / 3
-        free = [x for x in self._makers if x in candidates and self._may_go(x)]
-        gone: list[_Part] = []
-        now, norm = self.estimate(())
-        best = now.peak, 0
-        # On the way to one loop for all, several loops would repeat the layers that they share.
-        at_once, fixed = self.estimate({self._makers[x] for x in free})[0], {*candidates} - {*free}
+        """Returns the least peak with `repeats` more forward passes, and what to hold for it."""
+        free = [self._makers[x] for x in self._makers if x in candidates and self._may_go(x)]
+        start = self._choice(())
+        most_work = max(_SLACK * self._plain_work * (3 + repeats) / 3, start.step.work)
 
-        def gain(x: Value) -> tuple[float, Footprint, float]:
-            after, its_norm = self.estimate({*gone, self._makers[x]})
-            if after.work > max(most_work, now.work):
-                return 0, after, its_norm
-            more = max(after.work - now.work, 0) + self._plain_work / 1000
-            return (norm - its_norm) / more, after, its_norm
+        def saved_for_work(before: _Choice, after: _Choice) -> float:
+            more = max(after.step.work - before.step.work, 0) + self._plain_work / _GRAIN
+            return (before.norm - after.norm) / more if after.step.work <= most_work else 0
 
-        while (
-            free
-        ):  # A gain seldom grows as others go, so each is looked at again only when it leads.
-            pending = [(-gain(x)[0], number, x) for number, x in enumerate(free)]
+        def spared_for_memory(before: _Choice, after: _Choice) -> float:
+            more = max(after.norm - before.norm, 0) + start.norm / _GRAIN
+            return (before.step.work - after.step.work) / more
+
+        choices = [*self._path(start, free, saved_for_work), nothing := self._choice(free)]
+        if len(free) <= _MOST_TO_ADD and math.isfinite(nothing.norm):
+            choices += self._path(nothing, free, spared_for_memory)
+        allowed = (x for x in choices if x.step.work <= most_work)
+        best = min(allowed, key=lambda x: (x.step.peak, x.step.work))
+        return best.step.peak, {x for x in candidates if self._makers.get(x) not in best.gone}
+
+    def _choice(self, gone: Iterable[_Part]) -> _Choice:
+        return _Choice(gone := frozenset(gone), *self.estimate(gone))
+
+    def _path(
+        self, now: _Choice, free: list[_Part], gain: Callable[[_Choice, _Choice], float]
+    ) -> Iterator[_Choice]:
+        """Changes its mind on the part with the most gain, again and again, while one gains.
+
+        A gain seldom grows as others change, so each is worked out again only when it leads.
+        """
+        yield now
+        left, has_changed = list(free), True
+        while has_changed:
+            pending = [(-gain(now, self._choice(now.gone ^ {x})), n, x) for n, x in enumerate(left)]
             heapq.heapify(pending)
-            count = len(gone)
+            has_changed = False
             while pending and pending[0][0] < 0:
-                _, number, x = heapq.heappop(pending)
-                ratio, after, its_norm = gain(x)
+                _, number, part = heapq.heappop(pending)
+                ratio = gain(now, after := self._choice(now.gone ^ {part}))
                 if ratio > 0 and (not pending or ratio >= -pending[0][0]):
-                    free.remove(x)
-                    gone.append(self._makers[x])
-                    now, norm, best = after, its_norm, min(best, (after.peak, len(gone)))
+                    left.remove(part)
+                    yield (now := after)
+                    has_changed = True
                 else:
-                    heapq.heappush(pending, (-ratio, number, x))
-            if len(gone) == count:
-                break
-        if at_once.work <= most_work and at_once.peak < best[0]:
-            return at_once.peak, fixed
-        return best[0], {x for x in candidates if self._makers.get(x) not in gone[: best[1]]}
+                    heapq.heappush(pending, (-ratio, number, part))

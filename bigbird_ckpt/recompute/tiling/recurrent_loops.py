@@ -45,8 +45,9 @@ class RecurrentPasses(LoopPasses):
     def __init__(self, stages: Stages, loop: Loop, *options: Any) -> None:
         super().__init__(stages, loop, *options)
         (self._time,), self._margins = loop.dimensions, margins_of(loop)
-        self._nodes = [step.node for step in loop.steps if step.node.type == "Recurrence"]
-        given = (x for node in self._nodes for x in node.inputs[node.attrs["kernel"].carry])
+        nodes = (step.node for step in loop.steps if step.node.type == "Recurrence")
+        self._handed = {node: node.inputs[node.attrs["kernel"].handed_on] for node in nodes}
+        given = (x for values in self._handed.values() for x in values)
         self._states = [Piece(Value(x.node, x.dtype, x.shape)) for x in given]
 
     def _obstacle_to_compiling(self, may_compile: bool) -> str | None:
@@ -79,11 +80,11 @@ class RecurrentPasses(LoopPasses):
             size_of, spans | scaled_spans(spans, self._margins, size_of), self._like_xla
         )
         each, window.is_first = iter(states), tf.equal(number, 0)
-        for node in self._nodes:
-            window.carried[node] = [next(each) for _ in range(node.attrs["kernel"].carried)]
+        window.handed = {node: [next(each) for _ in xs] for node, xs in self._handed.items()}
         reads = window.read(self.loop, whole)
         results = window.compute(self.loop, reads)
-        return window, reads, results, [x for node in self._nodes for x in window.carried[node]]
+        after = (window.carried[node][-len(xs) :] for node, xs in self._handed.items())
+        return window, reads, results, [x for states in after for x in states]
 
     def _forward(self, tensors: Sequence[tf.Tensor], ready: tf.Tensor) -> Forward:
         whole, count = dict(zip(self.needs, tensors, strict=True)), len(self._states)

@@ -88,7 +88,7 @@ class Window:
 
     Attributes:
         faults: The witness of each op that was computed so far and may have met an invalid input.
-        carried: For each recurrent op, the carry that it starts from, and then that which it gives.
+        handed, carried: For each recurrent op, what the tile before has given it, and its carry.
         is_first: If the window is a tile of time, whether the ops start from their own inputs.
     """
 
@@ -100,6 +100,7 @@ class Window:
     ) -> None:
         self.size_of, self._spans, self._like_xla = size_of, spans, like_xla
         self.faults: dict[Node, tf.Tensor] = {}
+        self.handed: dict[Node, list[tf.Tensor]] = {}
         self.carried: dict[Node, list[tf.Tensor]] = {}
         self.is_first: tf.Tensor | None = None
         self._is_on_gpu = uses_gpu_kernels()
@@ -331,8 +332,8 @@ class Window:
             case "Recurrence":
                 kernel = node.attrs["kernel"]
                 if self.is_first is not None:
-                    pairs = zip(x[kernel.carry], self.carried[node], strict=True)
-                    x[kernel.carry] = [tf.where(self.is_first, *pair) for pair in pairs]
+                    pairs = zip(x[kernel.handed_on], self.handed[node], strict=True)
+                    x[kernel.handed_on] = [tf.where(self.is_first, *pair) for pair in pairs]
                 outputs, self.carried[node] = kernel.run(x)
                 return [outputs]
             case "Final":

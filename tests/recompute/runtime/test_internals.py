@@ -817,13 +817,6 @@ def test_is_bookkeeping():
     assert not internals.is_bookkeeping("_self_attention_layer")
 
 
-def test_call_with_captures():
-    factor = tf.Variable(2.0)
-    function = tf.function(lambda x: x * factor).get_concrete_function(tf.TensorSpec([]))
-    other = tf.Variable(5.0)
-    assert internals.call_with_captures(function, [tf.constant(3.0)], [other.handle]) == 15
-
-
 def test_recurrent_loop():
     layer, seen = keras.layers.SimpleRNN(2), []
     loop = getattr(layer, internals.RECURRENT_LOOP)

@@ -248,3 +248,19 @@ def test_a_margin_cannot_make_a_gradient_undefined(compare):
         return tf.sqrt(sums + 1 + ends)
 
     compare(IMAGE, lambda: around(function(root_of_sums)))
+
+
+@pytest.mark.parametrize("name", ["stack", "strided"])
+def test_xla_does_not_take_the_batch_for_a_constant(name):
+    shape, network = (SPACE | TIME)[name]
+    given = keras.Input(batch_shape=shape)
+    layer = bb.Tiled(keras.Model(given, network()(given)), 4)
+
+    @tf.function(jit_compile=True)
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = layer(x, training=True)
+        return tape.gradient(y, layer.trainable_weights)
+
+    program = step.experimental_get_compiler_ir(tf.constant(data(*shape)))("stablehlo")
+    assert f"@main(%arg0: tensor<{'x'.join(map(str, shape))}xf32>" in program
