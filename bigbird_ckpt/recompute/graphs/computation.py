@@ -69,6 +69,13 @@ class Reach(NamedTuple):
     mirrors: bool = False
 
 
+def length_after(reaches: Iterable[Reach], length: Any) -> Any:
+    """Returns what some ops in a row make of a length, which is a number or a tensor."""
+    for reach in reaches:
+        length = (reach.factor * length + reach.growth) // reach.stride
+    return length
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Value:
     """A tensor of the computation.
@@ -177,9 +184,7 @@ class Computation:
 
     def derived(self, symbol: int, length: Any) -> Any:
         """Returns a symbol's value, given the length of its source as a number or a tensor."""
-        for reach in self.formulas.get(symbol, ()):
-            length = (reach.factor * length + reach.growth) // reach.stride
-        return length
+        return length_after(self.formulas.get(symbol, ()), length)
 
     @functools.cached_property
     def readers(self) -> dict[Value, list[Node]]:
@@ -205,6 +210,13 @@ class Computation:
         found = set(values)
         for node in reversed(self.nodes):
             found.update(node.inputs if found.intersection(node.outputs) else ())
+        return found
+
+    def descendants(self, values: Iterable[Value]) -> set[Value]:
+        """Returns these tensors and all that is computed from them."""
+        found = set(values)
+        for node in self.nodes:
+            found.update(node.outputs if found.intersection(node.inputs) else ())
         return found
 
     def size_sources(self, values: Iterable[Value]) -> list[Value]:

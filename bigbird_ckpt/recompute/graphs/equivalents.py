@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
@@ -23,7 +24,6 @@ def equivalent_forms() -> Iterator[None]:
         for owner, name, hook in (
             (tf.nn, "silu", _plain_silu),
             (tf.nn, "swish", _plain_silu),
-            (tf.nn, "moments", _moments),
             (tf.nn, "convolution", _convolution),
             (tf.nn, "depthwise_conv2d", _depthwise),
             (tf.nn, "separable_conv2d", _separable),
@@ -56,23 +56,9 @@ def _plain_silu(_: hooks.Hook, features: tf.Tensor, beta: float = 1.0) -> tf.Ten
     )
 
 
-def _moments(proceed: hooks.Hook, x: Any, axes: Any, *args: Any, **kwargs: Any) -> Any:
-    """Writes a variance over examples or positions in the one form that `totals` knows.
-
-    Some versions of TensorFlow subtract a further term from it, which is zero but for rounding.
-    """
-    is_plain = isinstance(axes, list | tuple) and not args and kwargs.keys() <= {"keepdims"}
-    if not (is_plain and (0 in axes or (1 in axes and len(axes) > 1)) and x.dtype.size >= 4):
-        return proceed(x, axes, *args, **kwargs)
-    mean = tf.reduce_mean(x, axes, keepdims=True)
-    squares = tf.math.squared_difference(x, tf.stop_gradient(mean))
-    moments = mean, tf.reduce_mean(squares, axes, keepdims=True)
-    return moments if kwargs.get("keepdims") else tuple(tf.squeeze(y, axes) for y in moments)
-
-
 def _gaps(dilations: Any, strides: Any, data_format: str | None) -> list[int] | None:
     """Returns the dilations of a convolution that TensorFlow would write as three ops."""
-    gaps, steps = (tf.nest.flatten(x or 1) for x in (dilations, strides))
+    gaps, steps = (np.ravel(1 if x is None else x).tolist() for x in (dilations, strides))
     is_last = data_format is None or data_format.endswith("C")
     return gaps if is_last and max(gaps) > 1 and max(steps) == 1 else None
 
@@ -102,13 +88,13 @@ def _depthwise(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _separable(proceed: hooks.Hook, x: Any, *args: Any, **kwargs: Any) -> Any:
-    names = ("depthwise_filter", "pointwise_filter", "strides", "padding", "data_format")
-    given = dict(zip((*names, "dilations"), args, strict=False)) | kwargs
+def _separable(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
+    names = ("input", "depthwise_filter", "strides", "padding")
+    order = (*names[:2], "pointwise_filter", *names[2:], "data_format", "dilations")
+    given = dict(zip(order, args, strict=False)) | kwargs
     if _gaps(given.get("dilations"), given["strides"], given.get("data_format")) is None:
-        return proceed(x, *args, **kwargs)
-    kernel, strides, padding = (given[name] for name in (names[0], *names[2:4]))
-    x = tf.nn.depthwise_conv2d(x, kernel, strides, padding, dilations=given["dilations"])
+        return proceed(*args, **kwargs)
+    x = tf.nn.depthwise_conv2d(*map(given.get, names), dilations=given["dilations"])
     return tf.nn.conv2d(x, given["pointwise_filter"], 1, "VALID")
 
 

@@ -23,10 +23,7 @@ def mixes(node: Node) -> NotTileable:
 
 def _floats_from(computation: Computation, sources: Iterable[Value]) -> set[Value]:
     """Returns the floats that are computed from these tensors, by ops that tiles may run."""
-    derived = set(sources)
-    for node in computation.nodes:
-        derived.update(node.outputs if derived.intersection(node.inputs) else ())
-    made = derived.difference(computation.inputs)
+    made = computation.descendants(sources).difference(computation.inputs)
     return {x for x in made if x.dtype.is_floating and not x.node.runs_whole}
 
 

@@ -15,7 +15,7 @@ from bigbird_ckpt.recompute.graphs.axes import REDUCTIONS
 from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, copied_trace, is_copyable
 from bigbird_ckpt.recompute.graphs.entries import SMALL
 from bigbird_ckpt.recompute.graphs.origins import origin_of
-from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, RESIZINGS
+from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, RESIZINGS, TRANSPOSED
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.unknown_sizes import known_entries
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
@@ -79,9 +79,9 @@ def kernel_of(x: tf.Tensor) -> tf.Tensor | None:
 
 def enlarges(x: tf.Tensor) -> bool:
     """Tells whether a convolution or a resizing has made a tensor from a far smaller one."""
-    if not tf.is_symbolic_tensor(x) or x.op.type not in (*CONVOLUTIONS, *RESIZINGS):
+    if not tf.is_symbolic_tensor(x) or x.op.type not in (*CONVOLUTIONS, *TRANSPOSED, *RESIZINGS):
         return False
-    given, made = (y.shape[1:] for y in (x.op.inputs[0], x))
+    given, made = (y.shape[1:] for y in (x.op.inputs[2 if x.op.type in TRANSPOSED else 0], x))
     if x.op.type in CONVOLUTIONS:
         given, made = given[-1:], made[-1:]
     is_known = given.is_fully_defined() and made.is_fully_defined()

@@ -109,9 +109,7 @@ class _Builder:
         return outputs in self._computation.outputs or any(x.type != "Final" for x in readers)
 
     def _leads_to_a_loop(self, values: list[Value]) -> bool:
-        later = list(values)
-        for x in later:
-            later += {y for node in self._computation.readers[x] for y in node.outputs} - {*later}
+        later = self._computation.descendants(values)
         return any(len(x.shape) > min(len(y.shape) for y in values) for x in later) or any(
             x.node.type == "Recurrence" for x in later
         )

@@ -67,12 +67,13 @@ def _resizing(node: Node, _: int) -> Reaches:
     x, sizes, reaches = node.inputs[0], node.inputs[1].entries, {}
     if sizes is None or node.attrs["align_corners"].b:
         return {}
+    has_centres = node.attrs["half_pixel_centers"].b
     for axis, size in enumerate(sizes.flat, 1):
         larger, smaller = size.divided_by(x.shape[axis]), x.shape[axis].divided_by(size)
         factor, stride = (ratio and ratio.known for ratio in (larger, smaller))
         # Without centres, the rounding of a third decides which position is the nearest.
-        if factor and (node.attrs["half_pixel_centers"].b or factor.bit_count() == 1):
-            margin = (1 + RESIZINGS[node.type]) * factor - 1
+        if factor and (has_centres or factor.bit_count() == 1):
+            margin = factor - 1 + max(RESIZINGS[node.type] * factor - has_centres * factor // 2, 0)
             reaches[axis] = Reach(1, factor, margin, margin)
         elif stride:
             reaches[axis] = Reach(stride, 1, RESIZINGS[node.type], RESIZINGS[node.type])

@@ -23,6 +23,7 @@ from bigbird_ckpt.recompute.graphs.computation import (
     Reach,
     Size,
     Value,
+    length_after,
     product,
 )
 from bigbird_ckpt.recompute.graphs.entries import SMALL, can_fold, entries_of
@@ -123,6 +124,15 @@ def _makes_scores(node: Node) -> bool:
     return bool(set(a) - set(b) and set(b) - set(a)) and not product(summed).symbols
 
 
+def _followed_by(formula: tuple[Reach, ...], step: Reach) -> tuple[Reach, ...]:
+    """Joins steps where it can, so that equal lengths mostly get equal formulas."""
+    if formula and ((last := formula[-1]).stride == 1 or step.factor == 1):
+        growth = step.factor * (last.growth or 0) + last.stride * (step.growth or 0)
+        joined = Reach(last.stride * step.stride, last.factor * step.factor, growth=growth)
+        formula, step = formula[:-1], joined
+    return formula if step == Reach(growth=0) else (*formula, step)
+
+
 class _Reader:
     """Sizes that meet in one op are taken to be equal. A run checks that as it cuts its tiles."""
 
@@ -153,9 +163,15 @@ class _Reader:
         earlier, later = sorted((a, b), key=lambda s: s.symbols[-1:])
         for old, new in ((later, earlier), (earlier, later)):
             is_alone = old.factor == 1 and len(old.symbols) == 1
-            if is_alone and new != ONE and old.symbols[0] not in new.symbols:
+            if is_alone and new != ONE and self._is_known_by(new, old.symbols[0]):
                 self._equal_to[old.symbols[0]] = new
                 return
+
+    def _is_known_by(self, size: Size, symbol: int) -> bool:
+        """Tells whether a size can be read without a symbol, and as early in a run."""
+        places = (self.sources[number][0].node.index for number in size.symbols)
+        latest = max(self.sources[symbol][0].node.index, 0)
+        return symbol not in size.symbols and all(place <= latest for place in places)
 
     def _unite_merged(self, values: Sequence[Value]) -> None:
         """Tensors whose first axes were merged from equally many are taken to agree in each."""
@@ -176,6 +192,7 @@ class _Reader:
     def _may_broadcast(self, node: Node, size: Size, linked: Sequence[Size]) -> bool:
         is_free = self._any_may_broadcast and node.type not in INDEXING
         may_be_one = bool(size.symbols) if is_free else not self._sliced.isdisjoint(size.symbols)
+        may_be_one &= size.factor == 1 and node.type != "ConcatV2"
         return may_be_one and bool({*map(self._settled, linked)} - {self._settled(size), ONE})
 
     def _settle(self, value: Value) -> None:
@@ -218,10 +235,13 @@ class _Reader:
             return None
         (symbol,) = size.symbols
         step = Reach(reach.stride, reach.factor * size.factor, growth=reach.growth)
-        formula, source = (*self.formulas.get(symbol, ()), step), self.sources[symbol]
+        formula, source = _followed_by(self.formulas.get(symbol, ()), step), self.sources[symbol]
+        if not formula:
+            return self._settled(source[0].shape[source[1]])
         equal = (s for s, x in self.formulas.items() if (x, self.sources[s]) == (formula, source))
         symbol = next(equal, len(self.sources))
         self.sources[symbol], self.formulas[symbol] = source, formula
+        self._sliced.update([symbol] if length_after(formula, 1) <= 1 else [])
         return self._settled(Size(1, (symbol,)))
 
     def _lengths(self, node: Node) -> dict[int, Size | None]:

@@ -80,10 +80,27 @@ class Kernel:
         body = self.function.graph
         given = {x.name: tf.identity(y) for x, y in zip(body.inputs, inputs, strict=True)}
         names = [y.name for y in body.outputs]
-        results = tf.import_graph_def(body.as_graph_def(), given, names, "steps")
+        results = tf.import_graph_def(_with_new_names(body.as_graph_def()), given, names, "steps")
         for y, traced in zip(results, body.outputs, strict=True):
             y.set_shape(traced.shape)
         return list(results)
+
+
+def _nodes_of(definition: Any) -> list[Any]:
+    return [*definition.node, *(x for f in definition.library.function for x in f.node_def)]
+
+
+def _with_new_names(definition: Any) -> Any:
+    """Renames a graph's functions, since a gradient names a loop's new body after the old one."""
+    suffix = f"_{internals.next_tensor_id()}"
+    for function in definition.library.function:
+        function.signature.name += suffix
+    for value in (x for node in _nodes_of(definition) for x in node.attr.values()):
+        for called in [value.func] if value.HasField("func") else value.list.func:
+            called.name += suffix
+    for function in definition.library.function:
+        internals.register_function(function)
+    return definition
 
 
 def recognize(node: Node) -> None:
@@ -164,6 +181,8 @@ def _marked(loop: Any, layer: Any, given: dict[str, Any], obstacles: list[str]) 
             *specs, *map(tf.TensorSpec.from_tensor, states)
         )
     obstacles += [has_state] if effects.impure_ops(tf.compat.as_str(function.name)) else []
+    if any("_gradient_op_type" in x.attr for x in _nodes_of(function.graph.as_graph_def())):
+        obstacles.append(f"the cell of {layer.name!r} has a custom gradient or a tf.function")
     last, outputs, *ends = function.structured_outputs
     batch = keras.ops.shape(sequences[0])[0]
     carry = [tf.zeros([batch, *last.shape[1:]], last.dtype), *states]

@@ -6,7 +6,7 @@ merged from the rows' own variances and means, so a large mean does not cancel.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import keras
 import tensorflow as tf
@@ -62,17 +62,25 @@ def _reduced_axes(op: tf.Operation) -> list[int]:
     return [] if named is None or not rank else sorted({int(axis) % rank for axis in named.flat})
 
 
-def _variance_with(mean: tf.Operation) -> tf.Operation | None:
-    """Finds the op that ends the variance around a mean, as `equivalents` writes that."""
+def _centred_means(mean: tf.Operation) -> dict[tf.Operation, int]:
+    """Finds the means of `x - stop_gradient(mean)` and of its square, each with its power.
+
+    `tf.nn.moments` makes its variance of those.
+    """
     if mean.type != "Mean" or not mean.get_attr("keep_dims"):
-        return None
-    for stopped in (op for op in mean.outputs[0].consumers() if op.type == "StopGradient"):
-        for squares in stopped.outputs[0].consumers():
-            if squares.type == "SquaredDifference" and squares.inputs[0] is mean.inputs[0]:
-                for op in squares.outputs[0].consumers():
-                    if op.type == "Mean" and _reduced_axes(op) == _reduced_axes(mean):
-                        return op
-    return None
+        return {}
+
+    def readers(ops: Iterable[tf.Operation], kind: str) -> list[tf.Operation]:
+        return [x for op in ops for x in op.outputs[0].consumers() if x.type == kind]
+
+    stopped = readers([mean], "StopGradient")
+    differences, squares = (
+        [op for op in readers(stopped, kind) if op.inputs[0] is mean.inputs[0]]
+        for kind in ("Sub", "SquaredDifference")
+    )
+    by_power = {1: differences, 2: squares + readers(differences, "Square")}
+    found = {op: power for power, ops in by_power.items() for op in readers(ops, "Mean")}
+    return {op: power for op, power in found.items() if _reduced_axes(op) == _reduced_axes(mean)}
 
 
 def _in_runs(x: tf.Tensor) -> tf.Tensor | None:
@@ -85,7 +93,7 @@ def _in_runs(x: tf.Tensor) -> tf.Tensor | None:
 
 
 def _in_two_steps(op: tf.Operation, inputs: list[tf.Tensor], tiled: Collection[int]) -> Copies:
-    """Returns the copy of a reduction's result, with that of its variance. It may return none."""
+    """Returns the copy of a reduction's result, with those of the means around it, or none."""
     x, reduced, dtype = inputs[0], _reduced_axes(op), op.outputs[0].dtype
     inner = [axis for axis in reduced if axis not in tiled]
     if not dtype.is_floating or len(inner) == len(reduced):
@@ -96,16 +104,22 @@ def _in_two_steps(op: tf.Operation, inputs: list[tf.Tensor], tiled: Collection[i
         x, inner = runs, [2, *(axis + 1 for axis in inner)]
     if all(x.shape[axis] == 1 for axis in inner):
         return {}
-    x, variance = tf.cast(x, tf.float32) if dtype.size < 4 else x, _variance_with(op)
+    x, centred = tf.cast(x, tf.float32) if dtype.size < 4 else x, _centred_means(op)
     rows = [_REDUCTIONS[op.type](x, inner, keepdims=True)]
-    if variance is not None:
+    if centred:
         squares = tf.math.squared_difference(x, tf.stop_gradient(rows[0]))
         rows.append(tf.reduce_mean(squares, inner, keepdims=True))
     rows = tf.unstack(tf.stack(rows, -1, name=_PARTIAL), axis=-1)
     totals = {op: _REDUCTIONS[op.type](rows[0], outer, keepdims=True)}
-    if variance is not None:
-        spread = tf.math.squared_difference(rows[0], tf.stop_gradient(totals[op]))
-        totals[variance] = tf.reduce_mean(rows[1] + spread, outer, keepdims=True)
+    for mean, power in centred.items():
+        if power == 1:
+            totals[mean] = totals[op] - tf.stop_gradient(totals[op])
+        else:  # `moved` is zero, but gives the sum the right derivatives of every order.
+            shift, moved = (
+                tf.stop_gradient(rows[0] - totals[op]),
+                rows[0] - tf.stop_gradient(rows[0]),
+            )
+            totals[mean] = tf.reduce_mean(rows[1] + shift * (shift + 2 * moved), outer, True)
     copies = Copies()
     for old, total in totals.items():
         shape = [1 if axis in reduced else n for axis, n in enumerate(kept)]

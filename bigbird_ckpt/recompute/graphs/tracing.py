@@ -225,6 +225,9 @@ def _trace(
             raise NotTileable(f"it cannot be traced ({first_line(error)})") from error
     _check_pure(graph, raw.watched_variables(), result, layers)
 
+    for variable in variables.reread:
+        raise NotTileable(f"it assigns the trained weight {variable.path!r} and then reads it")
+
     returned = tensors_in(result)
     updates = variables.updates
     escaping = [*returned, *tensors_in([get_keras_mask(y) for y in returned])]

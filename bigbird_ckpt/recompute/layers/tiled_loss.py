@@ -223,7 +223,7 @@ class TiledStep:
             options = self._tiling.tile_size, self._model, NAME
             if not head.is_spatial:
                 return traced, program_for(traced, _divide_head, *options, _divide_alone)
-            tiling = SpatialTiling(keeps=Kept.NOTHING).for_trace(traced)
+            tiling = SpatialTiling(repeats=2, keeps=Kept.NOTHING).for_trace(traced)
             return traced, program_for(traced, tiling, *options, tiling, tiling.read)
 
     def _gradient(

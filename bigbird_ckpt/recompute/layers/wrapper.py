@@ -197,7 +197,7 @@ class Recompute(TransparentWrapper):
         ValueError: `layer` is an RNN cell with dropout, the other arguments are invalid or do not
             go together, or Keras does not run on TensorFlow.
         RecomputeError: With `micro_batch_size`, when the layer is called: it mixes the examples of
-            a batch, as batch normalization does in training, or its ops cannot be followed along
+            a batch other than by a sum or a mean, or its ops cannot be followed along
             the batch. In the backward pass: the layer cannot be replayed.
 
     Example:

@@ -176,6 +176,11 @@ def untraced_copy(function: Any) -> Any:
     return function._clone(function.python_function)
 
 
+def register_function(definition: Any) -> None:
+    """Lets any graph of this process call the function that a `FunctionDef` defines."""
+    context.context().add_function_def(definition)
+
+
 def updated_replica() -> int:
     """Inside a strategy's `update`, returns which of this process's replicas it is for."""
     return int(distribute_lib.get_update_replica_id())
@@ -225,6 +230,7 @@ class VariablesAsTensors(keras.StatelessScope):
 
     Attributes:
         read: Each variable that was read, with its placeholder in `graph`.
+        reread: The trained variables that were read after an assignment.
     """
 
     def __init__(self, graph: tf.Graph) -> None:
@@ -232,6 +238,7 @@ class VariablesAsTensors(keras.StatelessScope):
         self._graph = graph
         self._assigned: dict[int, keras.Variable] = {}
         self.read: list[tuple[keras.Variable, tf.Tensor]] = []
+        self.reread: list[keras.Variable] = []
 
     @property
     def updates(self) -> list[tuple[keras.Variable, tf.Tensor]]:
@@ -244,7 +251,11 @@ class VariablesAsTensors(keras.StatelessScope):
                 stand_in = tf.compat.v1.placeholder(variable.dtype, variable.shape)
             self.read.append((variable, stand_in))
             self.state_mapping[id(variable)] = stand_in
-        return self.state_mapping[id(variable)]
+        if id(variable) not in self._assigned:
+            return self.state_mapping[id(variable)]
+        self.reread += [variable] if variable.trainable else []
+        value = self.state_mapping[id(variable)]  # No gradient passes through an assignment.
+        return tf.stop_gradient(value) if tf.as_dtype(variable.dtype).is_floating else value
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         self._assigned[id(update[0])] = update[0]

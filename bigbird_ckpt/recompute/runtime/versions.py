@@ -51,7 +51,9 @@ PRIVATE_NAMES = {
         "xla_dynamic_slice xla_dynamic_update_slice xla_optimization_barrier"
     ),
     "tensorflow.python.distribute.distribute_lib": "get_update_replica_id _merge_call",
-    "tensorflow.python.eager.context": "internal_operation_seed get_function_def _rng _seed",
+    "tensorflow.python.eager.context": (
+        "internal_operation_seed add_function_def get_function_def _rng _seed"
+    ),
     "tensorflow.python.eager.core": "_FallbackException",
     "tensorflow.python.eager.execute": "execute",
     "tensorflow.python.eager.imperative_grad": "imperative_grad",

@@ -48,6 +48,7 @@ class _Part:
         work, last_work: The operations of its forward pass, and of the product that ends it.
         margin: The share of an example's positions that its margins take.
         examples, length: The sizes of its dimensions, or 1.
+        weights: The bytes of the trained weights that it reads.
         carried: The bytes of the states that go from tile to tile.
     """
 
@@ -61,9 +62,9 @@ class _Part:
     movements: set[Movement]
     examples: int
     length: int
+    weights: int
     carried: int
     is_tiled: bool
-    readers: list["_Part"] = dataclasses.field(default_factory=list)
 
 
 class _Choice(NamedTuple):
@@ -108,7 +109,7 @@ def _work(node: Node, length: Length) -> float:
     return work
 
 
-def _part(loop: Loop, reads: list[_Part], length: Length) -> _Part:
+def _part(loop: Loop, reads: list[_Part], length: Length, trained: Collection[Value]) -> _Part:
     nodes = list(dict.fromkeys(x.node for x in loop.steps if x.cuts or not loop.dimensions))
     values = [y for node in nodes for y in node.outputs] + [x.value for x in loop.reads if x.cuts]
     sizes = {d.is_position: length(d.size) for d in loop.dimensions}
@@ -124,6 +125,7 @@ def _part(loop: Loop, reads: list[_Part], length: Length) -> _Part:
         sum(margins_of(loop).of_results) / max(sizes.get(True, 1), 1),
         movements_in(loop),
         *(sizes.get(False, 1), sizes.get(True, 1)),
+        sum(bytes_of(x.value, length) for x in loop.reads if x.value in trained),
         sum(_carried_bytes(node, length) for node in nodes),
         bool(loop.dimensions),
     )
@@ -134,22 +136,25 @@ class Search:
 
     Args:
         length: Gives the expected value of a size that may be unknown.
+        trained: The weights that get a gradient, and what is made of weights with them.
     """
 
-    def __init__(self, stages: Stages, length: Length, rule: TileRule) -> None:
+    def __init__(
+        self, stages: Stages, length: Length, rule: TileRule, trained: Collection[Value]
+    ) -> None:
         self._rule, self._parts = rule, list[_Part]()
         self._makers: dict[Value, _Part] = {}
         self._uses: dict[Value, list[tuple[Loop, Piece]]] = {}
         for loop in stages.loops:
             reads = (self._makers.get(x.value) for x in loop.reads)
-            part = _part(loop, [x for x in dict.fromkeys(reads) if x and x.size], length)
+            part = _part(loop, [x for x in dict.fromkeys(reads) if x and x.size], length, trained)
             self._parts.append(part)
             self._makers |= {y.value: part for y in loop.results if y.value.node.type != "Final"}
             for piece in loop.reads:
                 self._uses.setdefault(piece.value, []).append((loop, piece))
         computation = stages.computation
         self._outputs = {self._makers[y] for y in computation.outputs if y in self._makers}
-        self._output_values, self._length = computation.outputs, length
+        self._output_values = computation.outputs
         self._plain_work = 3 * sum(part.work for part in self._parts)
 
     def _may_go(self, x: Value) -> bool:
@@ -189,6 +194,7 @@ class Search:
             margins[part] = part.margin + max((margins[x] for x in earlier), default=0)
         first, last = dict[_Part, int](), dict.fromkeys(self._outputs, len(held) - 1)
         changes, working, work, kept = [0.0] * (len(held) + 1), [], 0.0, 0.0
+        summed: dict[_Part, int] = {}  # the first loop to add to each part's weight gradients
         for place, part in enumerate(held):
             parts = inside[part]
             if len(set().union(*(x.movements for x in parts))) > 1:
@@ -198,7 +204,9 @@ class Search:
                 last[x] = max(last.get(x, 0), place)
             share, overhead = self._tile(part, parts, margins[part])
             size = sum(x.saved for x in parts) + _BESIDE * max(x.widest for x in parts)
-            working.append(size * share if part.is_tiled else part.saved)
+            of_a_tile = size * share + sum(x.weights for x in parts) / 2
+            working.append(of_a_tile if part.is_tiled else part.saved)
+            summed |= dict.fromkeys(parts, place)
             work += overhead * (4 * sum(x.work for x in parts) - part.last_work)
             states = sum(x.carried for x in parts) / share
             changes[place], kept = changes[place] + states, kept + states
@@ -209,6 +217,9 @@ class Search:
         for part, place in last.items():
             changes[places[part]] += part.size
             changes[place + 1] -= part.size
+        for part, place in summed.items():
+            changes[0] += part.weights if part.size else 0
+            changes[place + 1] -= part.weights if part.size else 0
         sizes = list(map(operator.add, itertools.accumulate(changes), working))
         norm = sum(size**_SHARPNESS for size in sizes) ** (1 / _SHARPNESS)
         return Footprint(kept, max(sizes, default=0), work), norm

@@ -43,3 +43,16 @@ def dilated(node: Node, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     if node.type == "DepthwiseConv2dNative":
         return tf.nn.depthwise_conv2d(x, kernel, [1] * 4, padding, dilations=gaps)
     return tf.nn.convolution(x, kernel, 1, padding, dilations=gaps)
+
+
+def only_skips(node: Node) -> bool:
+    """Tells whether an op is a strided convolution whose kernel has a single position."""
+    if node.type not in ("Conv2D", "Conv3D") or not node.reaches:
+        return False
+    return set(node.inputs[1].static_shape[:-2]) == {1} and max(node.attrs["strides"].list.i) > 1
+
+
+def skipping(node: Node, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """Computes it without strides. With few channels, oneDNN's gradient crashes on some sizes."""
+    kept = x[tuple(slice(None, None, stride) for stride in node.attrs["strides"].list.i)]
+    return tf.nn.convolution(kept, kernel)

@@ -70,6 +70,7 @@ class SpatialTiling:
         repeats: About how many more forward passes a step may cost.
         shapes: Those of the arguments in the batch that was planned for, if one was.
         along_positions: False if a tile has whole examples.
+        frozen: The numbers of the inputs that are weights which are not trained.
         must_divide: Whether to refuse an op, other than a total, that needs all of a large tensor.
     """
 
@@ -78,6 +79,7 @@ class SpatialTiling:
     shapes: Shapes = ()
     along_positions: bool = True
     must_divide: bool = False
+    frozen: frozenset[int] = frozenset()
 
     def for_trace(self, traced: Trace) -> "SpatialTiling":
         """Many small examples are tiles by themselves, and then need no margins."""
@@ -91,7 +93,10 @@ class SpatialTiling:
         is_recurrent = any(map(is_recurrence, traced.graph.get_operations()))
         by_example = is_small and (batch or 0) >= _MANY_EXAMPLES and not is_recurrent
         return dataclasses.replace(
-            self, shapes=shapes, along_positions=self.along_positions and not by_example
+            self,
+            shapes=shapes,
+            frozen=traced.frozen,
+            along_positions=self.along_positions and not by_example,
         )
 
     def read(self, traced: Trace, may_broadcast: bool) -> Computation:
@@ -107,12 +112,14 @@ class SpatialTiling:
         def is_large(x: Value) -> bool:
             return bytes_of(x, length) > least
 
-        candidates = holdable(computation)
+        candidates, trained = holdable(computation), self._trained(computation)
         stages = loops_between(computation, candidates, is_large, self.along_positions)
         least_peak, held, rule = math.inf, candidates, TileRule(0, 1)
         for widest, spread in itertools.product(spatial_tile_bytes(), _SPREADS):
             smaller = TileRule(widest, max(spread // self.repeats, 1))
-            peak, its_held = Search(stages, length, smaller).leanest(candidates, self.repeats)
+            peak, its_held = Search(stages, length, smaller, trained).leanest(
+                candidates, self.repeats
+            )
             if peak < _CLEARLY * least_peak:  # Smaller tiles are slower.
                 least_peak, held, rule = peak, its_held, smaller
         stages = loops_between(computation, held, is_large, self.along_positions)
@@ -122,8 +129,17 @@ class SpatialTiling:
         made_whole = [x for x in dict.fromkeys(read) if x not in computation.inputs]
         small = [x for x in made_whole if not is_large(x)]
         stages.held = {Kept.NOTHING: [], Kept.SMALL: small, Kept.ALL: made_whole}[self.keeps]
-        stages.tile_rule, stages.footprint = rule, Search(stages, length, rule).estimate(())[0]
+        stages.tile_rule, stages.footprint = (
+            rule,
+            Search(stages, length, rule, trained).estimate(())[0],
+        )
         return stages
+
+    def _trained(self, computation: Computation) -> set[Value]:
+        found = {x for n, x in enumerate(computation.inputs) if n not in self.frozen}
+        return {
+            x for x in computation.descendants(found) if x.dtype.is_floating and not x.is_activation
+        }
 
     def _expected(self, computation: Computation, size: Size) -> int:
         arguments = [x for x in computation.inputs if x.is_activation]

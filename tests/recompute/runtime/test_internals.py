@@ -817,6 +817,14 @@ def test_is_bookkeeping():
     assert not internals.is_bookkeeping("_self_attention_layer")
 
 
+def test_register_function():
+    definition = type(made := tf.function(tf.sin).get_concrete_function(0.0).function_def)()
+    definition.CopyFrom(made)
+    definition.signature.name = "registered_by_a_test"
+    internals.register_function(definition)
+    assert internals.function_definition("registered_by_a_test").node_def
+
+
 def test_recurrent_loop():
     layer, seen = keras.layers.SimpleRNN(2), []
     loop = getattr(layer, internals.RECURRENT_LOOP)

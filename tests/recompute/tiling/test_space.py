@@ -8,6 +8,7 @@ from keras import layers, ops
 
 import bigbird_ckpt as bb
 from bigbird_ckpt.recompute.blocks.reports import block_reports
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 SAME = {"padding": "same", "activation": "tanh"}
@@ -60,14 +61,15 @@ def gated(x):
     return x
 
 
-def resized(method):
-    return function(lambda x: tf.image.resize(x, 2 * tf.shape(x)[1:3], method))
+def resized(method, factor=2):
+    return function(lambda x: tf.image.resize(x, factor * tf.shape(x)[1:3], method))
 
 
 IMAGE, SERIES = (2, 29, 6, 3), (3, 48, 3)
 SPACE = {
     "valid": (IMAGE, lambda: around(layers.Conv2D(3, (4, 2)))),
     "strided": (IMAGE, lambda: around(layers.Conv2D(3, 3, 2, "same"), layers.Conv2D(3, 2, 3))),
+    "skipping": (IMAGE, lambda: around(layers.Conv2D(32, 1), layers.Conv2D(32, 1, 2))),
     "dilated": (IMAGE, lambda: around(layers.Conv2D(3, 3, dilation_rate=2, **SAME))),
     "depthwise": (
         IMAGE,
@@ -99,6 +101,7 @@ SPACE = {
         lambda: around(layers.Cropping2D(((2, 1), (1, 0))), function(lambda x: x[:, 1:23:2])),
     ),
     "resized": (IMAGE, lambda: around(resized("bilinear"), resized("nearest"))),
+    "enlarged": (IMAGE, lambda: chain(layers.Conv2D(2, 2), resized("bilinear", 5))),
     "shuffled": (
         IMAGE,
         lambda: around(function(lambda x: tf.nn.depth_to_space(x, 2)), layers.UpSampling2D(3)),
@@ -150,6 +153,11 @@ def translator(x):
     return layers.LSTM(4, **ALL)(sequence, initial_state=states)
 
 
+def stateful_twice(x):
+    layer = layers.GRU(3, stateful=True, **ALL)
+    return layer(layer(x))
+
+
 ALL, STEPS = {"return_sequences": True}, (2, 23, 3)
 DROPPING = {"dropout": 0.2, "recurrent_dropout": 0.2}
 TIME = {
@@ -168,6 +176,8 @@ TIME = {
         STEPS,
         lambda: chain(layers.LSTM(3, stateful=True, **ALL), layers.GRU(2, stateful=True)),
     ),
+    "equal layers": (STEPS, lambda: chain(*(layers.GRU(3, **ALL) for _ in range(3)))),
+    "stateful twice": (STEPS, lambda: stateful_twice),
     "states handed on": (STEPS, lambda: translator),
     "between convolutions": (STEPS, lambda: around(layers.LSTM(3, **ALL), conv=layers.Conv1D)),
     "video": (
@@ -218,7 +228,11 @@ def large_whole_ops(stages):
     return [x.type for x in whole if x.reaches or x.type.startswith(("Conv", "SpaceTo"))]
 
 
-@pytest.mark.parametrize("name", [*SPACE, *TIME])
+def mostly_slow(names, quick):
+    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in names]
+
+
+@pytest.mark.parametrize("name", mostly_slow(SPACE | TIME, [*SPACE, "stack", "both ways"]))
 def test_tiles_give_the_plain_step(compare, name):
     stages = compare(*(SPACE | TIME)[name])
     assert name in TIME or not large_whole_ops(stages)
@@ -226,12 +240,16 @@ def test_tiles_give_the_plain_step(compare, name):
     assert along_positions == (name != "many examples")
 
 
-@pytest.mark.parametrize("name", ["strided", "resized", "norms", "volume", "causal", "stack"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["strided", "resized", "norms", "volume", "causal", "stack"], ["strided"])
+)
 def test_sizes_may_be_unknown(compare, name):
     assert not large_whole_ops(compare(*(SPACE | TIME)[name], is_open=True))
 
 
-@pytest.mark.parametrize("name", ["transposed", "dropout", "norms", "stack", "both ways"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["transposed", "dropout", "norms", "stack", "both ways"], ["dropout"])
+)
 def test_xla_may_compile_the_step(compare, name):
     compare(*(SPACE | TIME)[name], jit_compile=True)
 
@@ -264,3 +282,101 @@ def test_xla_does_not_take_the_batch_for_a_constant(name):
 
     program = step.experimental_get_compiler_ir(tf.constant(data(*shape)))("stablehlo")
     assert f"@main(%arg0: tensor<{'x'.join(map(str, shape))}xf32>" in program
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: layers.Conv1D(3, 1)(layers.AveragePooling1D(SERIES[1])(x)),
+        lambda x: layers.UpSampling1D()(layers.Conv1D(3, 2, 2)(layers.Cropping1D((0, 0))(x))),
+    ],
+    ids=["broadcast", "measured"],
+)
+def test_unknown_lengths_that_meet(compare, other):
+    compare(SERIES, lambda: lambda x: layers.Conv1D(3, 3, **SAME)(x) * other(x), is_open=True)
+
+
+@pytest.mark.parametrize("norm", [layers.BatchNormalization, lambda: layers.GroupNormalization(2)])
+def test_second_derivatives_through_a_norm(norm):
+    def gradient_of_penalty(wrap):
+        keras.utils.set_random_seed(0)
+        given, x = keras.Input(IMAGE[1:]), tf.constant(data(*IMAGE))
+        layer = wrap(model := keras.Model(given, around(norm())(given)))
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = tf.square(layer(x, training=True))
+            penalty = tf.square(inner.gradient(y, x))
+        return joined(outer.gradient(penalty, model.trainable_weights))
+
+    ours, plain = gradient_of_penalty(lambda x: bb.Tiled(x, 4)), gradient_of_penalty(lambda x: x)
+    assert np.abs(ours - plain).max() < 1e-4 * np.abs(plain).max()
+
+
+def test_a_weight_that_is_assigned_and_then_read_is_not_tiled(assert_same):
+    class Shrinking(layers.Conv2D):
+        def call(self, x):
+            self.bias.assign(self.bias / 2 + 1)
+            return super().call(x)
+
+    def network():
+        return around(Shrinking(3, 3))
+
+    with pytest.warns(UserWarning, match="assigns the trained weight .* and then reads it"):
+        ours, _ = trained(network, IMAGE, lambda x: bb.Tiled(x, 4))
+    assert_same(ours, trained(network, IMAGE, lambda x: x)[0], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("memory")
+@pytest.mark.parametrize(
+    ("shape", "network", "classes"),
+    [
+        ((1, 2048, 256, 1), lambda: chain(*(layers.Conv2D(8, 3, **SAME) for _ in range(8))), 8),
+        ((16, 1024, 1), lambda: chain(layers.LSTM(64, **ALL), layers.GRU(64)), 64),
+        (
+            (1, 64, 64, 1),
+            lambda: chain(layers.Conv2D(64, 3, **SAME), layers.Resizing(512, 512)),
+            64,
+        ),
+    ],
+    ids=["image", "series", "head"],
+)
+def test_the_one_line_takes_a_fraction_of_the_memory(shape, network, classes, assert_same):
+    def step(enable):
+        keras.utils.set_random_seed(0)
+        model = keras.Model(given := keras.Input(shape[1:]), network()(given))
+        model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        enable(model)
+        labels = np.random.default_rng(0).integers(
+            classes, size=[shape[0], *model.output_shape[1:-1]]
+        )
+        batch, train_step = (
+            (tf.constant(data(*shape)), tf.constant(labels)),
+            tf.function(model.train_step),
+        )
+        train_step(batch)
+        return model.get_weights(), step_memory(lambda: train_step(batch), warm_up=False)
+
+    (plain, plain_memory), (ours, memory) = step(lambda _: None), step(bb.enable_recomputation)
+    assert_same(ours, plain)
+    assert memory < plain_memory / 3
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x: x + tf.random.normal([]), "draws random numbers"),
+        (tf.custom_gradient(lambda x: (x, lambda g: g * x)), "custom gradient"),
+    ],
+    ids=["noise", "gradient"],
+)
+def test_a_cell_that_is_not_a_plain_function_is_not_tiled(change, cause):
+    class Changed(Cell):
+        def call(self, x, states):
+            return super().call(x, [change(states[0])])
+
+    with pytest.warns(UserWarning, match=cause):
+        layer = layers.RNN(Changed())
+        layer.build(STEPS)
+        tf.function(bb.Tiled(layer, 4)).get_concrete_function(data(*STEPS), training=True)
