@@ -163,6 +163,11 @@ def resident(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
 
+def peak_mib() -> float:
+    """Returns the most memory that this process has held, as Linux counts it."""
+    return resident("VmHWM")
+
+
 def seconds(function: Callable[[], Any]) -> float:
     start = time.perf_counter()
     function()
@@ -175,7 +180,7 @@ def one_steps_memory(step: Step) -> float:
     before = resident("VmRSS")
     pathlib.Path("/proc/self/clear_refs").write_text("5")
     _, size = step()
-    return resident("VmHWM") - before - size / MIB
+    return peak_mib() - before - size / MIB
 
 
 def measure_memory(step: Step) -> dict[str, float]:
@@ -186,7 +191,7 @@ def measure_memory(step: Step) -> dict[str, float]:
 def measure_times(step: Step) -> Iterator[dict[str, float]]:
     """Takes a step for each line of input."""
     for _ in sys.stdin:
-        yield {"seconds": seconds(step), "peak_mib": resident("VmHWM")}
+        yield {"seconds": seconds(step), "peak_mib": peak_mib()}
 
 
 def matrix_product_rate() -> dict[str, float]:

@@ -4,7 +4,8 @@
 
 Memory is the most that the process holds during a warm step, beyond what it held before. It is
 measured from outside, with oneDNN's kernels but not its pool. The times are taken in turns in
-another process, under the default allocator.
+another process, under the default allocator. `--plot` draws the memory of the plain step and of the
+one line.
 """
 
 import argparse
@@ -81,6 +82,19 @@ def times(name: str, **_: Any) -> dict[str, float]:
     return {"time": ratio, "first step, more s": our_first - first}
 
 
+def plot(rows: dict[str, dict[str, float]], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    names = sorted(rows, key=lambda name: rows[name]["one line"] / rows[name]["plain"])
+    axes = Figure(figsize=(7, 1 + 0.25 * len(names)), layout="constrained").subplots()
+    labels = [name.replace("_", " ").capitalize() for name in names]
+    for way, label, colour in (("plain", "Plain Keras", "0.8"), ("one line", "The one line", "C0")):
+        axes.barh(labels, [rows[name][way] for name in names], label=label, color=colour)
+    axes.set(xlabel="Memory of a training step, MiB", ylim=(len(names) - 0.4, -0.6))
+    axes.legend(loc="lower right")
+    axes.figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     from job_models import JOBS
 
@@ -90,6 +104,7 @@ def main() -> None:
         "--measure", nargs="+", choices=["memory", "time"], default=["memory", "time"]
     )
     parser.add_argument("--without-onednn", action="store_true", help="for the memory, as on Arm")
+    parser.add_argument("--plot", help="a PNG file")
     options, rows = parser.parse_args(), []
     print(f"| Job | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
     for name in options.jobs:
@@ -104,6 +119,8 @@ def main() -> None:
     if "memory" in options.measure:
         share = statistics.median(row["one line"] / row["plain"] for row in rows)
         print(f"The one line takes a median of {share:.2f} of the plain step's memory.")
+        if options.plot:
+            plot(dict(zip(options.jobs, rows, strict=True)), options.plot)
     if "time" in options.measure:
         print(f"It takes a median of {statistics.median(x['time'] for x in rows):.2f} of its time.")
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from benchmark_case import MIB
+from benchmark_case import peak_mib
 from benchmark_processes import in_turns
 
 SCRIPT = "benchmark_language_model.py"
@@ -73,12 +73,6 @@ def peft_step(case: dict[str, Any], ids: np.ndarray) -> Step:
         return loss.item()
 
     return step
-
-
-def peak_mib() -> int:
-    with open("/proc/self/status") as status:
-        line = next(line for line in status if line.startswith("VmHWM"))
-    return round(int(line.split()[1]) * 1024 / MIB)
 
 
 def serve(case: dict[str, Any]) -> None:

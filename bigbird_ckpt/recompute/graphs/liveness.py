@@ -138,6 +138,12 @@ def bodies_of(op: tf.Operation) -> list[tf.Graph]:
     return [body for name in names if (body := internals.function_graph(op.graph, name))]
 
 
+def has_lists(graph: tf.Graph) -> bool:
+    """Tells whether a graph runs a loop that fills a list, as a recurrent layer does."""
+    ops = graph.get_operations()
+    return any(op.type in _APPENDS or any(map(has_lists, bodies_of(op))) for op in ops)
+
+
 def _working_bytes(op: tf.Operation) -> int:
     """Returns what a call, a loop or a branch holds besides its inputs and results."""
     return max(map(peak_bytes, bodies_of(op)), default=0)

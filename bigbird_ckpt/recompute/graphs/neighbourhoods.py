@@ -8,6 +8,7 @@ and so ends a loop. Small tensors, and ops that are not described, run whole.
 import collections
 import contextlib
 import enum
+import graphlib
 import heapq
 from collections.abc import Callable, Collection, Iterator
 
@@ -93,26 +94,21 @@ class _Builder:
         self._stops = {*held, *computation.inputs, *computation.outputs}
         self._stops.update(x for x, _ in (*computation.sources.values(), *computation.assumed))
         self._stops.update(x.outputs[0] for x in computation.nodes if is_partial_total(x))
-        self._batches = {n for x in computation.inputs if x.is_activation for n in x.shape[:1]} - {
-            ONE
-        }
+        arguments = (x for x in computation.inputs if x.is_activation)
+        self._batches = {size for x in arguments for size in x.shape[:1] if size != ONE}
         self._makers: dict[Value, Loop] = {}
         self._finals: dict[Value, list[Value]] = collections.defaultdict(list)
         for node in (node for node in computation.nodes if node.type == "Final"):
             self._finals[node.inputs[0]].append(node.outputs[0])
         for outputs, finals in self._finals.items():
-            if self._leads_to_a_loop(finals) and self._is_read(outputs):
-                self._stops.add(outputs)  # or that loop might have to come before its own results
+            readers = (x for x in computation.readers[outputs] if x.type != "Final")
+            later = computation.descendants(y for reader in readers for y in reader.outputs)
+            if not later.isdisjoint(computation.descendants(finals)):
+                self._stops.add(outputs)  # or one loop might need its own last states
 
     def _is_read(self, outputs: Value) -> bool:
         readers = self._computation.readers[outputs]
         return outputs in self._computation.outputs or any(x.type != "Final" for x in readers)
-
-    def _leads_to_a_loop(self, values: list[Value]) -> bool:
-        later = self._computation.descendants(values)
-        return any(len(x.shape) > min(len(y.shape) for y in values) for x in later) or any(
-            x.node.type == "Recurrence" for x in later
-        )
 
     def build(self) -> None:
         """Makes the loops from the last tensor backwards, and then orders them."""
@@ -131,19 +127,13 @@ class _Builder:
                 loop.results = [x for x in loop.results if x.value not in self._makers]
                 self._makers |= {x.value: loop for x in loop.results}
                 want(self.stages.needs(loop))
-        self._order()
-
-    def _order(self) -> None:
-        done: set[int] = set()
-        pending = [self._makers[y] for y in self._computation.outputs if y in self._makers]
-        pending.sort(key=lambda loop: -loop.results[0].value.node.index)
-        while pending:
-            makers = (self._makers.get(x) for x in self.stages.needs(pending[-1]))
-            if missing := [x for x in makers if x and id(x) not in done]:
-                pending += sorted(missing, key=lambda loop: -loop.results[0].value.node.index)
-            elif id(loop := pending.pop()) not in done:
-                done.add(id(loop))
-                self.stages.loops.append(loop)
+        firsts = {x: loop.results[0].value for x, loop in self._makers.items()}
+        earlier = {
+            first: [firsts[x] for x in self.stages.needs(self._makers[first]) if x in firsts]
+            for first in reversed(firsts.values())
+        }
+        order = graphlib.TopologicalSorter(earlier).static_order()
+        self.stages.loops = [self._makers[first] for first in order]
 
     def _loop_for(self, y: Value) -> Loop:
         if y.node.type in ("Final", "Recurrence"):
@@ -151,9 +141,8 @@ class _Builder:
             loop = self._tiled(outputs, [Cut(Dimension(outputs.shape[1], True, True), 1)])
             loop.results = loop.results if self._is_needed_whole(outputs, y) else []
             return self._with_finals(loop)
-        may_tile = y.is_activation and not (
-            y.node.runs_whole or y.sets_size or y.dtype == tf.string
-        )
+        is_whole = y.node.runs_whole or y.sets_size or y.dtype == tf.string
+        may_tile = y.is_activation and not is_whole
         loops = [self._tiled(y, cuts) for cuts in self._ways_to_cut(y)] if may_tile else []
         loops = [loop for loop in loops if loop.steps and self._has_large(loop)]
         if not loops:
@@ -169,8 +158,8 @@ class _Builder:
         axes = [(size, 0, product(merged[at + 1 :])) for at, size in enumerate(merged)]
         axes = axes or [(size, axis, ONE) for axis, size in enumerate(y.shape)]
         examples = [
-            Cut(Dimension(n, False), *place) for n, *place in axes[:1] if n in self._batches
-        ]  # type: ignore[arg-type]
+            Cut(Dimension(n, False), 0, step) for n, _, step in axes[:1] if n in self._batches
+        ]
         along = [x for x in axes[1 : max(len(axes) - 1, 2)] if x[0] != ONE and self._along]
         for size, axis, step in along[:2]:
             positions = [Cut(Dimension(size, True, True), axis, step)]

@@ -185,7 +185,9 @@ def _marked(loop: Any, layer: Any, given: dict[str, Any], obstacles: list[str]) 
         obstacles.append(f"the cell of {layer.name!r} has a custom gradient or a tf.function")
     last, outputs, *ends = function.structured_outputs
     batch = keras.ops.shape(sequences[0])[0]
-    carry = [tf.zeros([batch, *last.shape[1:]], last.dtype), *states]
+    if not last.shape[1:].is_fully_defined():
+        obstacles.append(f"the size of the output of {layer.name!r} is unknown while tracing")
+    carry = [tf.zeros([batch, *(n or 0 for n in last.shape[1:])], last.dtype), *states]
     repeats_output = len(sequences) > 1 and not layer.zero_output_for_mask
     kernel = Kernel(function, len(sequences), len(carry), layer.go_backwards, repeats_output)
     body = function.graph

@@ -58,6 +58,7 @@ from bigbird_ckpt.recompute.runtime.capacity import MIB
 _log = logging.getLogger(__name__)
 _WORTHWHILE = 0.97  # of the plain step's memory
 _CLEARLY = 0.8  # of one estimate, below which another is trusted to be leaner
+_FAR = 1.25  # of a budget, above which an estimate is trusted not to fit
 _NEGLIGIBLE_SHARE = 0.01  # of the plain step's memory
 _LEAN, _LEAN_WITH_NORMS = 0.1, 0.3  # of the plain step's memory
 _SMALL_STEP, _LARGE_STEP = 16 * MIB, 1024 * MIB
@@ -220,18 +221,28 @@ def _may_tile_space(traced: TracedStep, step: TrainingStep, rules: Rules) -> boo
 def _division_within(
     budget: int, traced: TracedStep, step: TrainingStep, sample: Sequence[Any], rules: Rules
 ) -> tuple[TracedStep, Prediction[Schedule]]:
-    """Turns to tiles of space and time, which take long to trace, only if nothing else fits."""
-    try:
-        return traced, _within(budget, traced, step, sample)
-    except planner.BudgetError as error:
-        if not (error.smallest and _may_tile_space(traced, step, rules)):
-            raise
-        rules, refusal = dataclasses.replace(rules, tiles_space=True), error
-    traced = trace_blocks(step, sample, rules, traced.loss_tiling, budget, traced.second_order)
-    try:
-        return traced, _within(budget, traced, step, sample)
-    except planner.BudgetError as error:
-        raise (error if 0 < error.smallest < refusal.smallest else refusal) from None
+    """Tiles of space and time take long to trace, so they come first only if little else can fit.
+
+    A trial of a plan that is far too large would leave the process that large.
+    """
+
+    def in_space() -> TracedStep:
+        spatial = dataclasses.replace(rules, tiles_space=True)
+        return trace_blocks(step, sample, spatial, traced.loss_tiling, budget, traced.second_order)
+
+    divisions = [lambda: traced]
+    if _may_tile_space(traced, step, rules):
+        is_hopeless = fastest_schedule(traced.workload, budget).memory > _FAR * budget
+        divisions.insert(0 if is_hopeless else 1, in_space)
+    refusals = []
+    for division in divisions:
+        try:
+            return (found := division()), _within(budget, found, step, sample)
+        except planner.BudgetError as error:
+            if not error.smallest:
+                raise
+            refusals.append(error)
+    raise min(refusals, key=lambda error: error.smallest)
 
 
 def _plan(step: TrainingStep, sample: Sequence[Any], request: Request) -> StepPlan:

@@ -78,6 +78,7 @@ class BlockCall:
         normalizes: Whether it takes statistics of the batch.
         notes: Gets the sentences on what its tiles would hold whole. A step's calls share it.
         plain_estimate: What its plain graph shows, once that has been traced.
+        by_footprint: The costs of tiles of space by their estimates, which several plans may share.
     """
 
     block: Block
@@ -92,6 +93,7 @@ class BlockCall:
     normalizes: bool
     notes: list[str]
     plain_estimate: Cost | None = None
+    by_footprint: dict[Cost | None, Cost | None] = dataclasses.field(default_factory=dict)
 
     def spec_of(self, x: tf.Tensor) -> tf.TensorSpec:
         """Returns the shape and dtype with which an input is measured."""
@@ -211,7 +213,8 @@ def _run(call: BlockCall, function: Any, estimate: Cost) -> Cost:
 
     with trials.variables_kept(function):
         returned = tensor_bytes(run())
-        peak = step_memory(run, warm_up=False, most_runs=_MOST_RUNS) + returned
+        may_profile = not liveness.has_lists(function.graph)
+        peak = step_memory(run, False, _MOST_RUNS, may_profile) + returned
         del times[1:]  # measuring memory slows a run
         while sum(times[1:]) < _ENOUGH and len(times) <= _MOST_RUNS:
             run()
@@ -244,7 +247,11 @@ def cost_of(
         return stored
     if plan.space:
         cost = _footprint(call, plan)
-        return cost and _measured(call, lambda: _trace(call, plan)[0], cost, key, most_to_run)
+        if same := call.by_footprint.get(cost):
+            return same
+        measured = cost and _measured(call, lambda: _trace(call, plan)[0], cost, key, most_to_run)
+        call.by_footprint[cost] = measured
+        return measured
     try:
         function, outputs, seeds = _trace(call, plan)
     except Exception:  # If the block itself is at fault, the real step raises that again.

@@ -102,7 +102,8 @@ def trial_memory(
         )
         function = trials.traced(step, batch, compiled=compiled)
         with trials.variables_kept(function):
-            size = step_memory(lambda: function(batch))
+            may_profile = not liveness.has_lists(function.graph)
+            size = step_memory(lambda: function(batch), may_profile=may_profile)
         small = liveness.small_list_bytes(function.graph) if with_gaps and not compiled else 0
         return size + round(_GAPS * min(small, size))
 

@@ -45,7 +45,9 @@ def weight_bytes(weights: Iterable[Any]) -> int:
     return sum(math.prod(w.shape) * tf.as_dtype(w.dtype).size for w in weights)
 
 
-def step_memory(step: Callable[[], Any], warm_up: bool = True, most_runs: int = 20) -> int:
+def step_memory(
+    step: Callable[[], Any], warm_up: bool = True, most_runs: int = 20, may_profile: bool = True
+) -> int:
     """Returns the peak bytes of a warm `step()`, less what was held before and what it returns.
 
     The bytes are those that the allocator behind the tensors has handed out: TensorFlow's own on a
@@ -56,11 +58,13 @@ def step_memory(step: Callable[[], Any], warm_up: bool = True, most_runs: int = 
         warm_up: Whether to run it once beforehand, so that tracing and compiling do not count.
         most_runs: The C library's count has no peak, so it is sampled as the step runs. A short
             step is run up to this many times, until there are enough samples.
+        may_profile: Whether the profiler may record each allocation, which is exact under a pool.
+            For the many small ops of a recurrent layer, its records would take gigabytes.
     """
     if warm_up:
         step()
     if _is_counted(device := _device()):
-        return max(_counted_peak(step, device), 0)
+        return max(_counted_peak(step, device, may_profile and not has_accelerator()), 0)
     most, samples = 0, 0
     for _ in range(most_runs):
         peak, count = _sampled_peak(step)
@@ -92,10 +96,10 @@ def _is_counted(device: str) -> bool:
         return False
 
 
-def _counted_peak(step: Callable[[], Any], device: str) -> int:
+def _counted_peak(step: Callable[[], Any], device: str, profiles: bool) -> int:
     tf.config.experimental.reset_memory_stats(device)
     before = tf.config.experimental.get_memory_info(device)["current"]
-    with contextlib.nullcontext() if has_accelerator() else allocations.recording() as requested:
+    with allocations.recording() if profiles else contextlib.nullcontext() as requested:
         result = step()
         tf.test.experimental.sync_devices()
     counted = tf.config.experimental.get_memory_info(device)["peak"] - before

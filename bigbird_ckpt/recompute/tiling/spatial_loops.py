@@ -6,7 +6,7 @@ tile in which it is right, and only that tile writes it and takes its gradient.
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
@@ -34,27 +34,17 @@ _ALWAYS_FINITE = """
     Greater GreaterEqual LeakyRelu Less LessEqual LogicalAnd LogicalNot LogicalOr LogSoftmax Max
     Maximum Mean Min Minimum Mul Neg NotEqual Pack Relu Relu6 Reshaped SelectV2 Selu Sigmoid Sin
     Softmax Softplus Softsign Split SplitV Square SquaredDifference StopGradient StridedSlice Sub
-    Sum Tanh Transpose Unpack
+    SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits Sum Tanh Transpose Unpack
 """.split()  # noqa: SIM905
 
 
-class Overlapping(NamedTuple):
-    """Like a `Division`, for tiles that start `advance` positions apart."""
-
-    length: Index
-    size: Index
-    tiles: Index
-    advance: Index
-
-
-def _overlapping(length: Index, most: Index, margins: Margins) -> Overlapping:
-    """Divides positions into equal tiles, each of which owns about `most` of them."""
+def _overlapping(length: Index, most: Index, margins: Margins) -> tuple[Division, Index]:
+    """Divides positions into tiles that own about `most` each, and gives their distance."""
     unit, inner = margins.unit, larger(length - sum(margins.of_results), 1)
     tiles = (inner + most - 1) // most
     advance = ((inner + tiles - 1) // tiles + unit - 1) // unit * unit
     left_out = larger(inner - advance, 0) // unit * unit
-    tiles = (left_out + advance - 1) // advance + 1
-    return Overlapping(length, length - left_out, tiles, advance)
+    return Division(length, length - left_out, (left_out + advance - 1) // advance + 1), advance
 
 
 def scaled_spans(
@@ -116,31 +106,34 @@ class SpatialPasses(LoopPasses):
     def _obstacle_to_compiling(self, may_compile: bool) -> str | None:
         return "TensorFlow's own kernels are faster on convolutions and recurrent steps"
 
-    def _grid(self, size_of: SizeReader) -> Grid:
-        if is_untiled():
-            return {}
+    def _rows_in_a_tile(self, size_of: SizeReader) -> Index:
         rule = self._stages.tile_rule
         sizes = (size_of(x) * scale.numerator // scale.denominator for x, scale in self._rows)
         fitting = larger(rule.widest // functools.reduce(larger, sizes, 1), 1)
-        widened = larger(fitting, rule.spread * sum(self._margins.of_results))
-        rows = self._tile_size or widened
-        grid = filled(self.loop.dimensions, size_of, rows)
+        return self._tile_size or larger(fitting, rule.spread * sum(self._margins.of_results))
+
+    def _grid(self, size_of: SizeReader) -> Grid:
+        if is_untiled():
+            return {}
+        grid = filled(self.loop.dimensions, size_of, rows := self._rows_in_a_tile(size_of))
         if self._positions:
-            grid[self._positions] = _overlapping(size_of(self._positions.size), rows, self._margins)  # type: ignore[assignment]
+            grid[self._positions], _ = _overlapping(
+                grid[self._positions].length, rows, self._margins
+            )
         return {d: x for d, x in grid.items() if not (isinstance(x.tiles, int) and x.tiles == 1)}
 
     def _tile_at(self, grid: Grid, index: tf.Tensor, size_of: SizeReader) -> tuple[Window, Place]:
-        even = {
-            d: Division(x.tiles, 1, x.tiles) if d is self._positions else x for d, x in grid.items()
-        }
-        place = Place.at(even, index)
-        if (positions := self._positions) in grid:
-            length, size, tiles, advance = grid[positions]  # type: ignore[index, misc]
-            number, margin = place.numbers[positions], self._margins.of_results[0]  # type: ignore[index]
+        place = Place.at(grid, index)
+        if (positions := self._positions) and positions in grid:
+            rows, margin = self._rows_in_a_tile(size_of), self._margins.of_results[0]
+            (length, size, tiles), advance = _overlapping(
+                grid[positions].length, rows, self._margins
+            )
+            number = place.numbers[positions]
             start = tf.minimum(multiply([number, advance]), length - size)
             owners = tf.clip_by_value((start + tf.range(size) - margin) // advance, 0, tiles - 1)
-            place.spans[positions] = start, size  # type: ignore[index]
-            place.first_visit[positions] = tf.equal(owners, number)  # type: ignore[index]
+            place.spans[positions] = start, size
+            place.first_visit[positions] = tf.equal(owners, number)
         spans = place.spans | scaled_spans(place.spans, self._margins, size_of)
         tile = _Tile(size_of, spans, self._like_xla)
         tile.margins = self._margins

@@ -27,7 +27,7 @@ Shapes = tuple[tuple[int | None, ...], ...]
 _USUAL_BATCH, _USUAL_LENGTH = 8, 256  # stand in for unknown sizes
 _SMALL_SHARE = 64  # A tensor is small if the largest is this many times larger.
 _MANY_EXAMPLES, _FEW_POSITIONS = 8, 2**16
-_CLEARLY = 0.93  # of a peak
+_CLEARLY, _WORTHWHILE = 0.93, 2**23  # a share of a peak, and bytes
 _SPREADS = 8, 4  # how many times as wide as its margins a tile may be
 
 
@@ -117,10 +117,9 @@ class SpatialTiling:
         least_peak, held, rule = math.inf, candidates, TileRule(0, 1)
         for widest, spread in itertools.product(spatial_tile_bytes(), _SPREADS):
             smaller = TileRule(widest, max(spread // self.repeats, 1))
-            peak, its_held = Search(stages, length, smaller, trained).leanest(
-                candidates, self.repeats
-            )
-            if peak < _CLEARLY * least_peak:  # Smaller tiles are slower.
+            search = Search(stages, length, smaller, trained)
+            peak, its_held = search.leanest(candidates, self.repeats)
+            if peak < min(_CLEARLY * least_peak, least_peak - _WORTHWHILE):  # Small tiles are slow.
                 least_peak, held, rule = peak, its_held, smaller
         stages = loops_between(computation, held, is_large, self.along_positions)
         for node in _reading_whole(stages, is_large) if self.must_divide else ():
@@ -129,10 +128,8 @@ class SpatialTiling:
         made_whole = [x for x in dict.fromkeys(read) if x not in computation.inputs]
         small = [x for x in made_whole if not is_large(x)]
         stages.held = {Kept.NOTHING: [], Kept.SMALL: small, Kept.ALL: made_whole}[self.keeps]
-        stages.tile_rule, stages.footprint = (
-            rule,
-            Search(stages, length, rule, trained).estimate(())[0],
-        )
+        stages.footprint, _ = Search(stages, length, rule, trained).estimate(())
+        stages.tile_rule = rule
         return stages
 
     def _trained(self, computation: Computation) -> set[Value]:
@@ -148,8 +145,7 @@ class SpatialTiling:
         def symbol(number: int) -> int:
             x, axis = computation.sources[number]
             given = shapes[x][axis] if x in shapes else None
-            return int(
-                computation.derived(number, given or (_USUAL_LENGTH if axis else _USUAL_BATCH))
-            )
+            usual = _USUAL_LENGTH if axis else _USUAL_BATCH
+            return int(computation.derived(number, given or usual))
 
         return size.factor * math.prod(map(symbol, size.symbols))

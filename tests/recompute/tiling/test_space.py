@@ -153,6 +153,11 @@ def translator(x):
     return layers.LSTM(4, **ALL)(sequence, initial_state=states)
 
 
+def scored(x):
+    sequence, state = layers.GRU(4, return_state=True, **ALL)(x)
+    return ops.einsum("btd,bd->bt", sequence, state)
+
+
 def stateful_twice(x):
     layer = layers.GRU(3, stateful=True, **ALL)
     return layer(layer(x))
@@ -178,6 +183,7 @@ TIME = {
     ),
     "equal layers": (STEPS, lambda: chain(*(layers.GRU(3, **ALL) for _ in range(3)))),
     "stateful twice": (STEPS, lambda: stateful_twice),
+    "scored by the last state": (STEPS, lambda: scored),
     "states handed on": (STEPS, lambda: translator),
     "between convolutions": (STEPS, lambda: around(layers.LSTM(3, **ALL), conv=layers.Conv1D)),
     "video": (
