@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from bigbird_ckpt.recompute.graphs.computation import Size, Value
 from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Piece
+from bigbird_ckpt.recompute.graphs.margins import margins_of
 from bigbird_ckpt.recompute.graphs.stages import Stages
 
 _PRODUCTS = ("Contraction", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
@@ -41,6 +42,11 @@ def _loop_lines(stages: Stages, loop: Loop, number: int) -> list[str]:
     if by_keys:
         keys = _size(by_keys.keys.size)
         details.insert(0, f"It may divide its {keys} keys into tiles too, and skip masked tiles.")
+    before, after = margins_of(loop).of_results
+    if before or after:
+        details.insert(0, f"Each tile has margins of {before} and {after} positions.")
+    if any(step.node.type == "Recurrence" for step in loop.steps):
+        details.insert(0, "Its tiles run in order, and it keeps the states between them.")
     needed = {x for other in stages.loops for x in stages.needs(other)}
     if any((by_keys or y in needed) and y not in kept for y in results):
         details.append(

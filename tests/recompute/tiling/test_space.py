@@ -8,6 +8,7 @@ from keras import layers, ops
 
 import bigbird_ckpt as bb
 from bigbird_ckpt.recompute.blocks.reports import block_reports
+from bigbird_ckpt.recompute.graphs.printing import describe_loops
 from bigbird_ckpt.recompute.runtime.memory import step_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
@@ -258,6 +259,12 @@ def test_sizes_may_be_unknown(compare, name):
 )
 def test_xla_may_compile_the_step(compare, name):
     compare(*(SPACE | TIME)[name], jit_compile=True)
+
+
+def test_the_printout_names_margins_and_states(compare):
+    lines = describe_loops(compare(*TIME["between convolutions"]))
+    assert lines.count("  Each tile has margins of 1 and 1 positions.") == 2
+    assert lines.count("  Its tiles run in order, and it keeps the states between them.") == 1
 
 
 def test_a_margin_cannot_make_a_gradient_undefined(compare):
