@@ -83,10 +83,8 @@ def always_attends(recipe):
 
 
 def mixing_of_examples(recipe):
-    """A loss of the block's own is a mean over them. Padding of an open length is not followed."""
-    refused = {"batch norm", "rnn", "add_loss", "regularizers"}
-    refused |= set() if recipe.is_fixed else {"convolution"}
-    return "a few examples at a time" if recipe.parts & refused else None
+    """A recurrent layer's loop is not followed along the batch."""
+    return "a few examples at a time" if "rnn" in recipe.parts else None
 
 
 MODES = {

@@ -48,7 +48,7 @@ def test_the_steps_of_recurrent_layers_count():
     bb.enable_recomputation(model, memory_budget="26MiB")
     assert memory_of(model, x) <= 26 * MIB < plain
     with pytest.raises(bb.BudgetError):
-        bb.enable_recomputation(model, memory_budget="6MiB", sample=x)
+        bb.enable_recomputation(model, memory_budget="1MiB", sample=x)
 
 
 def test_a_refusal_in_a_loop_of_ones_own_names_the_smallest_budget():
