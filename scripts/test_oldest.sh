@@ -12,4 +12,4 @@ exec "$venv/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 --dist=lo
   --fail-on-skip -m "not slow or oldest" tests/text tests/recompute/replay \
   tests/recompute/runtime/test_{internals,versions}.py \
   tests/recompute/layers/test_{layers,keras_methods}.py \
-  tests/recompute/tiling/test_{dropout_runs,keras_hub,sparing}.py
+  tests/recompute/tiling/test_{dropout_runs,keras_hub,space,sparing}.py

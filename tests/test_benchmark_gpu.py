@@ -49,10 +49,12 @@ def test_each_step_runs_and_gives_the_plain_gradients(folder, run):
     for model, tiled in (("unet", "tiled-4"), ("lstm", "tiled-32")):
         expected += [[model, way] for way in (*ways[:3], tiled, "PyTorch")]
     assert [row[:2] for row in rows] == expected
-    for _, way, _, milliseconds, distance, waiting in rows:
+    for model, way, _, milliseconds, distance, waiting in rows:
         assert float(milliseconds) >= 0
         if way not in ("plain", "PyTorch"):
-            assert float(distance) < 1e-4 and waiting == "0"
+            assert float(distance) < 1e-4
+            # XLA knows the length of none of Keras' own loops: two layers, each in three passes.
+            assert waiting == ("6" if model == "lstm" else "0")
 
 
 def test_other_gradients_fail_the_run(folder, run, tmp_path):

@@ -80,7 +80,13 @@ class Kernel:
         body = self.function.graph
         given = {x.name: tf.identity(y) for x, y in zip(body.inputs, inputs, strict=True)}
         names = [y.name for y in body.outputs]
-        results = tf.import_graph_def(_with_new_names(body.as_graph_def()), given, names, "steps")
+        definition = _with_new_names(body.as_graph_def())
+        for node in (node for node in definition.node if node.op == "Placeholder"):
+            unread = tf.make_tensor_proto([], tf.as_dtype(node.attr["dtype"].type))
+            attrs = {"dtype": node.attr["dtype"], "value": tf.compat.v1.AttrValue(tensor=unread)}
+            # XLA may refuse a placeholder even if nothing reads it.
+            node.CopyFrom(tf.compat.v1.NodeDef(name=node.name, op="Const", attr=attrs))
+        results = tf.import_graph_def(definition, given, names, "steps")
         for y, traced in zip(results, body.outputs, strict=True):
             y.set_shape(traced.shape)
         return list(results)
