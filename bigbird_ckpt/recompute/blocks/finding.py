@@ -24,9 +24,8 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.blocks.block import takes_plan
 from bigbird_ckpt.recompute.blocks.recording import Call, Recording, keys_in, runs_only_keras
 from bigbird_ckpt.recompute.graphs import liveness
-from bigbird_ckpt.recompute.graphs.heads import may_be_head, widening_products
+from bigbird_ckpt.recompute.graphs.heads import PRODUCTS, may_be_head, widening_products
 from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, TRANSPOSED
-from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.replay import effects
 from bigbird_ckpt.recompute.replay.batch_norms import is_batch_statistic
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
@@ -37,6 +36,7 @@ _UNKNOWN_SIZE = 256
 _SHARES = 64  # A stretch that makes less than one such share of all bytes is not cut further.
 _SMALL_WEIGHTS = 2**20  # bytes
 _READS_OF_A_KERNEL = ("ReadVariableOp", "Const", "Identity", "Cast", "Reshape", "Transpose")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _STACK = 0.6  # of its bytes, at most, is what a stack holds when its blocks are recomputed
 _NEIGHBOURS = ("Conv", "Pool", "Resize")  # in the names of ops that read neighbouring positions
 
@@ -126,11 +126,14 @@ def _bytes(x: tf.Tensor) -> int:
 
 
 def _multiplies(op: tf.Operation) -> bool:
-    return op.type in MATRIX_PRODUCTS or op.type == "Einsum"
+    return op.type in PRODUCTS
 
 
 def _convolves(op: tf.Operation) -> bool:
-    return op.type in (*CONVOLUTIONS, *TRANSPOSED)
+    """Keras puts a convolution with groups, or with its channels first, into a function."""
+    bodies = liveness.bodies_of(op) if "Call" in op.type else []
+    inside = (inner for body in bodies for inner in body.get_operations())
+    return any(x.type in (*CONVOLUTIONS, *TRANSPOSED) for x in (op, *inside))
 
 
 def _recurs(call: Call | None) -> bool:
@@ -382,7 +385,9 @@ class _Finder:
         if _recurs(self._closed.get(piece)):
             return self._is_impure(piece, but=("While", "StatelessWhile"))
         attends = self._attends(piece) and self._has(_multiplies, piece, piece + 1)
-        return attends or self._is_impure(piece)
+        call = self._closed.get(piece)
+        is_keras = call and runs_only_keras(call.layer) and self._has(_convolves, piece, piece + 1)
+        return attends or self._is_impure(piece, but=_CALLS if is_keras else ())
 
     def _given(self, piece: int) -> int:
         """Returns the size of the largest tensor that a piece takes from earlier ones."""

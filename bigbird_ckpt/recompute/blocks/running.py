@@ -142,8 +142,8 @@ def _run_in_micro_batches(
         with trace(block.function, args, kwargs, block.layers) as traced:
             options = plan.micro_batch_size, block.owner, block.name
             if has_totals_over_examples(traced):
-                tiling = SpatialTiling(along_positions=False, must_divide=True).for_trace(traced)
-                program = program_for(traced, tiling, *options, reader=tiling.read)
+                tiling = SpatialTiling(axes=(), must_divide=True).for_trace(traced)
+                program = program_for(traced, tiling, *options)
             else:
                 program = program_for(traced, divide_examples, *options)
     except NotTileable as obstacle:
@@ -180,7 +180,7 @@ def block_program(traced: Trace, block: Block, plan: LayerPlan) -> TiledProgram:
     options = plan.tile_size, block.owner, block.name
     if plan.space or has_neighbours(traced):
         tiling = (plan.space or SpatialTiling()).for_trace(traced)
-        program = program_for(traced, tiling, *options, reader=tiling.read)
+        program = program_for(traced, tiling, *options)
     else:
         program = program_for(traced, divide_block, *options)
     if not program.stages.attended and not any(loop.dimensions for loop in program.stages.loops):
@@ -216,7 +216,7 @@ def _run_in_tiles(
         report = tiler.report(block) or report
     if expects_gradient(training):
         _report(block, report)
-    if program and program.stages.held is None:
+    if program and not program.stages.tile_rule:
         note_origins(traced, program.stages.computation, result, looked_up)
     return result
 

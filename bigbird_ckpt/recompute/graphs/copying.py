@@ -1,14 +1,18 @@
 """Making traced ops again in another graph."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs.computation import Computation
 from bigbird_ckpt.recompute.graphs.fingerprints import attributes_of
 from bigbird_ckpt.recompute.graphs.lookups import LOOKUPS, may_be_weight
+from bigbird_ckpt.recompute.graphs.reading import read_graph
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection, redirected
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.replay.effects import Effect, effect_of
+from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
 
 Copies = dict[int, tf.Tensor]  # by the ids of the originals
@@ -46,6 +50,22 @@ def copied_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> Copies:
     for old, new in zip(op.outputs, results, strict=False):
         new.set_shape(old.shape)
     return dict(zip(map(tensor_id, op.outputs), results, strict=False))
+
+
+@contextlib.contextmanager
+def new_graph_for(traced: Trace, copies: Copies) -> Iterator[Iterable[tf.Operation]]:
+    """Starts a new graph with a trace's inputs, and gives the ops that remain to be copied."""
+    with internals.FuncGraph(traced.graph.name).as_default(), internals.stop_recording():
+        for x in traced.inputs:
+            copies[tensor_id(x)] = tf.compat.v1.placeholder(x.dtype, x.shape, x.op.name)
+        yield (op for op in traced.graph.get_operations() if op.type != "Placeholder")
+
+
+def read_copy(traced: Trace, copies: Copies, may_broadcast: bool) -> Computation:
+    """Reads the graph that is being made in the block of `new_graph_for`."""
+    given, results = ([copies[tensor_id(x)] for x in xs] for xs in (traced.inputs, traced.outputs))
+    graph = tf.compat.v1.get_default_graph()
+    return read_graph(graph, given, results, traced.activations, may_broadcast)
 
 
 def copied_trace(traced: Trace, values: list[tf.Tensor], given: Copies) -> Copies:

@@ -23,9 +23,14 @@ class Dimension:
     is_position: bool
     has_neighbours: bool = False
 
+    @property
+    def unscaled(self) -> "Dimension":
+        """This dimension as it is in the loop's results."""
+        return self.root if isinstance(self, Scaled) else self
+
     def scaled(self, size: Size, ratio: Fraction) -> "Dimension":
         """Returns this dimension in a tensor that has `ratio` positions for each of its own."""
-        root, scale = (self.root, self.scale * ratio) if isinstance(self, Scaled) else (self, ratio)
+        root, scale = self.unscaled, self.scale * ratio if isinstance(self, Scaled) else ratio
         return root if (size, scale) == (root.size, 1) else Scaled(size, True, True, root, scale)
 
 
@@ -127,9 +132,11 @@ def inputs_of(piece: Piece) -> list[Piece]:
     """Returns the pieces of its inputs that an op needs for this piece, or raises `Blocked`."""
     node = piece.value.node
     if node.type == "Reshaped":
-        return [
-            Piece(node.inputs[0], frozenset(_through_reshape(piece, cut) for cut in piece.cuts))
-        ]
+        moved = frozenset(_through_reshape(piece, cut) for cut in piece.cuts)
+        for a, b in itertools.combinations((x for x in moved if x.dimension.has_neighbours), 2):
+            if a.axis == b.axis:  # A scaled dimension must have its axis to itself.
+                raise Blocked(node, a.dimension)
+        return [Piece(node.inputs[0], moved)]
     cuts: list[set[Cut]] = [set() for _ in node.inputs]
     for cut in piece.cuts:
         if (link := node.links[cut.axis]) is None:

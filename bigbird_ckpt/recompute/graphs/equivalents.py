@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from bigbird_ckpt.recompute.graphs import convolution_forms
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.surrogates import with_surrogate
 from bigbird_ckpt.recompute.runtime import hooks, internals
@@ -18,15 +18,28 @@ _BY_POSITION = [keras.activations.get(x) for x in ("linear", "softmax", "log_sof
 
 
 @contextlib.contextmanager
-def equivalent_forms() -> Iterator[None]:
-    """Makes the exchanges in this thread during the block."""
+def equivalent_forms(graph: tf.Graph) -> Iterator[None]:
+    """Makes the exchanges in this thread while it traces a graph."""
+
+    def for_tiles(hook: hooks.Hook) -> hooks.Hook:
+        """Only a tile can run the ops that such a hook makes, and not the body of a loop."""
+
+        def if_here(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
+            is_here = tf.compat.v1.get_default_graph() is graph
+            return hook(proceed, *args, **kwargs) if is_here else proceed(*args, **kwargs)
+
+        return if_here
+
     with contextlib.ExitStack() as stack:
+        hook: hooks.Hook
         for owner, name, hook in (
             (tf.nn, "silu", _plain_silu),
             (tf.nn, "swish", _plain_silu),
-            (tf.nn, "convolution", _convolution),
-            (tf.nn, "depthwise_conv2d", _depthwise),
-            (tf.nn, "separable_conv2d", _separable),
+            (tf.nn, "convolution", for_tiles(convolution_forms.dilated)),
+            (tf.nn, "depthwise_conv2d", for_tiles(convolution_forms.dilated_depthwise)),
+            (tf.nn, "separable_conv2d", for_tiles(convolution_forms.dilated_separable)),
+            (*internals.KERAS_CONVOLUTIONS[0], for_tiles(convolution_forms.grouped)),
+            *((*x, convolution_forms.with_channels_last) for x in internals.KERAS_CONVOLUTIONS),
             (*internals.KERAS_MATMUL, _matmul),
             (*internals.KERAS_EINSUM, _einsum),
             (*internals.GRAPH_CUSTOM_GRADIENT, with_surrogate),
@@ -54,48 +67,6 @@ def _plain_silu(_: hooks.Hook, features: tf.Tensor, beta: float = 1.0) -> tf.Ten
     return x * tf.sigmoid(
         x if isinstance(beta, float) and beta == 1 else tf.cast(beta, x.dtype) * x
     )
-
-
-def _gaps(dilations: Any, strides: Any, data_format: str | None) -> list[int] | None:
-    """Returns the dilations of a convolution that TensorFlow would write as three ops."""
-    gaps, steps = (np.ravel(1 if x is None else x).tolist() for x in (dilations, strides))
-    is_last = data_format is None or data_format.endswith("C")
-    return gaps if is_last and max(gaps) > 1 and max(steps) == 1 else None
-
-
-def _convolution(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
-    """Writes a dilated convolution as one op, whose reach is then plain."""
-    names = ("input", "filters", "strides", "padding", "data_format", "dilations")
-    given = dict(zip(names, args, strict=False)) | kwargs
-    gaps = _gaps(given.get("dilations"), given.get("strides"), given.get("data_format"))
-    x, padding = given["input"], given.get("padding", "VALID")
-    if gaps is None or not isinstance(padding, str) or x.shape.rank != len(given["filters"].shape):
-        return proceed(*args, **kwargs)
-    convolve = {3: tf.nn.conv1d, 4: tf.nn.conv2d, 5: tf.nn.conv3d}[x.shape.rank]
-    gaps = gaps * (x.shape.rank - 2) if len(gaps) == 1 else gaps
-    gaps = gaps if len(gaps) == x.shape.rank else [1, *gaps, 1]
-    return convolve(x, given["filters"], [1] * x.shape.rank, padding, dilations=gaps)
-
-
-def _depthwise(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
-    names = ("input", "filter", "strides", "padding", "data_format", "dilations")
-    given = dict(zip(names, args, strict=False)) | kwargs
-    gaps = _gaps(given.get("dilations"), given["strides"], given.get("data_format"))
-    if gaps is None or len(gaps) != 2 or not isinstance(given["padding"], str):
-        return proceed(*args, **kwargs)
-    return tf.raw_ops.DepthwiseConv2dNative(
-        **{name: given[name] for name in names[:4]}, dilations=[1, *gaps, 1]
-    )
-
-
-def _separable(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
-    names = ("input", "depthwise_filter", "strides", "padding")
-    order = (*names[:2], "pointwise_filter", *names[2:], "data_format", "dilations")
-    given = dict(zip(order, args, strict=False)) | kwargs
-    if _gaps(given.get("dilations"), given["strides"], given.get("data_format")) is None:
-        return proceed(*args, **kwargs)
-    x = tf.nn.depthwise_conv2d(*map(given.get, names), dilations=given["dilations"])
-    return tf.nn.conv2d(x, given["pointwise_filter"], 1, "VALID")
 
 
 def _source(x: tf.Tensor) -> tf.Tensor:

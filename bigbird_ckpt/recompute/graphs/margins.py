@@ -4,31 +4,36 @@ import dataclasses
 import math
 from fractions import Fraction
 
-from bigbird_ckpt.recompute.graphs.cuts import Cut, Loop, Piece, Scaled, Step
+from bigbird_ckpt.recompute.graphs.cuts import Cut, Dimension, Loop, Piece, Scaled, Step
 
 Margin = tuple[int, int]  # the wrong positions at a tile's start, and at its end
 
 
-def position_cut(piece: Piece) -> Cut | None:
-    """Returns the one cut of a piece along which ops may read their neighbours, if it has one."""
-    return next((cut for cut in piece.cuts if cut.dimension.has_neighbours), None)
+def cut_of(piece: Piece, along: Dimension) -> Cut | None:
+    """Returns a piece's cut along one of its loop's dimensions, at whatever scale."""
+    return next((cut for cut in piece.cuts if cut.dimension.unscaled is along), None)
 
 
-def scale_of(piece: Piece) -> Fraction:
+def scale_of(piece: Piece, along: Dimension) -> Fraction:
     """Returns how many of a piece's positions there are for each of its loop's."""
-    cut = position_cut(piece)
+    cut = cut_of(piece, along)
     return cut.dimension.scale if cut and isinstance(cut.dimension, Scaled) else Fraction(1)
+
+
+def is_mirrored(piece: Piece) -> bool:
+    """Tells whether a piece runs the other way than its loop's results."""
+    return any(scale_of(piece, x.unscaled) < 0 for x in piece.dimensions)
 
 
 @dataclasses.dataclass
 class Margins:
-    """The margins in a loop's tile.
+    """The margins in a loop's tile, along one of its dimensions.
 
     Attributes:
         of_pieces: For each piece that has one, its margin.
         of_results: The widest margins among the loop's results.
         unit: A tile must start at a multiple of this, so that every stride keeps its phase.
-        dimensions: The lengths that the loop's positions have in its other tensors.
+        dimensions: The lengths that the dimension has in the loop's other tensors.
     """
 
     of_pieces: dict[Piece, Margin]
@@ -46,12 +51,12 @@ def margin_of_inputs(step: Step, margins: dict[Piece, Margin]) -> Margin:
     return _widest([margins[x] for x in step.inputs if x in margins])
 
 
-def _margin_after(step: Step, margins: dict[Piece, Margin]) -> Margin:
+def _margin_after(step: Step, along: Dimension, margins: dict[Piece, Margin]) -> Margin:
     piece, (start, end) = Piece(step.node.outputs[0], step.cuts), margin_of_inputs(step, margins)
-    if (cut := position_cut(piece)) is None:
+    if (cut := cut_of(piece, along)) is None:
         return 0, 0
     if step.node.type == "Reshaped":
-        ratio = scale_of(piece) / scale_of(step.inputs[0])
+        ratio = scale_of(piece, along) / scale_of(step.inputs[0], along)
         return math.ceil(start * ratio), math.ceil(end * ratio)
     if step.node.type == "Final" or step.node.links[cut.axis] is not None:
         return start, end
@@ -63,13 +68,18 @@ def _margin_after(step: Step, margins: dict[Piece, Margin]) -> Margin:
     return start, end
 
 
-def margins_of(loop: Loop) -> Margins:
+def margins_of(loop: Loop) -> dict[Dimension, Margins]:
+    """Returns the margins along each dimension whose neighbours ops may read, outermost first."""
+    return {x: _margins_along(loop, x) for x in loop.dimensions if x.has_neighbours}
+
+
+def _margins_along(loop: Loop, along: Dimension) -> Margins:
     """Follows the margins from what a loop reads, which is all right, to its results."""
     margins: dict[Piece, Margin] = {}
     for step in loop.steps:
-        if any(margin := _margin_after(step, margins)):
+        if any(margin := _margin_after(step, along, margins)):
             margins |= {Piece(y, step.cuts): margin for y in step.node.outputs}
-    cuts = (cut for step in loop.steps for x in step.inputs for cut in x.cuts)
-    scaled = list(dict.fromkeys(x.dimension for x in cuts if isinstance(x.dimension, Scaled)))
+    others = (d for step in loop.steps for x in step.inputs for d in x.dimensions)
+    scaled = list(dict.fromkeys(d for d in others if isinstance(d, Scaled) and d.root is along))
     unit = math.lcm(*(dimension.scale.denominator for dimension in scaled))
     return Margins(margins, _widest([margins.get(y, (0, 0)) for y in loop.results]), unit, scaled)

@@ -1,8 +1,8 @@
 """Finding the loops of a convolutional or recurrent network, given the tensors that exist whole.
 
-Each such *held* tensor gets a loop over examples and over one axis of positions, which reaches back
-through any number of layers to earlier held ones. A total, such as a batch's mean, needs all tiles
-and so ends a loop. Small tensors, and ops that are not described, run whole.
+Each such *held* tensor gets a loop over examples and over one or two axes of positions, which
+reaches back through any number of layers to earlier held ones. A total, such as a batch's mean,
+needs all tiles and so ends a loop. Small tensors, and ops that are not described, run whole.
 """
 
 import collections
@@ -10,7 +10,7 @@ import contextlib
 import enum
 import graphlib
 import heapq
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -25,7 +25,7 @@ from bigbird_ckpt.recompute.graphs.cuts import (
     follow,
     inputs_of,
 )
-from bigbird_ckpt.recompute.graphs.margins import position_cut, scale_of
+from bigbird_ckpt.recompute.graphs.margins import is_mirrored, scale_of
 from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, POOLS, TRANSPOSED
 from bigbird_ckpt.recompute.graphs.stages import Stages
 from bigbird_ckpt.recompute.graphs.totals import is_partial_total
@@ -41,23 +41,21 @@ class Movement(enum.Enum):
     IN_ORDER = "Each tile starts where the one before it has ended."
 
 
-def movement_of(piece: Piece, inputs: list[Piece]) -> Movement | None:
-    """Returns what the op that makes a piece from these inputs needs, if anything."""
-    node, cut = piece.value.node, position_cut(piece)
-    if cut is None:
-        return None
-    if node.type == "Reshaped":
-        return None if scale_of(piece) == scale_of(inputs[0]) else Movement.OVERLAPPING
-    if node.links[cut.axis] is not None:
-        return None
-    is_ordered = node.type == "Recurrence" or node.reaches[cut.axis].mirrors
-    return Movement.IN_ORDER if is_ordered else Movement.OVERLAPPING
+def _movements(piece: Piece, inputs: list[Piece]) -> Iterator[Movement]:
+    """Yields what the op that makes a piece from these inputs needs."""
+    node = piece.value.node
+    for cut in (cut for cut in piece.cuts if cut.dimension.has_neighbours):
+        if node.type == "Reshaped":
+            if len({scale_of(x, cut.dimension.unscaled) for x in (piece, inputs[0])}) > 1:
+                yield Movement.OVERLAPPING
+        elif node.links[cut.axis] is None:
+            is_ordered = node.type == "Recurrence" or node.reaches[cut.axis].mirrors
+            yield Movement.IN_ORDER if is_ordered else Movement.OVERLAPPING
 
 
 def movements_in(loop: Loop) -> set[Movement]:
     """Returns what a loop's ops need, which is one movement at most."""
-    found = (movement_of(Piece(x.node.outputs[0], x.cuts), x.inputs) for x in loop.steps)
-    return set(filter(None, found))
+    return {m for x in loop.steps for m in _movements(Piece(x.node.outputs[0], x.cuts), x.inputs)}
 
 
 def is_total_of_examples(node: Node) -> bool:
@@ -87,9 +85,9 @@ class _Builder:
         computation: Computation,
         held: Collection[Value],
         is_large: Callable[[Value], bool],
-        along_positions: bool,
+        axes: Sequence[int],
     ) -> None:
-        self._computation, self._is_large, self._along = computation, is_large, along_positions
+        self._computation, self._is_large, self._axes = computation, is_large, axes
         self.stages = Stages(computation)
         self._stops = {*held, *computation.inputs, *computation.outputs}
         self._stops.update(x for x, _ in (*computation.sources.values(), *computation.assumed))
@@ -160,9 +158,11 @@ class _Builder:
         examples = [
             Cut(Dimension(n, False), 0, step) for n, _, step in axes[:1] if n in self._batches
         ]
-        along = [x for x in axes[1 : max(len(axes) - 1, 2)] if x[0] != ONE and self._along]
-        for size, axis, step in along[:2]:
-            positions = [Cut(Dimension(size, True, True), axis, step)]
+        chosen = [axes[n] for n in self._axes if n < len(axes) and axes[n][0] != ONE]
+        inner = [*chosen, *axes[1 : max(len(axes) - 1, 2)]] if self._axes else []
+        ways = [chosen] if len(chosen) > 1 and not merged else []
+        for way in ways + [[x] for x in dict.fromkeys(inner) if x[0] != ONE][:2]:
+            positions = [Cut(Dimension(size, True, True), axis, step) for size, axis, step in way]
             yield from [examples + positions, positions] if examples else [positions]
         if examples:
             yield examples
@@ -186,9 +186,8 @@ class _Builder:
                 return None
             with contextlib.suppress(Blocked):
                 inputs = inputs_of(piece)
-                needed = movements | set(filter(None, [movement_of(piece, inputs)]))
-                is_mirrored = node.type == "Recurrence" and scale_of(piece) < 0
-                if len(needed) < 2 and not is_mirrored:
+                needed = movements | set(_movements(piece, inputs))
+                if len(needed) < 2 and not (node.type == "Recurrence" and is_mirrored(piece)):
                     movements.update(needed)
                     return inputs
             return None
@@ -225,12 +224,12 @@ def loops_between(
     computation: Computation,
     held: Collection[Value],
     is_large: Callable[[Value], bool],
-    along_positions: bool,
+    axes: Sequence[int],
 ) -> Stages:
     """Returns the stages in which these tensors exist whole, and as few other large ones as can be.
 
-    Without `along_positions`, the loops run over examples alone.
+    The loops divide these axes of positions where they can. With none, they divide only examples.
     """
-    builder = _Builder(computation, held, is_large, along_positions)
+    builder = _Builder(computation, held, is_large, axes)
     builder.build()
     return builder.stages

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from bigbird_ckpt.recompute.graphs.computation import Size, Value
 from bigbird_ckpt.recompute.graphs.cuts import Dimension, Loop, Piece
 from bigbird_ckpt.recompute.graphs.margins import margins_of
+from bigbird_ckpt.recompute.graphs.neighbourhoods import PRODUCTS
 from bigbird_ckpt.recompute.graphs.stages import Stages
-
-_PRODUCTS = ("Contraction", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 
 
 def describe_loops(stages: Stages) -> list[str]:
@@ -42,9 +41,10 @@ def _loop_lines(stages: Stages, loop: Loop, number: int) -> list[str]:
     if by_keys:
         keys = _size(by_keys.keys.size)
         details.insert(0, f"It may divide its {keys} keys into tiles too, and skip masked tiles.")
-    before, after = margins_of(loop).of_results
-    if before or after:
-        details.insert(0, f"Each tile has margins of {before} and {after} positions.")
+    margins = [x.of_results for x in margins_of(loop).values()]
+    if any(map(any, margins)):
+        widths = ", and of ".join(f"{before} and {after}" for before, after in margins)
+        details.insert(0, f"Each tile has margins of {widths} positions.")
     if any(step.node.type == "Recurrence" for step in loop.steps):
         details.insert(0, "Its tiles run in order, and it keeps the states between them.")
     needed = {x for other in stages.loops for x in stages.needs(other)}
@@ -59,7 +59,7 @@ def _loop_lines(stages: Stages, loop: Loop, number: int) -> list[str]:
 def _repeated(loop: Loop) -> str:
     """TensorFlow drops the ops whose results no gradient reads, so the count is an upper limit."""
     nodes = dict.fromkeys(step.node for step in loop.steps if not step.node.is_constant)
-    products = [repr(node.name) for node in nodes if node.type in _PRODUCTS]
+    products = [repr(node.name) for node in nodes if node.type in PRODUCTS]
     named = f"the matrix product{'s' if len(products) > 1 else ''} {_listed(products)}"
     return (
         f"The backward pass repeats up to {_ops(len(nodes))} for each tile, "

@@ -230,7 +230,7 @@ class _Reader:
         if reach.growth is None or (reach.stride, reach.growth) == (1, 0):
             return None if reach.growth is None else size * Size(reach.factor)
         if size.known is not None:
-            return Size((reach.factor * size.known + reach.growth) // reach.stride)
+            return Size(length_after([reach], size.known))
         if len(size.symbols) > 1:
             return None
         (symbol,) = size.symbols

@@ -7,7 +7,6 @@ widens only those. Where it adds up all their entries, the new one first adds up
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,7 +14,13 @@ import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.axes import ELEMENTWISE
 from bigbird_ckpt.recompute.graphs.computation import Computation, NotTileable
-from bigbird_ckpt.recompute.graphs.copying import Copies, copied_op, remade
+from bigbird_ckpt.recompute.graphs.copying import (
+    Copies,
+    copied_op,
+    new_graph_for,
+    read_copy,
+    remade,
+)
 from bigbird_ckpt.recompute.graphs.heads import (
     ancestors,
     enlarges,
@@ -26,6 +31,7 @@ from bigbird_ckpt.recompute.graphs.heads import (
 from bigbird_ckpt.recompute.graphs.reading import read_graph
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.surrogates import is_redirection
+from bigbird_ckpt.recompute.graphs.totals import SUMS, reduced_axes
 from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.internals import tensor_id
@@ -33,7 +39,6 @@ from bigbird_ckpt.recompute.runtime.internals import tensor_id
 _SELECTIONS = ("GatherNd", "GatherV2", "Slice", "Split", "SplitV", "StridedSlice", "Unpack")
 _RESHAPES = ("ExpandDims", "Reshape", "Squeeze")
 _BY_ROW = (*ELEMENTWISE, "BiasAdd", "Identity", "LogSoftmax", "Softmax")
-_SUMS: dict[str, Callable[..., tf.Tensor]] = {"Sum": tf.reduce_sum, "Mean": tf.reduce_mean}
 
 
 def read_by_rows(traced: Trace, may_broadcast: bool) -> Computation:
@@ -49,16 +54,13 @@ def read_by_rows(traced: Trace, may_broadcast: bool) -> Computation:
     if not wide:
         return read_graph(graph, inputs, outputs, traced.activations, may_broadcast)
     rewriter = _Rewriter(wide, internals.in_xla_context())
-    with internals.FuncGraph(graph.name).as_default() as new, internals.stop_recording():
-        for x in inputs:
-            rewriter.copies[tensor_id(x)] = tf.compat.v1.placeholder(x.dtype, x.shape, x.op.name)
-        for op in (op for op in graph.get_operations() if op.type != "Placeholder"):
+    with new_graph_for(traced, rewriter.copies) as ops:
+        for op in ops:
             try:
                 rewriter.add(op)
             except ValueError as error:  # from TensorFlow's check of the new shapes
                 raise NotTileable(f"its op {op.name!r} cannot be done row by row") from error
-    given, results = ([rewriter.copies[tensor_id(x)] for x in xs] for xs in (inputs, outputs))
-    computation = read_graph(new, given, results, traced.activations, may_broadcast)
+        computation = read_copy(traced, rewriter.copies, may_broadcast)
     for node in (node for node in computation.nodes if node.name in rewriter.wide_names):
         node.outputs[0].is_wide = True
     return computation
@@ -152,15 +154,15 @@ class _Rewriter:
             if not (may_vary and self._like_xla):
                 source = op.inputs[_data_input(op)]
                 return [self._rows_of(source, rows) for rows in self._moved_numbers(op)]
-        if op.type in _SUMS and (rank := op.inputs[0].shape.rank):
-            axes = _constant_axes(op.inputs[1], rank) or []
+        if op.type in SUMS and (rank := op.inputs[0].shape.rank):
+            axes = reduced_axes(op)
             if rank - 1 in axes and len(axes) > 1:
                 return [self._in_two_steps(op, axes)]
         return None
 
     def _in_two_steps(self, op: tf.Operation, axes: list[int]) -> tf.Tensor:
         """Sums of 16-bit rows are not rounded before they are added up."""
-        x, reduce = op.inputs[0], _SUMS[op.type]
+        x, reduce = op.inputs[0], SUMS[op.type]
         is_short = x.dtype in (tf.float16, tf.bfloat16)
         entries = self._marked(x, tf.cast(self._copy(x), tf.float32 if is_short else x.dtype))
         by_row = reduce(entries, -1, keepdims=True)

@@ -50,10 +50,17 @@ class Footprint(NamedTuple):
 
 
 class TileRule(NamedTuple):
-    """How large a tile of space is: its widest tensor's bytes, and its least width in margins."""
+    """How large the tiles of space and time are.
+
+    Attributes:
+        widest: The bytes of the widest tensor in a tile of space.
+        spread: How many times as wide as its margins such a tile is at least.
+        nests: Whether tiles of time form groups, and only the state before each group is kept.
+    """
 
     widest: int
     spread: int
+    nests: bool = False
 
 
 @dataclasses.dataclass
@@ -67,8 +74,8 @@ class Stages:
         notes: Sentences on the tensors that are held whole although they grow with the square of
             the length.
         keeps_results: False if the backward pass must need nothing from the forward pass.
-        held: For loops over space and time, what the forward pass keeps. None for other loops.
-        tile_rule: The size of such loops' tiles.
+        tile_rule: For loops over space and time, the size of their tiles. None for other loops.
+        held: What the forward pass of such loops keeps.
         footprint: The estimate by which such loops were chosen.
     """
 
@@ -78,8 +85,8 @@ class Stages:
     key_tiles: dict[Value, KeyTiles] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     keeps_results: bool = True
-    held: list[Value] | None = None
-    tile_rule: TileRule = TileRule(0, 1)
+    tile_rule: TileRule | None = None
+    held: list[Value] = dataclasses.field(default_factory=list)
     footprint: Footprint | None = None
 
     @property
@@ -96,8 +103,8 @@ class Stages:
         Attention that takes little time to compute again is left out. That is attention in a narrow
         window, and any on an accelerator, where its results would be a third of a step's memory.
         """
-        if self.held is not None or not self.keeps_results:
-            return self.held or []
+        if self.tile_rule or not self.keeps_results:
+            return self.held
         results = (x for loop in self.loops if loop.dimensions for x in loop.results)
         narrow = [y for y, tiles in self.key_tiles.items() if tiles.is_narrow]
         costly = [y for y in self.attended if not (y in narrow or has_accelerator())]

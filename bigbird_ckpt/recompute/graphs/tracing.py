@@ -207,7 +207,7 @@ def _trace(
             hooks.hooked(*internals.MAYBE_BUILD, build_outside),
             hooks.hooked(*internals.NEW_TAPE, refuse_tape),
             hooks.hooked(*internals.READ_LOSSES, refuse_losses),
-            equivalent_forms(),
+            equivalent_forms(graph),
             private_traces(),
             hooks.hooked(graph, internals.CREATE_OP, read_as_input),
             variables := internals.VariablesAsTensors(graph),

@@ -58,7 +58,6 @@ from bigbird_ckpt.recompute.runtime.capacity import MIB
 _log = logging.getLogger(__name__)
 _WORTHWHILE = 0.97  # of the plain step's memory
 _CLEARLY = 0.8  # of one estimate, below which another is trusted to be leaner
-_FAR = 1.25  # of a budget, above which an estimate is trusted not to fit
 _NEGLIGIBLE_SHARE = 0.01  # of the plain step's memory
 _LEAN, _LEAN_WITH_NORMS = 0.1, 0.3  # of the plain step's memory
 _SMALL_STEP, _LARGE_STEP = 16 * MIB, 1024 * MIB
@@ -230,12 +229,14 @@ def _division_within(
         spatial = dataclasses.replace(rules, tiles_space=True)
         return trace_blocks(step, sample, spatial, traced.loss_tiling, budget, traced.second_order)
 
-    divisions = [lambda: traced]
+    divisions, least = [lambda: traced], 0.0
     if _may_tile_space(traced, step, rules):
-        is_hopeless = fastest_schedule(traced.workload, budget).memory > _FAR * budget
-        divisions.insert(0 if is_hopeless else 1, in_space)
-    refusals = []
+        least = fastest_schedule(traced.workload, budget).memory / planner.FAR
+        divisions.insert(0 if least > budget else 1, in_space)
+    refusals: list[planner.BudgetError] = []
     for division in divisions:
+        if refusals and refusals[0].smallest < least:
+            break
         try:
             return (found := division()), _within(budget, found, step, sample)
         except planner.BudgetError as error:

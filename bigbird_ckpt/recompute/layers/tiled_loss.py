@@ -224,7 +224,7 @@ class TiledStep:
             if not head.is_spatial:
                 return traced, program_for(traced, _divide_head, *options, _divide_alone)
             tiling = SpatialTiling(repeats=2, keeps=Kept.NOTHING).for_trace(traced)
-            return traced, program_for(traced, tiling, *options, tiling, tiling.read)
+            return traced, program_for(traced, tiling, *options, tiling)
 
     def _gradient(
         self, proceed: hooks.Hook, tape: Any, targets: Any, sources: Any, **options: Any

@@ -33,7 +33,7 @@ from bigbird_ckpt.recompute.runtime.memory import can_measure, step_memory, tens
 from bigbird_ckpt.recompute.runtime.structures import by_id, map_tensors, tensors_in
 
 _log = logging.getLogger(__name__)
-FORMAT_VERSION = 11  # raise it whenever a layer's program changes what it costs
+FORMAT_VERSION = 12  # raise it whenever a layer's program changes what it costs
 _LONGEST_RUN, _ENOUGH, _MOST_RUNS = 6.0, 0.1, 4  # seconds, seconds, runs
 _TILED_PASSES = 5  # plain forward passes, in the time of which a tiled block takes both of its own
 # A plain block inside a group, whose replay gives batch normalizations leaner gradients.

@@ -32,7 +32,8 @@ _MEASURED_MARGIN = 1.08  # for that order alone
 _TRIAL_MARGIN = 1.1  # for the first choice that is to be measured
 _LEAST_MARGIN = 9 * MIB  # from step to step, resident memory strays this far on a busy machine
 _GAPS = 0.2  # of the bytes in small tensors
-_CLEARLY = 1.6  # a prediction this far below or above the budget needs no trial
+_CLEARLY = 1.6  # a prediction this far below the budget needs no trial
+FAR = 1.25  # of a budget, above which a prediction is trusted not to fit
 _LONGEST_TRIAL, _MOST_TRIALS = 6.0, 3  # seconds for a step, and trials before the leanest one's
 
 
@@ -140,7 +141,7 @@ def choose(
         best = search(target if attempt < _MOST_TRIALS else 0)
         is_leanest = best.memory > target or attempt == _MOST_TRIALS
         if best.choice not in tried:
-            tried[best.choice] = _tried(best, budget, trial, compiled)
+            tried[best.choice] = _tried(best, budget, trial, compiled, is_leanest)
             _log.debug("For %d MiB, the search gave %s.", budget // MIB, tried[best.choice])
             if compiled and tried[best.choice].measured is None and needed(best) <= budget:
                 raise BudgetError(
@@ -169,9 +170,12 @@ def _tried(
     budget: int,
     trial: Callable[[Choice], int] | None,
     compiled: bool,
+    is_leanest: bool,
 ) -> Prediction[Choice]:
+    """A long step runs for trial only if the budget would otherwise be refused, and narrowly."""
     size = prediction.memory * _CLEARLY
     is_needed = size + _LEAST_MARGIN >= budget and prediction.seconds < _LONGEST_TRIAL
+    is_needed |= is_leanest and needed(prediction) > budget > prediction.memory / FAR
     if trial is None or not (compiled or is_needed):
         return prediction
     try:

@@ -57,7 +57,7 @@ class Constraints:
         if may_tile and (shapes := block.spatial_shapes) is not None:
             for repeats in _REPEATS[:1] if self.repeats_once else _REPEATS:
                 if min(block.under(plan).peak for plan in plans) > size / 2:
-                    space = SpatialTiling(repeats, Kept.ALL, shapes)
+                    space = SpatialTiling(repeats, Kept.CHOSEN, shapes)
                     plans.append(dataclasses.replace(tiled, space=space))
             return [plan for plan in plans if block.under(plan).follows_plan]
         is_asked_for = may_tile and self.granularity == "tiled"

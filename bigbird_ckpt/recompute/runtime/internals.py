@@ -49,6 +49,7 @@ from tensorflow.python.ops import (
     handle_data_util,
 )
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import _pywrap_util_port
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 __all__ = [
@@ -87,6 +88,9 @@ CLEAR_LOSSES = (keras.layers.Layer, "_clear_losses")
 # What Keras' own layers multiply with.
 KERAS_MATMUL = (keras_ops, "matmul")
 KERAS_EINSUM = (keras_ops, "einsum")
+KERAS_CONVOLUTIONS = [
+    (keras_ops, name) for name in ("conv", "conv_transpose", "depthwise_conv", "separable_conv")
+]
 
 # Raised in the fast path, this sends an op to EAGER_EXECUTE with its inputs made tensors.
 TakeSlowPath = core._FallbackException
@@ -102,6 +106,7 @@ is_recording = record.could_possibly_record
 is_watched = record.should_record_backprop
 watch_variable = tape.variable_accessed
 next_tensor_id = ops.uid
+uses_onednn = _pywrap_util_port.IsMklEnabled
 op_definition = op_def_registry.get
 in_symbolic_call = symbolic_scope.in_symbolic_scope
 

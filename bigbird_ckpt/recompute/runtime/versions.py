@@ -14,7 +14,7 @@ TESTED = {"tensorflow": ((2, 21), (2, 22)), "keras": ((3, 13), (3, 16))}
 # For each module, the names that `internals` uses in it. Many are set or overridden there, or read
 # with a default, so their loss would raise no error of its own.
 PRIVATE_NAMES = {
-    "keras.src.ops": "matmul einsum",
+    "keras.src.ops": "matmul einsum conv conv_transpose depthwise_conv separable_conv",
     "keras.src.activations.activations": "_keras_logits",
     "keras.src.backend.common": "AutocastScope",
     "keras.src.backend.common.global_state": "get_global_attribute set_global_attribute",
@@ -89,6 +89,7 @@ PRIVATE_NAMES = {
     ),
     "tensorflow.python.saved_model.save_context": "in_save_context",
     "tensorflow.python.trackable.base": "_maybe_initialize_trackable",
+    "tensorflow.python.util._pywrap_util_port": "IsMklEnabled",
     "tensorflow.tsl.profiler.protobuf.xplane_pb2": "XSpace",
 }
 
@@ -102,7 +103,8 @@ def missing_names() -> list[str]:
         except ImportError:
             missing.append(module_name)
             continue
-        words = {*dir(module), *re.findall(r"\w+", inspect.getsource(module))}
+        source = inspect.getsource(module) if inspect.getsourcefile(module) else ""
+        words = {*dir(module), *re.findall(r"\w+", source)}
         missing += [f"{module_name}.{name}" for name in names.split() if name not in words]
     return missing
 

@@ -2,11 +2,19 @@
 
 from collections.abc import Sequence
 
+import keras
 import tensorflow as tf
 
 from bigbird_ckpt.recompute.graphs.computation import Node
-from bigbird_ckpt.recompute.graphs.reaches import CONVOLUTIONS, RESIZINGS, TRANSPOSED
+from bigbird_ckpt.recompute.graphs.reaches import (
+    CONVOLUTIONS,
+    RESIZINGS,
+    TRANSPOSED,
+    has_channels_last,
+)
+from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
+from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, has_accelerator
 
 
 def names_sizes(node: Node) -> bool:
@@ -30,29 +38,67 @@ def resized_inputs(
     return [*inputs[:2], tf.cast(tf.stack(ends), inputs[2].dtype), inputs[3]]
 
 
-def is_dilated(node: Node) -> bool:
-    """Tells whether an op is a dilated convolution, which not all of TensorFlow's kernels take."""
-    if node.type not in CONVOLUTIONS or not node.reaches:
+def _setting(node: Node, name: str) -> list[int]:
+    return list(node.attrs[name].list.i)[1:-1]
+
+
+def unfolds_its_input(node: Node) -> bool:
+    """Tells whether an op's kernel copies its input once for each position of its window."""
+    if node.type not in ("Conv2D", "Conv3D", *TRANSPOSED) or not node.reaches or has_accelerator():
         return False
-    return max(node.attrs["dilations"].list.i) > 1 and max(node.attrs["strides"].list.i) == 1
+    has_onednn = internals.uses_onednn() and node.outputs[0].dtype in (tf.float32, tf.bfloat16)
+    return not has_onednn and set(node.inputs[1].static_shape[:-2]) != {1}
 
 
-def dilated(node: Node, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """Computes such a convolution as the plain layer does."""
-    padding, gaps = node.attrs["padding"].s.decode(), list(node.attrs["dilations"].list.i)[1:-1]
+def convolved(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
+    """Computes a convolution that its own op cannot run, or runs badly. Any other op gives None."""
+    if node.type not in CONVOLUTIONS or not has_channels_last(node):
+        return None
+    (x, kernel), padding = inputs, node.attrs["padding"].s.decode()
+    *window, channels, _ = node.inputs[1].static_shape
+    strides, gaps = _setting(node, "strides"), _setting(node, "dilations")
+    if padding == "EXPLICIT" or None in window or min(max(strides), max(gaps)) > 1:
+        return None
     if node.type == "DepthwiseConv2dNative":
-        return tf.nn.depthwise_conv2d(x, kernel, [1] * 4, padding, dilations=gaps)
-    return tf.nn.convolution(x, kernel, 1, padding, dilations=gaps)
+        return _depthwise(x, kernel, strides, padding, gaps) if max(gaps) > 1 else None
+    if node.inputs[0].static_shape[-1] not in (None, channels):
+        return _in_groups(x, kernel, strides, padding, gaps)
+    is_volume = len(window) == 3 and window[0] != 1 and strides[0] == 1
+    if is_volume and unfolds_its_input(node) and not internals.in_xla_context():
+        return _by_planes(x, kernel, strides, padding, gaps)
+    if max(gaps) > 1:  # Not all of TensorFlow's kernels take those.
+        return tf.nn.convolution(x, kernel, 1, padding, dilations=gaps)
+    if set(window) == {1} and max(strides) > 1:  # oneDNN's gradient crashes on some sizes.
+        return tf.nn.convolution(x[:, *(slice(None, None, n) for n in strides)], kernel)
+    return None
 
 
-def only_skips(node: Node) -> bool:
-    """Tells whether an op is a strided convolution whose kernel has a single position."""
-    if node.type not in ("Conv2D", "Conv3D") or not node.reaches:
-        return False
-    return set(node.inputs[1].static_shape[:-2]) == {1} and max(node.attrs["strides"].list.i) > 1
+def _depthwise(
+    x: tf.Tensor, kernel: tf.Tensor, strides: list[int], padding: str, gaps: list[int]
+) -> tf.Tensor:
+    return tf.nn.depthwise_conv2d(x, kernel, [1, *strides, 1], padding, dilations=gaps)
 
 
-def skipping(node: Node, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """Computes it without strides. With few channels, oneDNN's gradient crashes on some sizes."""
-    kept = x[tuple(slice(None, None, stride) for stride in node.attrs["strides"].list.i)]
-    return tf.nn.convolution(kept, kernel)
+def _in_groups(
+    x: tf.Tensor, kernel: tf.Tensor, strides: list[int], padding: str, gaps: list[int]
+) -> tf.Tensor:
+    """A CPU has no gradient for groups outside XLA, unless each group has a single channel."""
+    if kernel.shape[-2] == 1 and len(strides) == 2 and strides[0] == strides[1]:
+        by_channel = tf.reshape(kernel, [*kernel.shape[:2], x.shape[-1], -1])
+        return _depthwise(x, by_channel, strides, padding, gaps)
+    return compiled_once(tf.nn.convolution)(x, kernel, strides, padding, None, gaps)
+
+
+def _by_planes(
+    x: tf.Tensor, kernel: tf.Tensor, strides: list[int], padding: str, gaps: list[int]
+) -> tf.Tensor:
+    """Adds up 2D convolutions, which unfold a few planes at a time and not the whole volume."""
+    depth, reach = kernel.shape[0], (kernel.shape[0] - 1) * gaps[0]
+    if padding == "SAME":
+        x = tf.pad(x, [[0, 0], [reach // 2, reach - reach // 2], [0, 0], [0, 0], [0, 0]])
+    batch, planes, *rest = keras.ops.shape(x)
+    images, side_by_side = tf.reshape(x, [batch * planes, *rest]), tf.concat(tf.unstack(kernel), -1)
+    y = tf.nn.convolution(images, side_by_side, strides[1:], padding, dilations=gaps[1:])
+    terms = tf.split(tf.reshape(y, [batch, planes, *keras.ops.shape(y)[1:]]), depth, -1)
+    starts = range(0, reach + 1, gaps[0])
+    return tf.add_n([y[:, n : n + planes - reach] for n, y in zip(starts, terms, strict=True)])

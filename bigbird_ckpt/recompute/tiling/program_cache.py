@@ -21,6 +21,7 @@ from bigbird_ckpt.recompute.graphs.tracing import Trace
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.context_variables import holding
 from bigbird_ckpt.recompute.tiling.programs import TiledProgram
+from bigbird_ckpt.recompute.tiling.spatial_stages import SpatialTiling
 
 _LOGGER = logging.getLogger(__name__)
 _COMPILED_SHAPES = 4  # for each block; its further shapes run on TensorFlow's ordinary kernels
@@ -48,18 +49,18 @@ def program_for(
     owner: keras.layers.Layer,
     name: str,
     into_fallback: Callable[[Computation], Stages] | None = None,
-    reader: Callable[[Trace, bool], Computation] = read_by_rows,
 ) -> TiledProgram:
     """Returns the program for a trace. Equal traces share one, whichever layer they come from.
 
-    `into_fallback` gives the stages of its `fallback`, should it need one. `reader` is called
-    with the trace and `may_broadcast`, and must follow from `into_stages`.
+    `into_fallback` gives the stages of its `fallback`, should it need one.
     """
     if any(0 in x.shape for x in traced.inputs if x.shape.rank):
         raise NotTileable("one of its inputs is empty")
     shapes = repr([traced.inputs[number].shape for number in sorted(traced.activations)])
     tables = traced.tables if has_lookup(traced.graph) else frozenset()
     is_eager = bool(tables) and tf.executing_eagerly()
+
+    reader = into_stages.read if isinstance(into_stages, SpatialTiling) else read_by_rows
 
     def read(may_broadcast: bool) -> Computation:
         computation = reader(traced, may_broadcast)

@@ -47,9 +47,11 @@ _Kept = tuple[list[tf.Tensor], list[list[tf.Tensor]]]
 
 def _passes(stages: Stages, loop: Loop, *options: Any) -> LoopPasses:
     """A CPU skips all that a batch's mask hides. An accelerator would wait for that choice."""
-    if stages.held is not None and loop.dimensions:
+    if stages.tile_rule and loop.dimensions:
         is_recurrent = any(step.node.type == "Recurrence" for step in loop.steps)
-        return (RecurrentPasses if is_recurrent else SpatialPasses)(stages, loop, *options)
+        return (RecurrentPasses if is_recurrent else SpatialPasses)(
+            stages, loop, *options, rule=stages.tile_rule
+        )
     if (tiles := stages.key_tiles.get(loop.results[0].value)) is None:
         return LoopPasses(stages, loop, *options)
     pattern = MaskPattern(stages.computation, tiles, stages.needs(loop))
@@ -294,7 +296,7 @@ class TiledProgram:
         whole = dict(zip([*self._computation.inputs, *self._kept], inputs + kept[0], strict=True))
         # A loss's gradient does not depend on the loss, so both passes could hold a tile at once.
         losses = [whole[x] for x in self._kept if x not in self.stages.attended]
-        losses = losses if self.stages.held is None else []
+        losses = [] if self.stages.tile_rule else losses
         output_grads = [
             delayed_until(losses, [g])[0] if losses and isinstance(g, tf.Tensor) else g
             for g in output_grads

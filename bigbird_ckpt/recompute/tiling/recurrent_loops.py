@@ -2,6 +2,9 @@
 
 The forward pass keeps the states with which each tile starts. The backward pass goes through the
 tiles from the last to the first, and hands the gradients of those states back.
+
+To hold still less, the tiles may form groups. Only the state before each group is then kept, and
+the backward pass runs a group forward once more when it comes to it.
 """
 
 from collections.abc import Sequence
@@ -12,9 +15,10 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.computation import Value
 from bigbird_ckpt.recompute.graphs.cuts import Loop, Piece
 from bigbird_ckpt.recompute.graphs.margins import margins_of
-from bigbird_ckpt.recompute.graphs.stages import Stages
+from bigbird_ckpt.recompute.graphs.stages import Stages, TileRule
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
 from bigbird_ckpt.recompute.tiling.grids import Division, Grid, Place
+from bigbird_ckpt.recompute.tiling.looping import repeat
 from bigbird_ckpt.recompute.tiling.loops import (
     Forward,
     Gradients,
@@ -26,7 +30,7 @@ from bigbird_ckpt.recompute.tiling.loops import (
 )
 from bigbird_ckpt.recompute.tiling.spatial_loops import scaled_spans
 from bigbird_ckpt.recompute.tiling.tile_ops import Window, size_reader, with_slice
-from bigbird_ckpt.recompute.tiling.tile_sizes import smaller, steps_in_a_tile
+from bigbird_ckpt.recompute.tiling.tile_sizes import larger, root, smaller, steps_in_a_tile
 from bigbird_ckpt.recompute.tiling.tiles import is_untiled
 
 
@@ -37,14 +41,26 @@ def _largest_divisor(length: Index, most: Index) -> Index:
     return tf.reduce_max(tf.where(tf.equal(length % sizes, 0), sizes, 1))
 
 
+def _with_states(
+    buffers: Sequence[tf.Tensor], slot: Index, states: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    pairs = zip(buffers, states, strict=True)
+    return [with_slice(x, [slot, *[0] * y.shape.rank], y[None]) for x, y in pairs]
+
+
+def _at(buffers: Sequence[tf.Tensor], slot: Index) -> list[tf.Tensor]:
+    return [tf.gather(x, slot) for x in buffers]
+
+
 class RecurrentPasses(LoopPasses):
-    """The statistics are the states at the start of each tile."""
+    """The statistics are the states at the start of each tile, or of each group of tiles."""
 
     keeps_statistics = True
 
-    def __init__(self, stages: Stages, loop: Loop, *options: Any) -> None:
+    def __init__(self, stages: Stages, loop: Loop, *options: Any, rule: TileRule) -> None:
         super().__init__(stages, loop, *options)
         (self._time,), self._margins = loop.dimensions, margins_of(loop)
+        self._nests = rule.nests
         nodes = (step.node for step in loop.steps if step.node.type == "Recurrence")
         self._handed = {node: node.inputs[node.attrs["kernel"].handed_on] for node in nodes}
         given = (x for values in self._handed.values() for x in values)
@@ -58,11 +74,14 @@ class RecurrentPasses(LoopPasses):
         if is_untiled():
             return {}
         length = size_of(self._time.size)
-        size = self._tile_size or steps_in_a_tile(length)
+        size = self._tile_size or steps_in_a_tile(length, self._nests)
         even = _largest_divisor(length, size)
         if self._like_xla or (isinstance(even, int) and 2 * even > size):
             size = even
         return {self._time: Division(length, size, (length + size - 1) // size)}
+
+    def _group_size(self, size_of: SizeReader) -> Index:
+        return larger(root(self._grid(size_of)[self._time].tiles, 2), 1) if self._nests else 1
 
     def _tile_at(self, grid: Grid, index: tf.Tensor, size_of: SizeReader) -> tuple[Window, Place]:
         return Window(size_of, {}, self._like_xla), Place({self._time: index})
@@ -89,16 +108,17 @@ class RecurrentPasses(LoopPasses):
     def _forward(self, tensors: Sequence[tf.Tensor], ready: tf.Tensor) -> Forward:
         whole, count = dict(zip(self.needs, tensors, strict=True)), len(self._states)
         size_of, zeros = size_reader(self._computation, whole), late_zeros(whole, ready)
-        tiles = self._grid(size_of)[self._time].tiles
+        tiles, group = self._grid(size_of)[self._time].tiles, self._group_size(size_of)
+        slots = (tiles + 2 * group - 2) // group
         shapes = [(list(map(size_of, x.value.shape)), x.value.dtype) for x in self._states]
         start = [zeros(shape, dtype) for shape, dtype in shapes]
-        start += [zeros([tiles, *shape], dtype) for shape, dtype in shapes]
+        start += [zeros([slots, *shape], dtype) for shape, dtype in shapes]
 
         def body(outer: Window, place: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
             number, states = place.numbers[self._time], carried[:count]
             window, _, results, after = self._tile(whole, outer.size_of, number, states)
-            pairs = zip(carried[count : 2 * count], states, strict=True)
-            saved = [with_slice(x, [number, *[0] * y.shape.rank], y[None]) for x, y in pairs]
+            size = self._group_size(outer.size_of)  # A group's first tile writes to its slot last.
+            saved = _with_states(carried[count : 2 * count], (number + size - 1) // size, states)
             buffers = zip(self.loop.results, carried[2 * count :], results, strict=True)
             return after + saved + [window.put(p, x, y) if p.cuts else y for p, x, y in buffers]
 
@@ -109,6 +129,22 @@ class RecurrentPasses(LoopPasses):
 
     def _is_shared(self, x: Value) -> bool:
         return any(piece.value is x and not piece.cuts for piece in self.loop.reads)
+
+    def _states_in_group(
+        self, whole: Whole, number: tf.Tensor, kept: list[tf.Tensor], buffers: list[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """Returns the buffers, filled anew if this tile is the last of its group."""
+        size_of = size_reader(self._computation, whole)
+        size, last = self._group_size(size_of), self._grid(size_of)[self._time].tiles - 1
+        group, place = number // size, number % size
+
+        def advance(index: tf.Tensor, buffers: list[tf.Tensor]) -> list[tf.Tensor]:
+            inner, states = size_reader(self._computation, whole), _at(buffers, index)
+            *_, after = self._tile(whole, inner, number - place + index, states)
+            return _with_states(buffers, index + 1, after)
+
+        turns = tf.where(tf.equal(place, size - 1) | tf.equal(number, last), place, 0)
+        return repeat(advance, _with_states(buffers, 0, _at(kept, group)), turns)
 
     def _add_gradients(
         self,
@@ -125,7 +161,12 @@ class RecurrentPasses(LoopPasses):
         def body(outer: Window, place: Place, carried: list[tf.Tensor]) -> list[tf.Tensor]:
             index = place.numbers[self._time]
             number = self._grid(outer.size_of)[self._time].tiles - 1 - index
-            states = [tf.gather(x, number) for x in kept]
+            in_group, carried = carried[: len(buffers)], carried[len(buffers) :]
+            if self._nests:
+                in_group = self._states_in_group(whole, number, kept, in_group)
+                states = _at(in_group, number % self._group_size(outer.size_of))
+            else:
+                states = _at(kept, number)
             window, reads, results, after = self._tile(whole, outer.size_of, number, states)
             incoming = [
                 window.take(y, grads[n])
@@ -141,7 +182,12 @@ class RecurrentPasses(LoopPasses):
                 )
             )
             earlier = [by_piece.pop(self._states[n], tf.zeros_like(states[n])) for n in floats]
-            return earlier + running.added(window, carried[len(floats) :], by_piece.items())
+            sums = running.added(window, carried[len(floats) :], by_piece.items())
+            return in_group + earlier + sums
 
-        of_states = [tf.zeros(tf.shape(kept[n])[1:], kept[n].dtype) for n in floats]
-        return self._each_tile(whole, self._grid, body, of_states + start)[0][len(floats) :]
+        size_of = size_reader(self._computation, whole)
+        shapes = [(list(map(size_of, x.value.shape)), x.value.dtype) for x in self._states]
+        size = self._group_size(size_of)
+        buffers = [tf.zeros([size, *shape], dtype) for shape, dtype in shapes if self._nests]
+        own = buffers + [tf.zeros(*shapes[n]) for n in floats]
+        return self._each_tile(whole, self._grid, body, own + start)[0][len(own) :]

@@ -5,9 +5,10 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from bigbird_ckpt.recompute.graphs.computation import Computation, Node, Size, Value
+from bigbird_ckpt.recompute.graphs.convolution_forms import has_channels_first
 from bigbird_ckpt.recompute.graphs.examples import mixes
 from bigbird_ckpt.recompute.graphs.heads import PRODUCTS, ancestors
 from bigbird_ckpt.recompute.graphs.neighbourhoods import (
@@ -20,7 +21,8 @@ from bigbird_ckpt.recompute.graphs.recurrences import is_recurrence
 from bigbird_ckpt.recompute.graphs.stages import Stages, TileRule
 from bigbird_ckpt.recompute.graphs.totals import is_partial_total, read_with_totals
 from bigbird_ckpt.recompute.graphs.tracing import Trace
-from bigbird_ckpt.recompute.tiling.holding import Search, bytes_of
+from bigbird_ckpt.recompute.tiling.footprints import Estimator, bytes_of
+from bigbird_ckpt.recompute.tiling.holding import Holding, Search
 from bigbird_ckpt.recompute.tiling.tile_sizes import spatial_tile_bytes
 
 Shapes = tuple[tuple[int | None, ...], ...]
@@ -28,6 +30,7 @@ _USUAL_BATCH, _USUAL_LENGTH = 8, 256  # stand in for unknown sizes
 _SMALL_SHARE = 64  # A tensor is small if the largest is this many times larger.
 _MANY_EXAMPLES, _FEW_POSITIONS = 8, 2**16
 _CLEARLY, _WORTHWHILE = 0.93, 2**23  # a share of a peak, and bytes
+_FAR_LONGER, LONG_SIDE = 2, 64  # a ratio of two axes, and the positions along one
 _SPREADS = 8, 4  # how many times as wide as its margins a tile may be
 
 
@@ -40,6 +43,23 @@ def has_neighbours(traced: Trace) -> bool:
     has_window = any(x.shape[:-2].num_elements() != 1 for x in kernels)
     products = [y for op in ops if op.type in PRODUCTS for y in op.outputs]
     return has_window and not any(x.op.type == "Softmax" for x in ancestors(products).values())
+
+
+def _axes_to_divide(traced: Trace, planned: Sequence[int | None]) -> list[int]:
+    """Counts among the positions of the first convolution. Earlier axes are faster to divide.
+
+    One axis of an image or a volume stays whole, so that a norm's partial totals are small.
+    """
+    ops = (op for op in traced.graph.get_operations() if op.type in CONVOLUTIONS)
+    x = next((op.inputs[0] for op in ops), None)
+    if x is None or x.op.type == "ExpandDims":  # which a convolution over one axis starts with
+        return [0]
+    lengths = x.shape[1:-1].as_list()
+    if None in lengths:
+        lengths = [n or _USUAL_LENGTH for n in planned] if len(planned) == len(lengths) else [1]
+    if len(lengths) == 3 and min(lengths) >= LONG_SIDE:
+        return [0, 1]
+    return [axis for axis, n in enumerate(lengths) if _FAR_LONGER * n > max(lengths)][:1]
 
 
 def _reading_whole(stages: Stages, is_large: Callable[[Value], bool]) -> Iterator[Node]:
@@ -59,7 +79,7 @@ def _reading_whole(stages: Stages, is_large: Callable[[Value], bool]) -> Iterato
 class Kept(enum.Enum):
     """Which of the held tensors stay between the passes. The backward pass makes the rest again."""
 
-    NOTHING, SMALL, ALL = range(3)
+    NOTHING, SMALL, CHOSEN = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +89,7 @@ class SpatialTiling:
     Attributes:
         repeats: About how many more forward passes a step may cost.
         shapes: Those of the arguments in the batch that was planned for, if one was.
-        along_positions: False if a tile has whole examples.
+        axes: The axes of positions that tiles divide. With none, a tile has whole examples.
         frozen: The numbers of the inputs that are weights which are not trained.
         must_divide: Whether to refuse an op, other than a total, that needs all of a large tensor.
     """
@@ -77,7 +97,7 @@ class SpatialTiling:
     repeats: int = 1
     keeps: Kept = Kept.SMALL
     shapes: Shapes = ()
-    along_positions: bool = True
+    axes: tuple[int, ...] = (1,)
     must_divide: bool = False
     frozen: frozenset[int] = frozenset()
 
@@ -87,21 +107,20 @@ class SpatialTiling:
         if [len(x) for x in self.shapes] == [len(x) for x in shapes]:
             pairs = (zip(a, b, strict=True) for a, b in zip(shapes, self.shapes, strict=True))
             shapes = tuple(tuple(given or planned for given, planned in pair) for pair in pairs)
-        largest = max(shapes, key=len, default=())
-        batch, positions = next(iter(largest), None), largest[1:-1]
+        largest, first = max(shapes, key=len, default=()), 1 + has_channels_first(traced.graph)
+        batch, positions = next(iter(largest), None), largest[first:][: len(largest) - 2]
         is_small = math.prod(n or math.inf for n in positions) <= _FEW_POSITIONS
-        is_recurrent = any(map(is_recurrence, traced.graph.get_operations()))
-        by_example = is_small and (batch or 0) >= _MANY_EXAMPLES and not is_recurrent
-        return dataclasses.replace(
-            self,
-            shapes=shapes,
-            frozen=traced.frozen,
-            along_positions=self.along_positions and not by_example,
-        )
+        if any(map(is_recurrence, traced.graph.get_operations())):
+            axes = self.axes
+        elif not self.axes or (is_small and (batch or 0) >= _MANY_EXAMPLES):
+            axes = ()
+        else:
+            axes = tuple(first + n for n in _axes_to_divide(traced, positions))
+        return dataclasses.replace(self, shapes=shapes, frozen=traced.frozen, axes=axes)
 
     def read(self, traced: Trace, may_broadcast: bool) -> Computation:
         """Reads a trace, with its totals in two steps."""
-        return read_with_totals(traced, may_broadcast, (0, 1) if self.along_positions else (0,))
+        return read_with_totals(traced, may_broadcast, self.axes)
 
     def __call__(self, computation: Computation) -> Stages:
         """Returns the leanest stages that the search finds."""
@@ -113,22 +132,31 @@ class SpatialTiling:
             return bytes_of(x, length) > least
 
         candidates, trained = holdable(computation), self._trained(computation)
-        stages = loops_between(computation, candidates, is_large, self.along_positions)
-        least_peak, held, rule = math.inf, candidates, TileRule(0, 1)
-        for widest, spread in itertools.product(spatial_tile_bytes(), _SPREADS):
-            smaller = TileRule(widest, max(spread // self.repeats, 1))
-            search = Search(stages, length, smaller, trained)
-            peak, its_held = search.leanest(candidates, self.repeats)
-            if peak < min(_CLEARLY * least_peak, least_peak - _WORTHWHILE):  # Small tiles are slow.
-                least_peak, held, rule = peak, its_held, smaller
-        stages = loops_between(computation, held, is_large, self.along_positions)
+        stages = loops_between(computation, candidates, is_large, self.axes)
+        best, rule = Holding(candidates, set(), math.inf), TileRule(0, 1)
+        forgettable = is_large if self.keeps is Kept.CHOSEN else lambda _: False
+        nests = self.repeats > 1 and any(node.type == "Recurrence" for node in computation.nodes)
+        spreads = dict.fromkeys(
+            max(spread // self.repeats, 1) for spread in _SPREADS[: 1 + bool(self.axes)]
+        )
+        for widest, spread in itertools.product(spatial_tile_bytes(), spreads):
+            smaller = TileRule(widest, spread, nests)
+            search = Search(Estimator(stages, length, smaller, trained), self.repeats)
+            found = search.leanest(candidates, forgettable)
+            # Small tiles are slow.
+            if found.peak < min(_CLEARLY * best.peak, best.peak - _WORTHWHILE):
+                best, rule = found, smaller
+        stages = loops_between(computation, best.held, is_large, self.axes)
         for node in _reading_whole(stages, is_large) if self.must_divide else ():
             raise mixes(node)
         read = (x for loop in stages.loops for x in stages.needs(loop) if x.is_activation)
         made_whole = [x for x in dict.fromkeys(read) if x not in computation.inputs]
         small = [x for x in made_whole if not is_large(x)]
-        stages.held = {Kept.NOTHING: [], Kept.SMALL: small, Kept.ALL: made_whole}[self.keeps]
-        stages.footprint, _ = Search(stages, length, rule, trained).estimate(())
+        chosen = [x for x in made_whole if x not in best.forgotten]
+        stages.held = {Kept.NOTHING: [], Kept.SMALL: small, Kept.CHOSEN: chosen}[self.keeps]
+        estimator = Estimator(stages, length, rule, trained)
+        forgotten = {part for x, part in estimator.makers.items() if x in best.forgotten}
+        stages.footprint, _ = estimator.estimate((), forgotten)
         stages.tile_rule = rule
         return stages
 

@@ -338,10 +338,8 @@ class Window:
                 return [outputs]
             case "Final":
                 return [tf.identity(self.carried[node.inputs[0].node][node.attrs["number"]])]
-            case _ if neighbour_ops.is_dilated(node):
-                return [neighbour_ops.dilated(node, *x)]
-            case _ if step.cuts and neighbour_ops.only_skips(node):
-                return [neighbour_ops.skipping(node, *x)]
+            case _ if (result := neighbour_ops.convolved(node, x)) is not None:
+                return [result]
             case "MatrixBandPart":
                 below = self._positions(piece, -2, carries) - self._positions(piece, -1, carries)
                 lower, upper = (tf.cast(width, below.dtype) for width in x[1:])

@@ -6,6 +6,7 @@ heads and examples. Every entry counts as at least four bytes, since sums are ta
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -87,11 +88,31 @@ def spatial_tile_bytes() -> tuple[int, int]:
     return 2 * device().filling_bytes, device().filling_bytes // 2
 
 
-def steps_in_a_tile(length: Index) -> Index:
+def owned_by_a_tile(
+    fitting: Index, lengths: Sequence[Index], margins: Sequence[int], spread: int
+) -> list[Index]:
+    """Returns the most positions that a tile of space owns along each of one or two axes.
+
+    It has `fitting` places in all, unless its margins need more. Two axes share the work that
+    margins may add, so a tile is then twice as many margins wide.
+    """
+    least = [max(len(lengths) * spread * margin, 1) for margin in margins]
+    if len(lengths) < 2:
+        return [larger(fitting, n) for n in least]
+    first = larger(fitting // larger(lengths[1], 1), least[0])
+    return [first, larger(fitting // least[0], least[1])]
+
+
+def root(number: Index, degree: int) -> Index:
+    """Returns a root, rounded down."""
+    if isinstance(number, int):
+        return int((number + 0.5) ** (1 / degree))
+    return tf.cast((tf.cast(number, tf.float32) + 0.5) ** (1 / degree), tf.int32)
+
+
+def steps_in_a_tile(length: Index, nests: bool) -> Index:
     """Returns a tile's time steps. What they save then about equals the states between tiles."""
-    if isinstance(length, int):
-        return max(math.isqrt(length // 8), _FEWEST_STEPS)
-    return larger(tf.cast(tf.sqrt(tf.cast(length // 8, tf.float32)), tf.int32), _FEWEST_STEPS)
+    return larger(root(length // 16, 3) if nests else root(length // 8, 2), _FEWEST_STEPS)
 
 
 class ScoreTile(NamedTuple):

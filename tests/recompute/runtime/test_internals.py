@@ -724,6 +724,22 @@ def test_keras_layers_multiply_through_two_functions(x):
     assert calls(internals.KERAS_EINSUM, lambda: layers.EinsumDense("ab,bc->ac", 2)(x))
 
 
+def test_keras_layers_convolve_through_four_functions():
+    kinds = layers.Conv1D, layers.Conv1DTranspose, layers.DepthwiseConv1D, layers.SeparableConv1D
+    for function, kind in zip(internals.KERAS_CONVOLUTIONS, kinds, strict=True):
+        assert calls(function, functools.partial(kind(1, 1), tf.ones([1, 4, 2])))
+
+
+def test_whether_onednn_is_used():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x, facts = tf.compat.v1.placeholder("float32", [1, 4, 4, 1]), tf.compat.v1.RunMetadata()
+        options = tf.compat.v1.RunOptions(output_partition_graphs=True)
+        session.run(
+            tf.nn.conv2d(x, tf.ones([2, 2, 1, 1]), 1, "SAME"), {x: np.ones(x.shape)}, options, facts
+        )
+    assert internals.uses_onednn() == ("_Mkl" in str(facts))
+
+
 def test_the_compiled_loss():
     model = small_model()
     assert internals.compiled_loss(model) is None

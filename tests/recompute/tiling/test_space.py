@@ -1,5 +1,7 @@
 """Convolutional and recurrent networks in tiles of space, time and the batch."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -7,12 +9,19 @@ import tensorflow as tf
 from keras import layers, ops
 
 import bigbird_ckpt as bb
+from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.reports import block_reports
+from bigbird_ckpt.recompute.blocks.running import run_block
+from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
 from bigbird_ckpt.recompute.graphs.printing import describe_loops
+from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.memory import step_memory
+from bigbird_ckpt.recompute.tiling import spatial_stages
+from bigbird_ckpt.recompute.tiling.spatial_stages import Kept, SpatialTiling
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 SAME = {"padding": "same", "activation": "tanh"}
+FIRST = {"data_format": "channels_first"}
 
 
 def data(*shape):
@@ -121,6 +130,27 @@ SPACE = {
     "excited": (IMAGE, lambda: excited),
     "many examples": ((9, 7, 6, 3), lambda: around(layers.BatchNormalization(), excited)),
     "volume": ((1, 24, 4, 4, 1), lambda: u_net),
+    "grouped": (
+        IMAGE,
+        lambda: around(
+            layers.Conv2D(8, 3, groups=4, dilation_rate=2, **SAME),
+            layers.Conv2D(4, 3, (2, 1), groups=2),
+        ),
+    ),
+    "channels first": (
+        (2, 3, 29, 6),
+        lambda: chain(
+            layers.Conv2D(4, 3, **SAME, **FIRST),
+            layers.BatchNormalization(1),
+            layers.AveragePooling2D(2, **FIRST),
+            layers.Conv2D(4, 2, groups=4, **FIRST),
+            layers.Conv2DTranspose(2, 3, 2, **FIRST),
+        ),
+    ),
+    "wide": (
+        (2, 5, 30, 3),
+        lambda: around(layers.BatchNormalization(), layers.Dropout(0.3), layers.UpSampling2D()),
+    ),
     "causal": (SERIES, lambda: gated),
     "series with norms": (
         SERIES,
@@ -219,8 +249,8 @@ def trained(network, shape, wrap, is_open=False, jit_compile=False):
 
 @pytest.fixture
 def compare():
-    def check(shape, network, **options):
-        ours, model = trained(network, shape, lambda x: bb.Tiled(x, 4), **options)
+    def check(shape, network, wrap=lambda x: bb.Tiled(x, 4), **options):
+        ours, model = trained(network, shape, wrap, **options)
         for x, plain in zip(ours, trained(network, shape, lambda x: x, **options)[0], strict=True):
             assert np.abs(x - plain).max() <= 2e-4 * np.abs(plain).max()
         (report,) = block_reports(model).values()
@@ -259,6 +289,99 @@ def test_sizes_may_be_unknown(compare, name):
 )
 def test_xla_may_compile_the_step(compare, name):
     compare(*(SPACE | TIME)[name], jit_compile=True)
+
+
+@pytest.mark.parametrize(("name", "length"), [("wide", 30), ("channels first", 29)])
+def test_tiles_divide_the_longest_axis(name, length):
+    shape, network = SPACE[name]
+    given = keras.Input(batch_shape=shape)
+    model = keras.Model(given, network()(given))
+    tf.function(bb.Tiled(model)).get_concrete_function(data(*shape), training=True)
+    (report,) = block_reports(model).values()
+    assert f"Loop 1 runs over 2 examples by {length} positions." in describe_loops(report.stages)
+
+
+def test_without_onednn_no_kernel_unfolds_a_volume(compare, monkeypatch):
+    def network():
+        return chain(
+            layers.Conv3D(2, (4, 3, 2), (1, 2, 1), **SAME),
+            layers.Conv3D(2, (3, 1, 2), dilation_rate=2),
+        )
+
+    monkeypatch.setattr(internals, "uses_onednn", lambda: False)
+    compare((2, 21, 4, 5, 1), network)
+    layer = bb.Tiled(layers.Conv3D(2, 3), 4)
+    layer.build([1, 20, 4, 4, 1])
+    traced = tf.function(layer).get_concrete_function(data(1, 20, 4, 4, 1), training=True)
+    assert set(re.findall(r'op: "(Conv\dD)"', str(traced.graph.as_graph_def()))) == {"Conv2D"}
+
+
+def test_a_volume_may_have_another_dilation_along_each_axis(compare):
+    compare(
+        (1, 21, 6, 9, 1),
+        lambda: around(layers.Conv3D(2, 2, dilation_rate=(2, 1, 3)), conv=layers.Conv3D),
+    )
+
+
+def resampled(x):
+    y = layers.Conv3DTranspose(2, 3, 2, "same")(layers.Conv3D(2, 3, 2, **SAME)(x))
+    y = layers.Dropout(0.2)(layers.GroupNormalization(2)(layers.Concatenate()([x, y])))
+    y = function(lambda x: tf.math.log(tf.transpose(x, [0, 2, 1, 3, 4]) ** 2 + 1))(y)
+    return layers.Conv3D(2, (2, 3, 1))(layers.ZeroPadding3D(((1, 0), (2, 3), (0, 0)))(y))
+
+
+def flattened(x):
+    merged = function(lambda x: tf.reshape(tf.tanh(tf.reshape(x, [2, -1, 4])), tf.shape(x)))
+    return around(merged, conv=layers.Conv3D)(x)
+
+
+@pytest.mark.parametrize(
+    ("network", "options"),
+    [
+        (resampled, {}),
+        pytest.param(resampled, {"jit_compile": True}, marks=pytest.mark.slow),
+        pytest.param(u_net, {"is_open": True}, marks=pytest.mark.slow),
+        pytest.param(flattened, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_tiles_divide_two_axes_of_a_large_volume(compare, monkeypatch, network, options):
+    monkeypatch.setattr(spatial_stages, "LONG_SIDE", 4)
+    stages = compare((2, 22, 18, 4, 2), lambda: network, **options)
+    axes = max(sum(d.is_position for d in loop.dimensions) for loop in stages.loops)
+    assert axes == 2 or network is flattened
+    assert not large_whole_ops(stages)
+
+
+def planned(repeats):
+    """Gives a function that runs a model in the tiles that a budget may choose."""
+    plan = LayerPlan("tiled", 4, space=SpatialTiling(repeats, Kept.CHOSEN))
+    return lambda model: lambda x, **given: run_block(Block.of(model), plan, [x], given, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("stack", {}),
+        pytest.param("stack", {"is_open": True}, marks=pytest.mark.slow),
+        pytest.param("stack", {"jit_compile": True}, marks=pytest.mark.slow),
+        *(pytest.param(name, {}, marks=pytest.mark.slow) for name in list(TIME)[1:]),
+    ],
+)
+def test_tiles_of_time_may_form_groups(compare, name, options):
+    (batch, _, *rest), network = TIME[name]
+    steps = 44 if options.get("jit_compile") else 42
+    assert compare((batch, steps, *rest), network, planned(2), **options).tile_rule.nests
+
+
+def test_held_tensors_may_be_forgotten(compare):
+    def network():
+        pairs = ((layers.Conv2D(4, 3, **SAME), layers.BatchNormalization()) for _ in range(6))
+        return chain(*(layer for pair in pairs for layer in pair))
+
+    stages = compare((1, 512, 256, 4), network, planned(2))
+    read = {x.value for loop in stages.loops for x in loop.reads if x.cuts}
+    made = read.difference(stages.computation.inputs)
+    assert set() < made.intersection(stages.kept) < made
 
 
 def test_the_printout_names_margins_and_states(compare):
