@@ -28,6 +28,8 @@ from bigbird_ckpt.recompute.tiling.faults import (
 )
 from bigbird_ckpt.recompute.tiling.tiles import at_least_float32
 
+_WIDEST_ENTRY = tf.complex128
+
 
 def multiply(numbers: Iterable[Index]) -> Index:
     """Returns the product, with no more ops than it needs."""
@@ -62,6 +64,14 @@ def with_slice(x: tf.Tensor, corner: Any, part: tf.Tensor) -> tf.Tensor:
     """
     if internals.in_xla_context():
         return internals.dynamic_update_slice(x, part, tf.convert_to_tensor(corner))
+    row, together = x.shape[-1], _WIDEST_ENTRY.size // x.dtype.size
+    is_whole_row = row and row == part.shape[-1] and x.dtype.is_floating and not has_accelerator()
+    if is_whole_row and together > 1 and row % together == 0:
+        # The kernel takes its time for each entry, whatever that entry's size.
+        fewer = ([*keras.ops.shape(y)[:-1], row // together, together] for y in (x, part))
+        wide = [tf.bitcast(y, _WIDEST_ENTRY) for y in map(tf.reshape, (x, part), fewer)]
+        changed = tf.bitcast(with_slice(wide[0], corner, wide[1]), x.dtype)
+        return tf.reshape(changed, keras.ops.shape(x))
     end, strides = corner + tf.shape(part), [1] * part.shape.rank
     return tf.raw_ops.TensorStridedSliceUpdate(
         input=x, begin=corner, end=end, strides=strides, value=part
