@@ -50,13 +50,16 @@ class Constraints:
     repeats_once: bool = False
     plain_share: float | None = None
 
-    def plans(self, block: BlockCosts, size: float) -> list[LayerPlan]:
-        """Lists the plans that are worth a look for a block, in a step of `size` bytes."""
+    def plans(self, block: BlockCosts, size: float, enough: float) -> list[LayerPlan]:
+        """Lists the plans that are worth a look for a block, in a step of `size` bytes.
+
+        Tiles of space are slow to search for, so none are listed beyond a peak of `enough`.
+        """
         plans, tiled = [_PLAIN, _FULL], LayerPlan("tiled", self.tile_size)
         may_tile = block.may_tile and self.granularity != "full"
         if may_tile and (shapes := block.spatial_shapes) is not None:
             for repeats in _REPEATS[:1] if self.repeats_once else _REPEATS:
-                if min(block.under(plan).peak for plan in plans) > size / 2:
+                if min(block.under(plan).peak for plan in plans) > enough:
                     space = SpatialTiling(repeats, Kept.CHOSEN, shapes)
                     plans.append(dataclasses.replace(tiled, space=space))
             return [plan for plan in plans if block.under(plan).follows_plan]
@@ -211,7 +214,9 @@ def fastest_schedule(
     if not workload.blocks or (plain.memory <= size and not is_forced):
         return plain
     room = size + workload.gradients
-    plans = [constraints.plans(block, size) for block in workload.blocks]
+    first, *others = workload.blocks
+    enough = size / 2 if others else room - first.bytes_of("around") - first.bytes_of("inputs")
+    plans = [constraints.plans(block, size, enough) for block in workload.blocks]
     table = _Table(workload, constraints, plans, room)
     if (lowest := table.lowest_level()) is not None:
         for level in range(_LEVELS, lowest - 1, -3):  # Sizes were rounded to levels.

@@ -123,13 +123,16 @@ def _work(node: Node, length: Length) -> float:
 
 
 def _scratch(node: Node, length: Length) -> tuple[int, float]:
-    """Such a kernel unfolds one image, or as many small ones as fit in its buffer."""
+    """Such a kernel unfolds one image, or as many small ones as fit in its buffer.
+
+    The kernels of both gradients may run at once.
+    """
     if not unfolds_its_input(node):
         return 0, 0
     y, kernel = node.inputs[2] if node.type in TRANSPOSED else node.outputs[0], node.inputs[1]
     each = length(product(kernel.shape[-4:-1])) * int(y.dtype.size)
     image = each * length(product(y.shape[-3:-1]))
-    return each * length(product(y.shape[:-1])), max(image, _UNFOLDED)
+    return 2 * each * length(product(y.shape[:-1])), 2 * max(image, _UNFOLDED)
 
 
 def _part(loop: Loop, reads: list[Part], length: Length, trained: Collection[Value]) -> Part:

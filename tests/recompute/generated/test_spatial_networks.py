@@ -14,11 +14,12 @@ from keras import layers
 
 import bigbird_ckpt as bb
 from bigbird_ckpt.recompute.blocks.reports import block_reports
+from bigbird_ckpt.recompute.tiling import spatial_stages
 
 from .test_whole_models import seeds_in
 
 QUICK_SEEDS, SLOW_SEEDS = "0:4", "4:24"
-WIDTH = 4
+WIDTH, OTHER_AXES = 4, [[], [], [2], [2, 2], [21, 2]]
 
 
 def kind(name, x):
@@ -26,20 +27,32 @@ def kind(name, x):
 
 
 def window(rng, x, most=3):
-    """Only the first axis of positions is long."""
-    return (rng.randint(1, most), *[1] * (len(x.shape) - 3))
+    """The first axis of positions is long, and the second may be."""
+    later = [rng.randint(1, most) if n > 12 else 1 for n in x.shape[2:-1]]
+    return (rng.randint(1, most), *later)
 
 
 def convolution(rng, x):
     options = rng.choice([{}, {"strides": window(rng, x)}, {"dilation_rate": window(rng, x)}])
+    options |= rng.choice([{}, {}, {"groups": 2}, {"groups": WIDTH}])
     padding = rng.choice(["same", "valid", *["causal"] * (len(x.shape) == 3)])
     layer = kind("Conv{}D", x)(WIDTH, window(rng, x, 4), padding=padding, **options)
     return layers.Activation("tanh")(layer(x))
 
 
+def channels_first(rng, x):
+    layer, last = (
+        kind("Conv{}D", x)(WIDTH, window(rng, x), data_format="channels_first"),
+        x.ndim - 1,
+    )
+    y = layer(layers.Permute([last, *range(1, last)])(x))
+    return layers.Permute([*range(2, last + 1), 1])(y)
+
+
 def transposed(rng, x):
     """With oneDNN, TensorFlow crashes on some kernels that are shorter than their stride."""
-    sizes = sorted([window(rng, x, 4), window(rng, x, 2)], reverse=True)
+    pair = window(rng, x, 4), window(rng, x, 2)
+    sizes = [tuple(map(pick, *pair)) for pick in (max, min)]
     padding = rng.choice(["same", "valid"])
     return kind("Conv{}DTranspose", x)(WIDTH, *sizes, padding=padding)(x)
 
@@ -79,7 +92,7 @@ def recurrence(rng, x):
 
 PARTS = [
     *(convolution, convolution, transposed, pooling, resizing, borders),
-    *(residual, excitation, recurrence),
+    *(residual, excitation, recurrence, channels_first),
     lambda rng, x: layers.Dropout(0.2)(x),
     lambda rng, x: layers.Dense(WIDTH, "tanh")(x),
     lambda rng, x: layers.BatchNormalization(epsilon=0.1)(x),
@@ -91,7 +104,7 @@ def steps(seed, is_tiled):
     """Returns the outputs, the gradients and the weights after a step, and the model."""
     rng = random.Random(seed)
     keras.utils.set_random_seed(seed)
-    shape = [rng.choice([1, 2, 9]), rng.randint(150, 190), *[2] * rng.randint(0, 2), WIDTH]
+    shape = [rng.choice([1, 2, 9]), rng.randint(150, 190), *rng.choice(OTHER_AXES), WIDTH]
     known = [None if axis < 2 and rng.random() < 0.3 else n for axis, n in enumerate(shape)]
     y = residual(rng, given := keras.Input(batch_shape=known))
     for part in rng.choices(PARTS, k=4):
@@ -119,7 +132,8 @@ def cases():
 
 
 @pytest.mark.parametrize("seed", cases())
-def test_tiles_do_not_change_the_step(seed):
+def test_tiles_do_not_change_the_step(seed, monkeypatch):
+    monkeypatch.setattr(spatial_stages, "LONG_SIDE", 2)
     ours, model = steps(seed, is_tiled=True)
     for x, plain in zip(ours, steps(seed, is_tiled=False)[0], strict=True):
         assert np.abs(x - plain).max() <= 2e-4 * np.abs(plain).max()
