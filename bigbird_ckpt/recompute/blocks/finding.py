@@ -130,8 +130,9 @@ def _multiplies(op: tf.Operation) -> bool:
 
 
 def _convolves(op: tf.Operation) -> bool:
-    """Keras puts a convolution with groups, or with its channels first, into a function."""
-    bodies = liveness.bodies_of(op) if "Call" in op.type else []
+    """Keras puts a convolution with groups, or with its channels first, into a compiled call."""
+    is_compiled = op.type in _CALLS and "_XlaMustCompile" in op.node_def.attr
+    bodies = liveness.bodies_of(op) if is_compiled else []
     inside = (inner for body in bodies for inner in body.get_operations())
     return any(x.type in (*CONVOLUTIONS, *TRANSPOSED) for x in (op, *inside))
 
@@ -385,9 +386,9 @@ class _Finder:
         if _recurs(self._closed.get(piece)):
             return self._is_impure(piece, but=("While", "StatelessWhile"))
         attends = self._attends(piece) and self._has(_multiplies, piece, piece + 1)
-        call = self._closed.get(piece)
-        is_keras = call and runs_only_keras(call.layer) and self._has(_convolves, piece, piece + 1)
-        return attends or self._is_impure(piece, but=_CALLS if is_keras else ())
+        calls = (self._ops[n] for n in self._ops_of(piece, piece + 1))
+        only_convolves = all(_convolves(op) for op in calls if op.type in _CALLS)
+        return attends or self._is_impure(piece, but=_CALLS if only_convolves else ())
 
     def _given(self, piece: int) -> int:
         """Returns the size of the largest tensor that a piece takes from earlier ones."""

@@ -82,8 +82,10 @@ def _broadcast(node: Node, rank: int) -> Axes:
     return Axes([{i: a - skip for i, skip in enumerate(offsets) if a >= skip} for a in range(rank)])
 
 
-def _bias_add(node: Node, rank: int) -> Axes | None:
-    return None if node.attrs["data_format"].s == b"NCHW" else _broadcast(node, rank)
+def _bias_add(node: Node, rank: int) -> Axes:
+    axes = _aligned(rank, [0])
+    axes.links[1 if node.attrs["data_format"].s == b"NCHW" else -1][1] = 0
+    return axes
 
 
 def _select(node: Node, rank: int) -> Axes | None:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from bigbird_ckpt.recompute.graphs.unknown_sizes import bound_of
 from bigbird_ckpt.recompute.replay.effects import called_functions
 from bigbird_ckpt.recompute.runtime import internals
+from bigbird_ckpt.recompute.runtime.unfolding import unfolded_bytes
 
 Live = dict[str, int]  # the bytes of each tensor that is alive, by its name
 
@@ -145,7 +146,11 @@ def has_lists(graph: tf.Graph) -> bool:
 
 
 def _working_bytes(op: tf.Operation) -> int:
-    """Returns what a call, a loop or a branch holds besides its inputs and results."""
+    """Returns what a call, a loop, a branch or a kernel holds besides its inputs and results."""
+    if op.type.startswith(("Conv2DBackprop", "Conv3DBackprop")):
+        result, kernel = op.inputs[2], op.outputs[0] if "Filter" in op.type else op.inputs[1]
+        if result.shape.is_fully_defined() and kernel.shape.is_fully_defined():
+            return unfolded_bytes(result.shape.as_list(), kernel.shape.as_list(), result.dtype)
     return max(map(peak_bytes, bodies_of(op)), default=0)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.runtime import allocations, heap
+from bigbird_ckpt.recompute.runtime import allocations, heap, internals
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 _STATUS = pathlib.Path("/proc/self/status")
@@ -64,7 +64,11 @@ def step_memory(
     if warm_up:
         step()
     if _is_counted(device := _device()):
-        return max(_counted_peak(step, device, may_profile and not has_accelerator()), 0)
+        if may_profile or has_accelerator() or not (internals.uses_onednn() and heap.can_trim()):
+            return max(_counted_peak(step, device, may_profile and not has_accelerator()), 0)
+        with _sampling() as samples:  # oneDNN's pool leaves small tensors to the C library.
+            counted = _counted_peak(step, device, False)
+        return max(counted + max(samples) - samples[0], 0)
     most, samples = 0, 0
     for _ in range(most_runs):
         peak, count = _sampled_peak(step)
@@ -124,9 +128,17 @@ def polling(look: Callable[[], object], seconds: float) -> Iterator[None]:
         thread.join()
 
 
-def _sampled_peak(step: Callable[[], Any]) -> tuple[int, int]:
-    """Returns the step memory of one run, and the number of samples behind it."""
+@contextlib.contextmanager
+def _sampling() -> Iterator[list[int]]:
+    """Lists the bytes that the C library has handed out, from the block's start to its end."""
     samples = [heap.bytes_in_use()]
     with polling(lambda: samples.append(heap.bytes_in_use()), _INTERVAL):
+        yield samples
+    samples.append(heap.bytes_in_use())
+
+
+def _sampled_peak(step: Callable[[], Any]) -> tuple[int, int]:
+    """Returns the step memory of one run, and the number of samples behind it."""
+    with _sampling() as samples:
         result = step()
-    return max(*samples, heap.bytes_in_use()) - samples[0] - tensor_bytes(result), len(samples)
+    return max(samples) - samples[0] - tensor_bytes(result), len(samples)

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from bigbird_ckpt.recompute.graphs.computation import Node, Size, Value, product
 from bigbird_ckpt.recompute.graphs.cuts import Loop, Piece
@@ -19,16 +19,20 @@ from bigbird_ckpt.recompute.graphs.margins import is_mirrored, margins_of
 from bigbird_ckpt.recompute.graphs.neighbourhoods import PRODUCTS, Movement, movements_in
 from bigbird_ckpt.recompute.graphs.reaches import TRANSPOSED
 from bigbird_ckpt.recompute.graphs.stages import Footprint, Stages, TileRule
-from bigbird_ckpt.recompute.tiling.neighbour_ops import unfolds_its_input
+from bigbird_ckpt.recompute.runtime.unfolding import unfolded_bytes
 from bigbird_ckpt.recompute.tiling.tile_sizes import owned_by_a_tile, steps_in_a_tile
 
 _VIEWS = ("Reshaped", "StopGradient")
-# For their gradients these keep no tensor of their own, or they write into their input's.
-_UNSAVED = ("AddV2", "AddN", "BiasAdd", "Mul", "Relu", "Sub", "Sigmoid", "Tanh", *_VIEWS)
+# What the gradients of ops need. That of any other op needs its inputs.
+_NEED_NOTHING = """
+    AddN AddV2 AvgPool AvgPool3D BiasAdd Broadcast Cast ConcatV2 DepthToSpace Final Mean MirrorPad
+    Neg Pack Pad PadV2 Recurrence Reshaped ResizeBilinear ResizeNearestNeighbor ReverseV2
+    SpaceToDepth Split SplitV StopGradient StridedSlice Sub Sum Tile Transpose Unpack
+""".split()  # noqa: SIM905
+_NEED_RESULT = ("Elu", "Exp", "Relu", "Relu6", "Selu", "Sigmoid", "Softmax", "Sqrt", "Tanh")
 _BESIDE = 3  # tensors of the widest size that a tile's backward pass holds besides the saved ones
 _SAVED_STATES = 10  # what a recurrent step takes for its gradient, over the size of its states
 _SHARPNESS = 6  # of the norm that stands in for the peak, which few single choices would lower
-_UNFOLDED = 30 * 2**20  # bytes
 _SMALL_SHARE = 128  # Ops that run whole on tensors this much smaller than the largest are left out.
 
 Length = Callable[[Size], int]
@@ -66,7 +70,7 @@ class Part:
     carried: int
     is_tiled: bool
     scratch: int
-    most_scratch: float
+    most_scratch: int
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,10 +102,19 @@ def _carried_bytes(node: Node, length: Length) -> int:
     return sum(bytes_of(x, length) for x in states)
 
 
-def _saved_bytes(node: Node, length: Length) -> int:
-    if node.type == "Recurrence":
-        return _SAVED_STATES * _carried_bytes(node, length) * length(node.outputs[0].shape[1])
-    return 0 if node.type in _UNSAVED else sum(bytes_of(y, length) for y in node.outputs)
+def _saved_states(node: Node, length: Length) -> int:
+    steps = length(node.outputs[0].shape[1]) if node.type == "Recurrence" else 0
+    return _SAVED_STATES * _carried_bytes(node, length) * steps
+
+
+def _saved_by(node: Node) -> Iterator[Value]:
+    """Yields the tensors that an op's gradient reads, each as the first with its buffer."""
+    is_scaling = node.type in ("Mul", "RealDiv") and any(x.node.is_constant for x in node.inputs)
+    if node.type not in _NEED_NOTHING and not is_scaling:
+        for x in node.outputs if node.type in _NEED_RESULT else node.inputs:
+            while x.node.type in _VIEWS:
+                x = x.node.inputs[0]
+            yield x
 
 
 def _work(node: Node, length: Length) -> float:
@@ -115,36 +128,34 @@ def _work(node: Node, length: Length) -> float:
         }
         return work + 2 * length(product(sizes.values()))
     if node.type == "Recurrence":
-        return FLOPS_PER_BYTE * _saved_bytes(node, length)
+        return FLOPS_PER_BYTE * _saved_states(node, length)
     if node.type in PRODUCTS:
         positions = (node.inputs[2] if node.type in TRANSPOSED else y).shape[:-1]
         return work + 2 * length(product([*positions, *node.inputs[1].shape]))
     return work
 
 
-def _scratch(node: Node, length: Length) -> tuple[int, float]:
-    """Such a kernel unfolds one image, or as many small ones as fit in its buffer.
-
-    The kernels of both gradients may run at once.
-    """
-    if not unfolds_its_input(node):
+def _scratch(node: Node, length: Length) -> tuple[int, int]:
+    """The kernels of both gradients may run at once. A tile takes a volume plane by plane."""
+    if node.type not in ("Conv2D", "Conv3D", *TRANSPOSED) or not node.reaches:
         return 0, 0
-    y, kernel = node.inputs[2] if node.type in TRANSPOSED else node.outputs[0], node.inputs[1]
-    each = length(product(kernel.shape[-4:-1])) * int(y.dtype.size)
-    image = each * length(product(y.shape[-3:-1]))
-    return 2 * each * length(product(y.shape[:-1])), 2 * max(image, _UNFOLDED)
+    y = node.inputs[2] if node.type in TRANSPOSED else node.outputs[0]
+    shape, kernel = ([*map(length, x.shape)] for x in (y, node.inputs[1]))
+    as_one = unfolded_bytes([1, *shape], kernel[-4:], y.dtype)
+    by_plane = unfolded_bytes([math.prod(shape[:-3]), *shape[-3:]], kernel[-4:], y.dtype)
+    return 2 * as_one, 2 * by_plane
 
 
 def _part(loop: Loop, reads: list[Part], length: Length, trained: Collection[Value]) -> Part:
     nodes = list(dict.fromkeys(x.node for x in loop.steps if x.cuts or not loop.dimensions))
     values = [y for node in nodes for y in node.outputs] + [x.value for x in loop.reads if x.cuts]
     margins = margins_of(loop)
+    saved = {x for node in nodes for x in _saved_by(node)}.intersection(values)
     last = [node for node in nodes if node.type not in ("BiasAdd", *_VIEWS)][-1:]
     return Part(
         reads,
         sum(bytes_of(y.value, length) for y in loop.results if y.value.is_activation),
-        sum(_saved_bytes(node, length) for node in nodes)
-        + sum(bytes_of(x.value, length) for x in loop.reads if x.cuts) // 2,
+        sum(bytes_of(x, length) for x in saved) + sum(_saved_states(x, length) for x in nodes),
         max((bytes_of(x, length) for x in values), default=0),
         sum(_work(node, length) for node in nodes),
         sum(_work(node, length) for node in last if node.type != "Recurrence"),
@@ -241,7 +252,7 @@ class Estimator:
         margins = [own + theirs for own, theirs in pairs]
         share, overhead = self._tile(part, parts, margins)
         size = sum(x.saved for x in parts) + _BESIDE * max(x.widest for x in parts)
-        working = size * share + sum(x.weights for x in parts) / 2 if part.is_tiled else part.saved
+        working = size * share + sum(x.weights for x in parts) / 2 if part.is_tiled else part.size
         working += max(min(x.scratch * share, x.most_scratch) for x in parts)
         carried, forward = sum(x.carried for x in parts), overhead * sum(x.work for x in parts)
         states, work = carried / share, 4 * forward - overhead * part.last_work

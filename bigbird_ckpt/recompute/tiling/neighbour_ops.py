@@ -14,7 +14,8 @@ from bigbird_ckpt.recompute.graphs.reaches import (
 )
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.tensor_types import Index
-from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once, has_accelerator
+from bigbird_ckpt.recompute.runtime.unfolding import unfolds
+from bigbird_ckpt.recompute.runtime.xla_tuning import compiled_once
 
 
 def names_sizes(node: Node) -> bool:
@@ -42,14 +43,6 @@ def _setting(node: Node, name: str) -> list[int]:
     return list(node.attrs[name].list.i)[1:-1]
 
 
-def unfolds_its_input(node: Node) -> bool:
-    """Tells whether an op's kernel copies its input once for each position of its window."""
-    if node.type not in ("Conv2D", "Conv3D", *TRANSPOSED) or not node.reaches or has_accelerator():
-        return False
-    has_onednn = internals.uses_onednn() and node.outputs[0].dtype in (tf.float32, tf.bfloat16)
-    return not has_onednn and set(node.inputs[1].static_shape[:-2]) != {1}
-
-
 def convolved(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
     """Computes a convolution that its own op cannot run, or runs badly. Any other op gives None."""
     if node.type not in CONVOLUTIONS or not has_channels_last(node):
@@ -64,7 +57,7 @@ def convolved(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
     if node.inputs[0].static_shape[-1] not in (None, channels):
         return _in_groups(x, kernel, strides, padding, gaps)
     is_volume = len(window) == 3 and window[0] != 1 and strides[0] == 1
-    if is_volume and unfolds_its_input(node) and not internals.in_xla_context():
+    if is_volume and unfolds(x.dtype) and not internals.in_xla_context():
         return _by_planes(x, kernel, strides, padding, gaps)
     if max(gaps) > 1:  # Not all of TensorFlow's kernels take those.
         return tf.nn.convolution(x, kernel, 1, padding, dilations=gaps)
