@@ -55,6 +55,15 @@ def test_a_sliding_window_gets_small_tiles_that_are_exact(monkeypatch, assert_sa
     assert key_counts == [16]
 
 
+def test_a_budget_counts_the_small_tensors_of_a_recurrent_layer():
+    """oneDNN's pool does not count those."""
+    model = keras.Sequential([keras.Input([1000, 4]), keras.layers.LSTM(64)])
+    model.compile("sgd", "mse", jit_compile=False)
+    bb.enable_recomputation(model, memory_budget="1MiB")
+    with pytest.raises(bb.BudgetError):
+        model.train_on_batch(np.ones([32, 1000, 4]), np.ones([32, 64]))
+
+
 def test_tiles_of_keras_attention_with_dropout_are_exact_and_small():
     x = keras.Input([2048, 16])
     attended = keras.layers.MultiHeadAttention(2, 8, dropout=0.1)(x, x, use_causal_mask=True)

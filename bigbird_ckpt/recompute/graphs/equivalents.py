@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.graphs import convolution_forms
+from bigbird_ckpt.recompute.graphs import convolution_forms, frames
 from bigbird_ckpt.recompute.graphs.simplifying import MATRIX_PRODUCTS
 from bigbird_ckpt.recompute.graphs.surrogates import with_surrogate
 from bigbird_ckpt.recompute.runtime import hooks, internals
@@ -30,20 +30,21 @@ def equivalent_forms(graph: tf.Graph) -> Iterator[None]:
 
         return if_here
 
+    exchanges: list[tuple[Any, str, hooks.Hook]] = [
+        (tf.nn, "silu", _plain_silu),
+        (tf.nn, "swish", _plain_silu),
+        (tf.nn, "convolution", for_tiles(convolution_forms.dilated)),
+        (tf.nn, "depthwise_conv2d", for_tiles(convolution_forms.dilated_depthwise)),
+        (tf.nn, "separable_conv2d", for_tiles(convolution_forms.dilated_separable)),
+        (*internals.KERAS_CONVOLUTIONS[0], for_tiles(convolution_forms.grouped)),
+        *((*x, convolution_forms.with_channels_last) for x in internals.KERAS_CONVOLUTIONS),
+        (keras.layers.TimeDistributed, "call", frames.all_at_once),
+        (*internals.KERAS_MATMUL, _matmul),
+        (*internals.KERAS_EINSUM, _einsum),
+        (*internals.GRAPH_CUSTOM_GRADIENT, with_surrogate),
+    ]
     with contextlib.ExitStack() as stack:
-        hook: hooks.Hook
-        for owner, name, hook in (
-            (tf.nn, "silu", _plain_silu),
-            (tf.nn, "swish", _plain_silu),
-            (tf.nn, "convolution", for_tiles(convolution_forms.dilated)),
-            (tf.nn, "depthwise_conv2d", for_tiles(convolution_forms.dilated_depthwise)),
-            (tf.nn, "separable_conv2d", for_tiles(convolution_forms.dilated_separable)),
-            (*internals.KERAS_CONVOLUTIONS[0], for_tiles(convolution_forms.grouped)),
-            *((*x, convolution_forms.with_channels_last) for x in internals.KERAS_CONVOLUTIONS),
-            (*internals.KERAS_MATMUL, _matmul),
-            (*internals.KERAS_EINSUM, _einsum),
-            (*internals.GRAPH_CUSTOM_GRADIENT, with_surrogate),
-        ):
+        for owner, name, hook in exchanges:
             stack.enter_context(hooks.hooked(owner, name, hook))
         yield
 

@@ -66,9 +66,9 @@ def step_memory(
     if _is_counted(device := _device()):
         if may_profile or has_accelerator() or not (internals.uses_onednn() and heap.can_trim()):
             return max(_counted_peak(step, device, may_profile and not has_accelerator()), 0)
-        with _sampling() as samples:  # oneDNN's pool leaves small tensors to the C library.
+        with _sampling() as small:  # oneDNN's pool leaves small tensors to the C library.
             counted = _counted_peak(step, device, False)
-        return max(counted + max(samples) - samples[0], 0)
+        return max(counted + max(small) - small[0], 0)
     most, samples = 0, 0
     for _ in range(most_runs):
         peak, count = _sampled_peak(step)

@@ -86,6 +86,11 @@ def test_batch_norms_get_the_whole_batchs_statistics(batch, assert_same):
     assert_same(ours, two_steps(lambda x: x), 1e-4)
 
 
+def test_channels_may_come_first(assert_same):
+    layer, x = layers.Conv2D(4, 2, data_format="channels_first"), tf.random.normal([5, 2, 4, 3])
+    assert_same(bb.Recompute(layer, micro_batch_size=2)(x, training=True), layer(x))
+
+
 def test_mixed_examples_are_refused():
     stack = [layers.BatchNormalization(), layers.Lambda(lambda x: tf.cumsum(x))]
     layer = bb.Recompute(keras.Sequential([keras.Input([6, 6, 3]), *stack]), micro_batch_size=2)

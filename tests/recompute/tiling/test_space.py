@@ -151,6 +151,15 @@ SPACE = {
         (2, 5, 30, 3),
         lambda: around(layers.BatchNormalization(), layers.Dropout(0.3), layers.UpSampling2D()),
     ),
+    "frames": (
+        (2, 9, 6, 6, 2),
+        lambda: chain(
+            layers.TimeDistributed(layers.Conv2D(4, 3, **SAME)),
+            layers.TimeDistributed(
+                keras.Sequential([layers.BatchNormalization(trainable=False), layers.MaxPool2D()])
+            ),
+        ),
+    ),
     "causal": (SERIES, lambda: gated),
     "series with norms": (
         SERIES,
@@ -299,6 +308,28 @@ def test_tiles_divide_the_longest_axis(name, length):
     tf.function(bb.Tiled(model)).get_concrete_function(data(*shape), training=True)
     (report,) = block_reports(model).values()
     assert f"Loop 1 runs over 2 examples by {length} positions." in describe_loops(report.stages)
+
+
+def test_a_norm_that_trains_sees_one_frame_at_a_time(compare):
+    def network():
+        stack = [layers.Conv2D(2, 3, **SAME), layers.BatchNormalization()]
+        return layers.TimeDistributed(keras.Sequential(stack))
+
+    compare((2, 2, 9, 6, 2), network)
+
+
+@pytest.mark.parametrize(
+    "options", [{"groups": 2}, FIRST, None], ids=["groups", "channels first", "frames"]
+)
+def test_the_one_line_finds_one_loop_through_other_kinds_of_convolution(options):
+    stack = [layers.Conv2D(8, 3, **SAME, **options or {}) for _ in range(8)]
+    shape = (1, 8, 4096, 64) if options is FIRST else (1, 4096, 64, 8)
+    if options is None:
+        stack, shape = map(layers.TimeDistributed, stack), (1, 16, 128, 128, 8)
+    model = keras.Sequential([keras.Input(shape[1:]), *stack])
+    bb.enable_recomputation(model)
+    tf.function(model).get_concrete_function(tf.TensorSpec(shape), training=True)
+    assert re.findall(r"Loop \d+", bb.recomputation_report(model).loops()) == ["Loop 1"]
 
 
 def test_without_onednn_no_kernel_unfolds_a_volume(compare, monkeypatch):
