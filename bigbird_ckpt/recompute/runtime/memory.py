@@ -68,7 +68,8 @@ def step_memory(
             return max(_counted_peak(step, device, may_profile and not has_accelerator()), 0)
         with _sampling() as small:  # oneDNN's pool leaves small tensors to the C library.
             counted = _counted_peak(step, device, False)
-        return max(counted + max(small) - small[0], 0)
+        held = max(small[0], small[-1])  # What stays is the pool itself, which may have grown.
+        return max(counted + max(small) - held, 0)
     most, samples = 0, 0
     for _ in range(most_runs):
         peak, count = _sampled_peak(step)
