@@ -70,6 +70,37 @@ def grouped(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
     return tf.nn.convolution(x, kernel, strides, kwargs.get("padding", "valid").upper(), None, gaps)
 
 
+def transposed_at_open_sizes(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
+    """Writes a transposed convolution as one that multiplies each size, and crops its result.
+
+    Of an unknown size, we can follow a multiple but not a sum.
+    """
+    is_plain = np.max(kwargs.get("dilation_rate", 1)) == 1
+    if len(args) != 2 or kwargs.get("data_format") != "channels_last" or not is_plain:
+        return proceed(*args, **kwargs)
+    x, kernel = map(keras.ops.convert_to_tensor, args)
+    if None not in x.shape[1:-1] or not kernel.shape.is_fully_defined():
+        return proceed(x, kernel, **kwargs)
+    window = np.array(kernel.shape[:-2])
+    strides = np.broadcast_to(kwargs.get("strides", 1), window.shape)
+    sample = map(keras.KerasTensor, ([1, *window.tolist(), kernel.shape[-1]], kernel.shape))
+    growth = keras.ops.conv_transpose(*sample, **kwargs).shape[1:-1] - window * strides
+    overlap, is_valid = window - strides, kwargs.get("padding", "valid").lower() == "valid"
+    most = window - 1 if is_valid else np.zeros_like(window)
+    is_refused = ((growth > most) | (growth <= most - strides)).any()
+    if is_refused or (len(window) == 3 and overlap.min() < -1):  # "SAME" can be wrong for those.
+        return proceed(x, kernel, **kwargs)
+    shift = (0 if is_valid else np.maximum(overlap - growth, 0) // 2) - np.maximum(overlap, 0) // 2
+    margins = -(np.minimum(shift, -shift - growth).clip(max=0) // strides)
+    if margins.any():
+        x = tf.pad(x, [[0, 0], *([n, n] for n in margins.tolist()), [0, 0]])
+    y = proceed(x, kernel, **kwargs | {"padding": "same", "output_padding": None})
+    before, after = margins * strides + shift, margins * strides - shift - growth
+    if not (before.any() or after.any()):
+        return y
+    return y[:, *(slice(int(a), -int(b) or None) for a, b in zip(before, after, strict=True))]
+
+
 def with_channels_last(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> Any:
     """Puts one of Keras' convolutions whose channels come first between two transpositions."""
     if not args or kwargs.get("data_format") != "channels_first":

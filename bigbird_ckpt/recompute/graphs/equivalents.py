@@ -33,10 +33,12 @@ def equivalent_forms(graph: tf.Graph) -> Iterator[None]:
     exchanges: list[tuple[Any, str, hooks.Hook]] = [
         (tf.nn, "silu", _plain_silu),
         (tf.nn, "swish", _plain_silu),
+        *((module, "tanh", _plain_tanh) for module in (tf, tf.math, tf.nn)),
         (tf.nn, "convolution", for_tiles(convolution_forms.dilated)),
         (tf.nn, "depthwise_conv2d", for_tiles(convolution_forms.dilated_depthwise)),
         (tf.nn, "separable_conv2d", for_tiles(convolution_forms.dilated_separable)),
         (*internals.KERAS_CONVOLUTIONS[0], for_tiles(convolution_forms.grouped)),
+        (*internals.KERAS_CONVOLUTIONS[1], convolution_forms.transposed_at_open_sizes),
         *((*x, convolution_forms.with_channels_last) for x in internals.KERAS_CONVOLUTIONS),
         (keras.layers.TimeDistributed, "call", frames.all_at_once),
         (*internals.KERAS_MATMUL, _matmul),
@@ -68,6 +70,12 @@ def _plain_silu(_: hooks.Hook, features: tf.Tensor, beta: float = 1.0) -> tf.Ten
     return x * tf.sigmoid(
         x if isinstance(beta, float) and beta == 1 else tf.cast(beta, x.dtype) * x
     )
+
+
+def _plain_tanh(proceed: hooks.Hook, x: Any, name: str | None = None) -> Any:
+    """In float64, TensorFlow's has a custom gradient that differs only by rounding."""
+    is_double = isinstance(x, tf.Tensor) and x.dtype == tf.float64
+    return tf.raw_ops.Tanh(x=x, name=name) if is_double else proceed(x, name=name)
 
 
 def _source(x: tf.Tensor) -> tf.Tensor:

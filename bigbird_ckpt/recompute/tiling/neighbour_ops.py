@@ -66,6 +66,23 @@ def convolved(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
     return None
 
 
+def spread_out(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
+    """Computes a transposed convolution that has a stride and a window of one position.
+
+    oneDNN's gradient crashes on some sizes of those too. Any other op gives None.
+    """
+    if node.type not in TRANSPOSED or not has_channels_last(node):
+        return None
+    (shape, kernel, x), strides = inputs, [1, *_setting(node, "strides"), 1]
+    is_pointwise = set(node.inputs[1].static_shape[:-2]) == {1}
+    if not is_pointwise or max(strides) == 1 or node.attrs["padding"].s == b"EXPLICIT":
+        return None
+    y, shape = tf.nn.convolution(x, tf.linalg.matrix_transpose(kernel)), tf.cast(shape, tf.int32)
+    return tf.raw_ops.StridedSliceGrad(
+        shape=shape, begin=[0] * len(strides), end=shape, strides=strides, dy=y
+    )
+
+
 def _depthwise(
     x: tf.Tensor, kernel: tf.Tensor, strides: list[int], padding: str, gaps: list[int]
 ) -> tf.Tensor:

@@ -357,6 +357,8 @@ class Window:
                 return [tf.where(inside, x[0], tf.zeros([], x[0].dtype))]
         if self.cuts(piece) and neighbour_ops.names_sizes(node):
             x = neighbour_ops.resized_inputs(node, x, self.shape(step.inputs[0]), self.shape(piece))
+        if (result := neighbour_ops.spread_out(node, x)) is not None:
+            return [result]
         if carries:
             if wide := device_integers.run_carried(node, x):
                 return wide

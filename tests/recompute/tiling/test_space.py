@@ -1,5 +1,6 @@
 """Convolutional and recurrent networks in tiles of space, time and the batch."""
 
+import functools
 import re
 
 import keras
@@ -13,6 +14,7 @@ from bigbird_ckpt.recompute.blocks.block import Block
 from bigbird_ckpt.recompute.blocks.reports import block_reports
 from bigbird_ckpt.recompute.blocks.running import run_block
 from bigbird_ckpt.recompute.blocks.schedule import LayerPlan
+from bigbird_ckpt.recompute.graphs.convolution_forms import transposed_at_open_sizes
 from bigbird_ckpt.recompute.graphs.printing import describe_loops
 from bigbird_ckpt.recompute.runtime import internals
 from bigbird_ckpt.recompute.runtime.memory import step_memory
@@ -94,6 +96,20 @@ SPACE = {
     "transposed": (
         IMAGE,
         lambda: around(layers.Conv2DTranspose(3, 3, 2, "same"), layers.Conv2DTranspose(3, 2, 3)),
+    ),
+    "widened": (
+        IMAGE,
+        lambda: around(
+            layers.Conv2DTranspose(3, 2, 2), layers.Conv2DTranspose(3, (5, 3), 2, output_padding=1)
+        ),
+    ),
+    "spread out": (
+        IMAGE,
+        lambda: chain(
+            layers.Conv2DTranspose(4, 1, (3, 1)),
+            layers.Conv2D(4, 4, (3, 1), **SAME),
+            layers.Conv2DTranspose(2, 1, 2, "same"),
+        ),
     ),
     "pooled": (
         IMAGE,
@@ -287,14 +303,21 @@ def test_tiles_give_the_plain_step(compare, name):
 
 
 @pytest.mark.parametrize(
-    "name", mostly_slow(["strided", "resized", "norms", "volume", "causal", "stack"], ["strided"])
+    "name",
+    mostly_slow(
+        ["strided", "spread out", "widened", "resized", "norms", "volume", "causal", "stack"],
+        ["strided", "widened"],
+    ),
 )
 def test_sizes_may_be_unknown(compare, name):
     assert not large_whole_ops(compare(*(SPACE | TIME)[name], is_open=True))
 
 
 @pytest.mark.parametrize(
-    "name", mostly_slow(["transposed", "dropout", "norms", "stack", "both ways"], ["dropout"])
+    "name",
+    mostly_slow(
+        ["transposed", "spread out", "dropout", "norms", "stack", "both ways"], ["dropout"]
+    ),
 )
 def test_xla_may_compile_the_step(compare, name):
     compare(*(SPACE | TIME)[name], jit_compile=True)
@@ -308,6 +331,35 @@ def test_tiles_divide_the_longest_axis(name, length):
     tf.function(bb.Tiled(model)).get_concrete_function(data(*shape), training=True)
     (report,) = block_reports(model).values()
     assert f"Loop 1 runs over 2 examples by {length} positions." in describe_loops(report.stages)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_transposed_convolution_at_unknown_sizes_equals_keras_own(rank, assert_same):
+    rng, compared = np.random.default_rng(rank), 0
+    for _ in range(40):
+        window, strides, sizes = rng.integers(1, [[6], [4], [5]], (3, rank)).tolist()
+        options = {"strides": strides, "padding": str(rng.choice(["same", "valid"]))}
+        extra = tuple(rng.integers(0, strides).tolist()) if rng.random() < 0.5 else None
+        options |= {"output_padding": extra, "data_format": "channels_last"}
+        x, kernel = (data(*s).astype("float64") for s in ([2, *sizes, 3], [*window, 2, 3]))
+        spec = tf.TensorSpec([None] * (rank + 1) + [3], tf.float64)
+        form = functools.partial(transposed_at_open_sizes, ops.conv_transpose, **options)
+        ours = tf.function(form, autograph=False).get_concrete_function(spec, tf.constant(kernel))
+        try:
+            expected = ops.conv_transpose(x, kernel, **options)
+        except (tf.errors.InvalidArgumentError, ValueError):
+            continue  # Keras itself fails with some values of `output_padding`.
+        assert_same(ours(x, kernel), expected)
+        compared += 1
+    assert compared > 20
+
+
+def test_tanh_is_tiled_in_float64_too(compare):
+    def network():
+        stack = layers.Conv1D(2, 3, **SAME, dtype="float64"), layers.GRU(2, dtype="float64")
+        return chain(*stack, layers.Identity(dtype="float32"))
+
+    compare(STEPS, network)
 
 
 def test_a_norm_that_trains_sees_one_frame_at_a_time(compare):
