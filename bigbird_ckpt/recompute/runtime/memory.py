@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from bigbird_ckpt.recompute.runtime import allocations, heap, internals
+from bigbird_ckpt.recompute.runtime import allocations, heap
 from bigbird_ckpt.recompute.runtime.xla_tuning import has_accelerator
 
 _STATUS = pathlib.Path("/proc/self/status")
@@ -64,7 +64,7 @@ def step_memory(
     if warm_up:
         step()
     if _is_counted(device := _device()):
-        if may_profile or has_accelerator() or not (internals.uses_onednn() and heap.can_trim()):
+        if may_profile or has_accelerator() or not heap.can_trim() or _counts_small_tensors():
             return max(_counted_peak(step, device, may_profile and not has_accelerator()), 0)
         with _sampling() as small:  # oneDNN's pool leaves small tensors to the C library.
             counted = _counted_peak(step, device, False)
@@ -99,6 +99,15 @@ def _is_counted(device: str) -> bool:
         return tf.config.experimental.get_memory_info(device)["current"] >= tensor_bytes(probe)
     except ValueError:
         return False
+
+
+def _counts_small_tensors() -> bool:
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    with tf.init_scope():
+        probe = tf.ones([2**13])
+    return tf.config.experimental.get_memory_info("CPU:0")["current"] >= before + tensor_bytes(
+        probe
+    )
 
 
 def _counted_peak(step: Callable[[], Any], device: str, profiles: bool) -> int:
