@@ -69,6 +69,13 @@ def pytest_addoption(parser):
     parser.addoption("--deadline", type=float, help="the Unix time after which no test starts")
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("promise") and item.get_closest_marker("slow"):
+        raise pytest.UsageError(
+            f"{item.nodeid} checks a promise, so it cannot be left out as slow."
+        )
+
+
 def pytest_runtest_setup(item):
     if (deadline := item.config.getoption("--deadline")) and time.time() > deadline:
         pytest.skip("The time for tests has run out.")
@@ -77,7 +84,8 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--fail-on-skip"):
+    must_run = item.config.getoption("--fail-on-skip") or item.get_closest_marker("promise")
+    if report.skipped and must_run:
         report.outcome, report.longrepr = "failed", f"It was skipped: {report.longrepr}"
     return report
 

@@ -16,6 +16,7 @@ FOLDERS = [Path(__file__).parent / f"fixtures/formats/{n + 1}" for n in range(FO
 every_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
+@pytest.mark.promise
 @every_version
 def test_a_stored_run_resumes_to_its_stored_end(folder, tmp_path, monkeypatch, assert_same):
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
@@ -37,6 +38,7 @@ def test_a_run_hands_on_its_head_only_for_the_same_classes(names):
     assert np.array_equal(model.head.kernel, stored[:, order]) == ("ox" in names)
 
 
+@pytest.mark.promise
 @every_version
 def test_a_stored_keras_file_gives_its_stored_results(folder, assert_same):
     inputs, *outputs = np.load(folder / "model.npz").values()

@@ -49,6 +49,7 @@ def plain():
     return two_steps(lambda: BertModel(PARAMS), [IDS])
 
 
+@pytest.mark.promise
 @pytest.mark.parametrize("options", [FLAG, FULL], ids=["flag", "full"])
 def test_same_weights_masks_and_gradients(options, compiled, plain, assert_same):
     assert_same(two_steps(lambda: BertModel(PARAMS | options), [IDS], compiled), plain)

@@ -35,7 +35,11 @@ def memory(compiled, training=True, **options):
 
 
 @pytest.mark.parametrize(
-    "mode", ["function", *(pytest.param(x, marks=pytest.mark.slow) for x in ("eager", "jit"))]
+    "mode",
+    [
+        pytest.param("function", marks=pytest.mark.promise),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("eager", "jit")),
+    ],
 )
 def test_checkpointing_saves(compiled):
     plain = memory(compiled)

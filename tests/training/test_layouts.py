@@ -1,6 +1,5 @@
 """Replicas and tensor-parallel ranks, on the logical devices of one process, train one model."""
 
-import gc
 import json
 import shutil
 import time
@@ -13,6 +12,7 @@ import tensorflow as tf
 from bigbird_ckpt.config import flag_table
 from bigbird_ckpt.config.run import DeviceSettings
 from bigbird_ckpt.recompute.runtime import shards
+from bigbird_ckpt.recompute.runtime.memory import step_memory
 from bigbird_ckpt.training import trainer
 from bigbird_ckpt.training.stepping import steps, strategies
 from bigbird_ckpt.training.stepping.layout import Layout
@@ -241,40 +241,37 @@ def test_tpu_flags_reach_a_mock_of_tensorflow(monkeypatch):
 @pytest.mark.xdist_group("memory")
 @pytest.mark.parametrize(("size", "policy"), [slow(2, TILED)], ids=named)
 def test_bytes_on_each_rank(tiny, size, policy):
-    """Reads the allocator between the passes of a real step. `pytest -s` shows the figures."""
+    """Counts the bytes that tensors hold between the passes. `pytest -s` shows the figures.
+
+    A large tensor is made there, so that the step's peak is that tensor and all that was saved.
+    """
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 12}
     sizes |= {"max_encoder_length": 4096, "max_position_embeddings": 4096, "num_rand_blocks": 0}
-    batch = (tf.fill([1, 4096], 5), tf.constant([1]))
+    batch, ballast = (tf.fill([1, 4096], 5), tf.constant([1])), 2**28
 
-    def held():
+    def waited(*_):
         time.sleep(0.5)  # for what the forward pass is still freeing
-        return np.float64(tf.config.experimental.get_memory_info("CPU:0")["current"])
+        return np.uint8(1)
+
+    def between(_, losses):
+        losses = tf.nest.flatten(losses, expand_composites=True)
+        one = tf.reshape(tf.numpy_function(waited, losses, tf.uint8, stateful=False), [])
+        return tf.cast(tf.reduce_max(tf.fill([ballast], one)), tf.float32)
 
     def measured(layout):
         step, model = step_of("classifier", tiny | sizes | policy | layout)
 
-        def between(_, losses):
-            losses = tf.nest.flatten(losses, expand_composites=True)
-            return tf.numpy_function(lambda *_: held(), losses, tf.float64, stateful=False)
-
         def passes(batch):
             with tf.GradientTape() as tape:
                 loss = step.task.loss(model, batch)
-            now = tf.distribute.get_replica_context().merge_call(between, [loss])
-            one = tf.cast(tf.reshape(now, []) > 0, tf.float32)  # so that the backward pass waits
-            return now, tf.linalg.global_norm(tape.gradient(loss, model.trainable_weights, one))
+            one = tf.distribute.get_replica_context().merge_call(between, [loss])
+            return tf.linalg.global_norm(tape.gradient(loss, model.trainable_weights, one))
 
-        def growth_of(run):
-            gc.collect()
-            before = held()
-            return float(run(step.layout.split(batch))[0][0]) - before
-
-        # The allocator counts a whole free block where a tensor fills over half of it. Which blocks
-        # are free depends on the threads' timing, so the least reading is nearest to the tensors.
-        run = step.layout.on_devices(passes, False)
-        growth = min(growth_of(run) for _ in range(8))
+        run, parts = step.layout.on_devices(passes, False), step.layout.split(batch)
+        held, again = (step_memory(lambda: run(parts)) - ballast for _ in range(2))
+        assert again == pytest.approx(held, rel=0.01)
         state = [*model.weights, *step.optimizer.variables]
-        return growth / step.layout.devices, state  # logical CPUs share one allocator
+        return held / step.layout.devices, state  # logical CPUs share one allocator
 
     saved, whole = measured({})
     own, parts = measured(ranks(size) | SPREAD)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.xdist_group("memory")
 X = inputs(16, 4096)  # 2 MiB
 
 
+@pytest.mark.promise
 def test_it_holds_after_unfreezing():
     model = built("flat", Convolving, 9)
     plain = memory_of(model, X)

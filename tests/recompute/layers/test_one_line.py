@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*does not have a `build..` meth
 @pytest.mark.parametrize(
     "piece, depth, shape, share",
     [
-        (Convolving, 9, (8, 4096), 0.5),
+        pytest.param(Convolving, 9, (8, 4096), 0.5, marks=pytest.mark.promise),
         pytest.param(Attending, 3, (2, 1024), 0.1, marks=pytest.mark.slow),
     ],
 )
@@ -194,6 +194,7 @@ class Glued(keras.Model):
         return x
 
 
+@pytest.mark.promise
 @pytest.mark.parametrize("glue", GLUE)
 def test_a_models_own_code_gives_the_same_training(glue, assert_same, replays, recwarn):
     def trained(enable):
