@@ -41,8 +41,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    ["docs/own-models.md", "docs/recomputation.md", "docs/memory.md", "docs/models.md"],
+    "name", [f"docs/{x}.md" for x in ("own-models", "recomputation", "memory", "models", "api")]
 )
 def test_examples_in_the_manual_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
