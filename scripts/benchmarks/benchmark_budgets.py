@@ -28,7 +28,7 @@ BUDGET_READINGS = 3  # steps, of which the largest counts
 GLIBC_DEFAULTS = {-3: 32 * MIB, -1: 64 * MIB}
 # A number is a budget in MiB.
 CURVES: dict[str, list[Any]] = {
-    "ResNet50": ["plain", "plain call", 930, 330, "keras.remat", "PyTorch", "PyTorch, checkpoints"],
+    "ResNet50": ["plain", "plain call", 930, 160, "keras.remat", "PyTorch", "PyTorch, checkpoints"],
     "U-Net": ["plain", "plain call", 260, 130, "keras.remat", "PyTorch", "PyTorch, checkpoints"],
     "transformer": [
         "plain",

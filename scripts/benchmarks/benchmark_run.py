@@ -5,8 +5,8 @@ process of its own, the default allocator, and no setting in the environment. Ne
 """
 
 import argparse
+import contextlib
 import json
-import os
 import pathlib
 import random
 import re
@@ -17,8 +17,11 @@ import tempfile
 import time
 from typing import Any
 
+from benchmark_case import peak_mib
+from benchmark_processes import answer
+
 Flags = dict[str, Any]
-MIB = 2**20
+SCRIPT = "benchmark_run.py"
 TILED = {"use_gradient_checkpointing": True}
 LONG = {"max_encoder_length": 4096, "train_batch_size": 1}
 ROBERTA = {"init_checkpoint": "FacebookAI/roberta-base", **LONG, **TILED, "optimizer": "AdamW"}
@@ -32,8 +35,11 @@ MODERNBERT = ROBERTA | {"init_checkpoint": "answerdotai/ModernBERT-base"}
 TUNED = {"num_train_epochs": 1, "validation_share": 0}
 OURS: dict[str, Flags] = {
     "roberta-defaults": ROBERTA | TUNED,
-    "modernbert": MODERNBERT,
-    "modernbert-8192": MODERNBERT | {"max_encoder_length": 8192},
+    "modernbert-defaults": MODERNBERT | TUNED,
+    "modernbert-8192-defaults": MODERNBERT | TUNED | {"max_encoder_length": 8192},
+    "minilm-defaults": {"init_checkpoint": MINILM["init_checkpoint"], "train_batch_size": 8}
+    | TILED
+    | TUNED,
     "modernbert-passes": MODERNBERT | {"gradient_accumulation_steps": 2, "max_grad_norm": 1.0},
     "roberta": ROBERTA,
     "roberta-8bit": ROBERTA | {"optimizer": "AdamW8bit"},
@@ -50,8 +56,18 @@ OURS: dict[str, Flags] = {
 }
 PEERS: dict[str, Flags] = {
     "hf-roberta-defaults": {"clips": True},
-    "hf-modernbert": {"name": MODERNBERT["init_checkpoint"]},
-    "hf-modernbert-8192": {"name": MODERNBERT["init_checkpoint"], "length": 8192},
+    "hf-modernbert-defaults": {"name": MODERNBERT["init_checkpoint"], "clips": True},
+    "hf-modernbert-8192-defaults": {
+        "name": MODERNBERT["init_checkpoint"],
+        "length": 8192,
+        "clips": True,
+    },
+    "hf-minilm-defaults": {
+        "name": MINILM["init_checkpoint"],
+        "length": 512,
+        "batch_size": 8,
+        "clips": True,
+    },
     "hf-roberta": {},
     "hf-roberta-8bit": {"in_8_bits": True},
     "hf-roberta-lora": {"lora_rank": 8},
@@ -59,10 +75,10 @@ PEERS: dict[str, Flags] = {
 COMMANDS = {"classifier": "classify", "summarization": "summarize", "pretraining": "pretrain"}
 
 
-def write_data(path: pathlib.Path) -> None:
+def write_data(path: pathlib.Path, steps: int) -> None:
     rng = random.Random(0)
     words = ["".join(rng.choices("etaoinshr", k=rng.randint(2, 7))) for _ in range(2000)]
-    texts = (" ".join(rng.choices(words, k=5000)) for _ in range(8))
+    texts = (" ".join(rng.choices(words, k=5000)) for _ in range(8 * steps))
     rows = (
         {"text": text, "label": i % 2, "document": text, "summary": text[:900]}
         for i, text in enumerate(texts)
@@ -70,42 +86,27 @@ def write_data(path: pathlib.Path) -> None:
     path.write_text("\n".join(map(json.dumps, rows)))
 
 
-def measured(*arguments: str) -> tuple[Flags, str]:
-    """Runs Python, and returns its peak and its time with what it printed."""
-    start = time.perf_counter()
-    command, pipe = [sys.executable, *arguments], subprocess.PIPE
-    with (
-        tempfile.TemporaryDirectory() as cache,  # so that it is a first run, which compiles
-        subprocess.Popen(
-            command,
-            env=os.environ | {"BIGBIRD_CKPT_CACHE": cache},
-            stdout=pipe,
-            stderr=subprocess.STDOUT,
-            text=True,
-        ) as child,
-    ):
-        printed = child.stdout.read() if child.stdout else ""
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(printed)
-    return {"peak_mib": usage.ru_maxrss / 1024, "run_s": time.perf_counter() - start}, printed
-
-
 def words_of(flags: Flags) -> list[str]:
     return [f"--{name}={value}" for name, value in flags.items()]
 
 
-def our_run(flags: Flags, folder: pathlib.Path, steps: int) -> Flags:
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+def our_run(folder: pathlib.Path, steps: int, flags: Flags) -> None:
+    from bigbird_ckpt_launcher import main as command_line
 
     own = flags | {"data_dir": folder / "data.jsonl", "output_dir": folder / "run"}
     own |= {"num_train_steps": steps, "num_warmup_steps": 0, "learning_rate": 1e-5}
     command = COMMANDS[own.pop("task", "classifier")]
     if command == "classify":
         own["cut_documents"] = True
-    found, _ = measured("-m", "bigbird_ckpt", command, *words_of(own))
+    if status := command_line([command, *words_of(own)]):
+        sys.exit(status)
+
+
+def logged_step_seconds(folder: pathlib.Path, steps: int) -> float:
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     events = EventAccumulator(str(folder / "run/logs")).Reload().Tensors("loss")
-    return found | {"step_s": (events[-1].wall_time - events[0].wall_time) / (steps - 1)}
+    return (events[-1].wall_time - events[0].wall_time) / (steps - 1)
 
 
 def planned(flags: Flags) -> float:
@@ -121,13 +122,15 @@ def peer_run(
     steps: int,
     name: str = ROBERTA["init_checkpoint"],
     length: int = LONG["max_encoder_length"],
+    batch_size: int = 1,
     lora_rank: int | None = None,
     in_8_bits: bool = False,
     clips: bool = False,
-) -> None:
+) -> float:
     """Trains with checkpointing, fused attention and fused AdamW. RoBERTa's positions are repeated.
 
     Fused attention on a CPU has no dropout, and neither has our sparse attention or ModernBERT.
+    Returns the mean time of a step after the first.
     """
     import torch
     import transformers
@@ -155,11 +158,13 @@ def peer_run(
     else:
         optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
     tokenizer, times = transformers.AutoTokenizer.from_pretrained(name), []
-    for row in map(json.loads, (folder / "data.jsonl").read_text().splitlines()[:steps]):
-        start = time.perf_counter()
-        ids = tokenizer(row["text"], truncation=True, max_length=length, return_tensors="pt")
+    rows = list(map(json.loads, (folder / "data.jsonl").read_text().splitlines()))
+    for step in range(steps):
+        start, batch = time.perf_counter(), rows[step * batch_size :][:batch_size]
+        texts, labels = ([row[key] for row in batch] for key in ("text", "label"))
+        ids = tokenizer(texts, truncation=True, max_length=length, return_tensors="pt")
         types = {"token_type_ids": torch.zeros_like(ids.input_ids)} if is_stretched else {}
-        model(ids.input_ids, **types, labels=torch.tensor([row["label"]])).loss.backward()
+        model(ids.input_ids, **types, labels=torch.tensor(labels)).loss.backward()
         if clips:
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
@@ -167,20 +172,31 @@ def peer_run(
         times.append(time.perf_counter() - start)
     model.save_pretrained(folder / "run")
     torch.save(optimizer.state_dict(), folder / "run/optimizer.pt")
-    print("Step:", statistics.mean(times[1:]))
+    return statistics.mean(times[1:])
+
+
+def whole_run(name: str, folder: str, steps: int, **_: Any) -> Flags:
+    """Makes the run in this process."""
+    found = {}
+    with contextlib.redirect_stdout(sys.stderr):
+        if name in PEERS:
+            found["step_s"] = peer_run(pathlib.Path(folder), steps, **PEERS[name])
+        else:
+            our_run(pathlib.Path(folder), steps, OURS[name])
+    return found | {"peak_mib": peak_mib()}
 
 
 def measure(name: str, what: list[str], steps: int) -> Flags:
     found: Flags = {}
     with tempfile.TemporaryDirectory() as folder:
-        write_data(pathlib.Path(folder, "data.jsonl"))
-        if "run" in what and name in PEERS:
-            found, printed = measured(
-                __file__, f"--peer={name}", f"--output={folder}", f"--steps={steps}"
-            )
-            found["step_s"] = float(re.findall(r"Step: (.*)", printed)[-1])
-        elif "run" in what:
-            found = our_run(OURS[name], pathlib.Path(folder), steps)
+        write_data(pathlib.Path(folder, "data.jsonl"), steps)
+        if "run" in what:
+            start = time.perf_counter()
+            env = {"BIGBIRD_CKPT_CACHE": f"{folder}/cache"}  # so that the run has to compile
+            found = answer(SCRIPT, "run", name=name, folder=folder, steps=steps, env=env)
+            found["run_s"] = time.perf_counter() - start
+            if name in OURS:
+                found["step_s"] = logged_step_seconds(pathlib.Path(folder), steps)
     return found | ({"planned_mib": planned(OURS[name])} if "plan" in what and name in OURS else {})
 
 
@@ -190,11 +206,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the runs' names")
     parser.add_argument("--measure", nargs="*", choices=["run", "plan"], default=["run", "plan"])
     parser.add_argument("--steps", type=int, default=3, help="updates; the first is not timed")
-    parser.add_argument("--peer", choices=list(PEERS), help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.peer:
-        peer_run(options.output, options.steps, **PEERS[options.peer])
-        return
     options.output.mkdir(parents=True, exist_ok=True)
     path = options.output / "runs.json"
     results = json.loads(path.read_text()) if path.exists() else {"version": 1, "runs": {}}
@@ -210,4 +222,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["run"]:
+        print(json.dumps(whole_run(**json.loads(sys.argv[2]))), flush=True)
+    else:
+        main()
