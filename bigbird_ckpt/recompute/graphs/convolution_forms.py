@@ -90,12 +90,14 @@ def transposed_at_open_sizes(proceed: hooks.Hook, *args: Any, **kwargs: Any) -> 
     is_refused = ((growth > most) | (growth <= most - strides)).any()
     if is_refused or (len(window) == 3 and overlap.min() < -1):  # "SAME" can be wrong for those.
         return proceed(x, kernel, **kwargs)
-    shift = (0 if is_valid else np.maximum(overlap - growth, 0) // 2) - np.maximum(overlap, 0) // 2
-    margins = -(np.minimum(shift, -shift - growth).clip(max=0) // strides)
+    # What to crop from each end of the result of "same". Margins of zeros supply what it lacks.
+    before = (0 if is_valid else np.maximum(overlap - growth, 0) // 2) - np.maximum(overlap, 0) // 2
+    after = -before - growth
+    margins = -(np.minimum(before, after).clip(max=0) // strides)
     if margins.any():
         x = tf.pad(x, [[0, 0], *([n, n] for n in margins.tolist()), [0, 0]])
     y = proceed(x, kernel, **kwargs | {"padding": "same", "output_padding": None})
-    before, after = margins * strides + shift, margins * strides - shift - growth
+    before, after = before + margins * strides, after + margins * strides
     if not (before.any() or after.any()):
         return y
     return y[:, *(slice(int(a), -int(b) or None) for a, b in zip(before, after, strict=True))]

@@ -94,25 +94,29 @@ def _device() -> str:
 def _is_counted(device: str) -> bool:
     """With its pool bypassed, oneDNN's allocator has a count, but that stays 0."""
     try:
-        with tf.init_scope():
-            probe = tf.ones([2**17])
-        return tf.config.experimental.get_memory_info(device)["current"] >= tensor_bytes(probe)
+        return _rises_to_hold(2**17, device)
     except ValueError:
         return False
 
 
 def _counts_small_tensors() -> bool:
-    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    return _rises_to_hold(2**13, "CPU:0", above=_count("CPU:0"))
+
+
+def _rises_to_hold(entries: int, device: str, above: int = 0) -> bool:
+    """Tells whether the allocator's count has room, above some bytes, for a tensor that we make."""
     with tf.init_scope():
-        probe = tf.ones([2**13])
-    return tf.config.experimental.get_memory_info("CPU:0")["current"] >= before + tensor_bytes(
-        probe
-    )
+        probe = tf.ones([entries])
+    return _count(device) >= above + tensor_bytes(probe)
+
+
+def _count(device: str) -> int:
+    return int(tf.config.experimental.get_memory_info(device)["current"])
 
 
 def _counted_peak(step: Callable[[], Any], device: str, profiles: bool) -> int:
     tf.config.experimental.reset_memory_stats(device)
-    before = tf.config.experimental.get_memory_info(device)["current"]
+    before = _count(device)
     with allocations.recording() if profiles else contextlib.nullcontext() as requested:
         result = step()
         tf.test.experimental.sync_devices()

@@ -45,8 +45,10 @@ def _setting(node: Node, name: str) -> list[int]:
 
 def convolved(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
     """Computes a convolution that its own op cannot run, or runs badly. Any other op gives None."""
-    if node.type not in CONVOLUTIONS or not has_channels_last(node):
+    if node.type not in (*CONVOLUTIONS, *TRANSPOSED) or not has_channels_last(node):
         return None
+    if node.type in TRANSPOSED:
+        return _spread_out(node, inputs)
     (x, kernel), padding = inputs, node.attrs["padding"].s.decode()
     *window, channels, _ = node.inputs[1].static_shape
     strides, gaps = _setting(node, "strides"), _setting(node, "dilations")
@@ -66,13 +68,11 @@ def convolved(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
     return None
 
 
-def spread_out(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
+def _spread_out(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
     """Computes a transposed convolution that has a stride and a window of one position.
 
-    oneDNN's gradient crashes on some sizes of those too. Any other op gives None.
+    oneDNN's gradient crashes on some sizes of those too. Any other one gives None.
     """
-    if node.type not in TRANSPOSED or not has_channels_last(node):
-        return None
     (shape, kernel, x), strides = inputs, [1, *_setting(node, "strides"), 1]
     is_pointwise = set(node.inputs[1].static_shape[:-2]) == {1}
     if not is_pointwise or max(strides) == 1 or node.attrs["padding"].s == b"EXPLICIT":

@@ -348,8 +348,6 @@ class Window:
                 return [outputs]
             case "Final":
                 return [tf.identity(self.carried[node.inputs[0].node][node.attrs["number"]])]
-            case _ if (result := neighbour_ops.convolved(node, x)) is not None:
-                return [result]
             case "MatrixBandPart":
                 below = self._positions(piece, -2, carries) - self._positions(piece, -1, carries)
                 lower, upper = (tf.cast(width, below.dtype) for width in x[1:])
@@ -357,7 +355,7 @@ class Window:
                 return [tf.where(inside, x[0], tf.zeros([], x[0].dtype))]
         if self.cuts(piece) and neighbour_ops.names_sizes(node):
             x = neighbour_ops.resized_inputs(node, x, self.shape(step.inputs[0]), self.shape(piece))
-        if (result := neighbour_ops.spread_out(node, x)) is not None:
+        if (result := neighbour_ops.convolved(node, x)) is not None:
             return [result]
         if carries:
             if wide := device_integers.run_carried(node, x):
